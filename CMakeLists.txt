@@ -1,0 +1,29 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(psrt LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native csrc/cpu/module.cpp)
+
+# One source, built once per instruction set. Without contraction every build gives the same bits.
+function(add_kernels level)
+  add_library(kernels_${level} OBJECT csrc/cpu/kernels.cpp)
+  target_compile_definitions(kernels_${level} PRIVATE PSRT_LEVEL=${level})
+  target_compile_options(kernels_${level} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${level})
+endfunction()
+
+# Portable comes first: the linker keeps the first copy of an inline function that both builds emit.
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_kernels(avx2 -mavx2 -mf16c)
+  target_compile_definitions(_native PRIVATE PSRT_HAS_AVX2)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION psrt)

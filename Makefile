@@ -1,0 +1,34 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-slow lint
+
+demo: .venv/psrt.stamp
+	$(BIN)/psrt demo
+
+test: .venv/psrt.stamp .venv/dev.stamp
+	$(BIN)/python -m pytest -q
+
+test-slow: .venv/psrt.stamp .venv/dev.stamp
+	$(BIN)/python -m pytest -q -m slow
+
+lint: .venv/psrt.stamp .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/build.stamp: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) "pip>=25.1"
+	$(PIP) --group build
+	touch $@
+
+.venv/dev.stamp: .venv/build.stamp .venv/psrt.stamp
+	$(PIP) --group dev
+	touch $@
+
+.venv/psrt.stamp: .venv/build.stamp CMakeLists.txt $(wildcard csrc/*/*)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --config-settings=build-dir=.venv/build --editable .
+	touch $@

@@ -1,0 +1,80 @@
+"""Runs a benchmark's worker function on test hosts, with psrt and Gloo side by side."""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.network import INTERFACE, shaped_hosts
+from psrt.launch.service import service_arguments
+from psrt.launch.supervisor import Command, supervise
+
+_FOLDER = "BENCHMARK_FOLDER"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    workers: int
+    colocated_servers: int
+    spare_servers: int
+    rate: float | None
+
+    def __str__(self) -> str:
+        links = f"{self.rate / 1e6:g} Mbit/s" if self.rate else "unshaped links"
+        return f"{self.workers} workers, {self.colocated_servers} colocated and {self.spare_servers} spare servers, {links}"
+
+    def run(self, module: str, arguments: list[str]) -> Any:
+        """Runs `module` on each worker host, and returns what rank 0's function returned."""
+        with (
+            shaped_hosts(self.workers + self.spare_servers, self.rate) as hosts,
+            tempfile.TemporaryDirectory() as folder,
+        ):
+            shared = {
+                **os.environ,
+                "DMLC_NUM_WORKER": str(self.workers),
+                "DMLC_NUM_SERVER": str(self.colocated_servers + self.spare_servers),
+                "DMLC_PS_ROOT_URI": hosts[0].address,
+                "DMLC_PS_ROOT_PORT": "9000",
+                "GLOO_SOCKET_IFNAME": INTERFACE,
+                "OMP_NUM_THREADS": "1",
+                "BYTEPS_LOG_LEVEL": os.environ.get("BYTEPS_LOG_LEVEL", "ERROR"),
+                _FOLDER: folder,
+            }
+            services = [("scheduler", hosts[0])]
+            services += [("server", host) for host in hosts[: self.colocated_servers] + hosts[self.workers :]]
+            commands = [
+                Command(role, host.command(*service_arguments()), {**shared, "DMLC_ROLE": role}, is_service=True)
+                for role, host in services
+            ]
+            for rank, host in enumerate(hosts[: self.workers]):
+                program = host.command(sys.executable, "-m", module, *arguments)
+                commands.append(Command(f"rank {rank}", program, {**shared, "DMLC_WORKER_ID": str(rank)}))
+            if code := supervise(commands):
+                raise SystemExit(code)
+            return json.loads(Path(folder, "result.json").read_text())
+
+
+def is_worker() -> bool:
+    return _FOLDER in os.environ
+
+
+def work(function: Callable[[], Any]) -> None:
+    """Calls `function` with Gloo as torch's default group and psrt running beside it."""
+    import torch.distributed as dist
+
+    import psrt.torch as ps
+
+    folder = Path(os.environ[_FOLDER])
+    rank, size = int(os.environ["DMLC_WORKER_ID"]), int(os.environ["DMLC_NUM_WORKER"])
+    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=size)
+    ps.init()
+    result = function()
+    if rank == 0:
+        (folder / "result.json").write_text(json.dumps(result))
+    dist.barrier()
+    ps.shutdown()
+    dist.destroy_process_group()

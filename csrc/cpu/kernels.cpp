@@ -1,0 +1,12 @@
+// Built once per instruction set, with PSRT_LEVEL as its namespace.
+#include "reduce.h"
+#include "transcode.h"
+
+#define PSRT_QUOTE(name) #name
+#define PSRT_NAME(name) PSRT_QUOTE(name)
+
+namespace psrt::PSRT_LEVEL {
+
+const Kernels kernels = {PSRT_NAME(PSRT_LEVEL), reduce, transcode, all_finite};
+
+}

@@ -1,0 +1,5 @@
+import sys
+
+from psrt.launch.cli import main
+
+sys.exit(main())

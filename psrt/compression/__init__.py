@@ -1,0 +1,1 @@
+"""Codecs on plain buffers."""

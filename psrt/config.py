@@ -1,0 +1,185 @@
+"""Every environment variable, parsed once into a frozen dataclass."""
+
+import dataclasses
+import logging
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from psrt.errors import SetupError
+
+MAX_MEMBERS = 65536
+MAX_PARTITION_BYTES = 64 << 20
+MAX_WINDOW_BYTES = 256 << 20
+
+# A parser raises ValueError with what it expected.
+Parser = Callable[[str], Any]
+
+
+def _integer(least: int, most: int) -> Parser:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"\+?[0-9]{1,18}", text) or not least <= int(text) <= most:
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def _seconds(text: str) -> float:
+    try:
+        value = float(text.lower().removesuffix("s"))
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise ValueError("a positive number of seconds")
+    return value
+
+
+def _one_of(choices: Mapping[str, Any]) -> Parser:
+    def parse(text: str) -> Any:
+        if text.lower() not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return choices[text.lower()]
+
+    return parse
+
+
+def _host(text: str) -> str:
+    host = text.removeprefix("tcp://").strip("[]")
+    if not re.fullmatch(r"[\w.-]+|[0-9a-fA-F.]*:[0-9a-fA-F.]*:[0-9a-fA-F.:]*", host):
+        raise ValueError("a host name or an IP address, without a port")
+    return host
+
+
+_switch = _one_of(
+    {"1": True, "0": False, "true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
+)
+_role = _one_of({role: role for role in ("worker", "server", "scheduler")})
+_level = _one_of(
+    {
+        "trace": logging.DEBUG,
+        "debug": logging.DEBUG,
+        "info": logging.INFO,
+        "warning": logging.WARNING,
+        "warn": logging.WARNING,
+        "error": logging.ERROR,
+        "fatal": logging.CRITICAL,
+    }
+)
+
+
+def _variable(name: str, parse: Parser, default: Any = None) -> Any:
+    return dataclasses.field(default=default, metadata={"name": name, "parse": parse})
+
+
+@dataclass(frozen=True)
+class Config:
+    role: str = _variable("DMLC_ROLE", _role, "worker")
+    machines: int = _variable("DMLC_NUM_WORKER", _integer(1, MAX_MEMBERS), 1)
+    machine: int = _variable("DMLC_WORKER_ID", _integer(0, MAX_MEMBERS - 1), 0)
+    servers: int = _variable("DMLC_NUM_SERVER", _integer(0, MAX_MEMBERS), 0)
+    scheduler_host: str = _variable("DMLC_PS_ROOT_URI", _host, "")
+    scheduler_port: int = _variable("DMLC_PS_ROOT_PORT", _integer(1, 65535), 0)
+    node_host: str = _variable("DMLC_NODE_HOST", _host, "")
+    interface: str = _variable("DMLC_INTERFACE", str, "")
+    port: int = _variable("DMLC_PORT", _integer(0, 65535), 0)
+    bind_everywhere: bool = _variable("DMLC_USE_KUBERNETES", _switch, False)
+    local_rank: int = _variable("BYTEPS_LOCAL_RANK", _integer(0, 1023), 0)
+    local_size: int = _variable("BYTEPS_LOCAL_SIZE", _integer(1, 1024), 1)
+    force_distributed: bool = _variable("BYTEPS_FORCE_DISTRIBUTED", _switch, False)
+    partition_bytes: int | None = _variable("BYTEPS_PARTITION_BYTES", _integer(1, 1 << 40))
+    credit: int | None = _variable("BYTEPS_SCHEDULING_CREDIT", _integer(0, 1 << 30))
+    min_compress_bytes: int = _variable("BYTEPS_MIN_COMPRESS_BYTES", _integer(0, 1 << 50), 65536)
+    server_threads: int = _variable("BYTEPS_SERVER_ENGINE_THREAD", _integer(1, 1024), 4)
+    io_threads: int | None = _variable("BYTEPS_ZMQ_NTHREADS", _integer(1, 64))
+    shared_memory: bool = _variable("BYTEPS_ENABLE_IPC", _switch, True)
+    log_level: int = _variable("BYTEPS_LOG_LEVEL", _level, logging.WARNING)
+    heartbeat_interval: float = _variable("PS_HEARTBEAT_INTERVAL", _seconds, 1.0)
+    heartbeat_timeout: float = _variable("PS_HEARTBEAT_TIMEOUT", _seconds, 5.0)
+    compression: str = _variable("PSRT_COMPRESSION", str, "none")
+    start_timeout: float = _variable("PSRT_START_TIMEOUT", _seconds, 300.0)
+    timeout: float = _variable("PSRT_TIMEOUT", _seconds, 1800.0)
+    job_id: str = _variable("PSRT_JOB_ID", str, "")
+    given: frozenset[str] = frozenset()  # the names of the variables that were set
+
+    @property
+    def uses_servers(self) -> bool:
+        return self.machines > 1 or self.force_distributed
+
+
+VARIABLES = {field.metadata["name"]: field for field in dataclasses.fields(Config) if field.metadata}
+
+_MEANINGS = {
+    "DMLC_ROLE": "worker, server or scheduler",
+    "DMLC_NUM_WORKER": "the number of worker machines",
+    "DMLC_WORKER_ID": "this machine's index among the workers, from 0",
+    "DMLC_NUM_SERVER": "the number of server processes",
+    "DMLC_PS_ROOT_URI": "the scheduler's host",
+    "DMLC_PS_ROOT_PORT": "the scheduler's port",
+    "BYTEPS_LOCAL_RANK": "this process's index on its machine, or start the command with bpslaunch",
+    "BYTEPS_LOCAL_SIZE": "the number of worker processes on this machine",
+}
+
+
+def parse(environ: Mapping[str, str]) -> Config:
+    """Checks each variable's form. Launch scripts export empty values, which count as unset."""
+    values = {}
+    for name, field in VARIABLES.items():
+        text = environ.get(name, "").strip()
+        if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":  # Docker's env files keep quotes
+            text = text[1:-1].strip()
+        if not text:
+            continue
+        try:
+            values[name] = field.metadata["parse"](text)
+        except ValueError as expected:
+            raise SetupError(f"{name} is {text!r}, but must be {expected}") from None
+    return Config(**{VARIABLES[name].name: value for name, value in values.items()}, given=frozenset(values))
+
+
+def _require(config: Config, *names: str) -> None:
+    missing = [f"{name} is not set: set it to {_MEANINGS[name]}" for name in names if name not in config.given]
+    if missing:
+        raise SetupError("; ".join(missing))
+
+
+def _check_job(config: Config) -> None:
+    if any(name.startswith("DMLC_") and name in _MEANINGS for name in config.given):
+        _require(config, "DMLC_NUM_WORKER")
+    if config.role != "worker" or config.uses_servers:
+        _require(config, "DMLC_NUM_SERVER", "DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT")
+        if config.servers == 0:
+            raise SetupError("DMLC_NUM_SERVER is 0, but gradients need at least one server to cross machines")
+    if config.role == "worker":
+        if config.machines > 1:
+            _require(config, "DMLC_WORKER_ID")
+        if config.machine >= config.machines:
+            raise SetupError(
+                f"DMLC_WORKER_ID is {config.machine}, but with DMLC_NUM_WORKER={config.machines} "
+                f"ids run from 0 to {config.machines - 1}"
+            )
+
+
+def for_launcher(environ: Mapping[str, str] = os.environ) -> Config:
+    config = parse(environ)
+    _require(config, "DMLC_ROLE")
+    _check_job(config)
+    return config
+
+
+def for_worker(environ: Mapping[str, str] = os.environ) -> Config:
+    config = parse(environ)
+    if config.role != "worker":
+        raise SetupError(f"DMLC_ROLE is {config.role}, but only workers train: start that role with bpslaunch")
+    _check_job(config)
+    if config.local_size > 1:
+        _require(config, "BYTEPS_LOCAL_RANK")
+    if config.local_rank >= config.local_size:
+        _require(config, "BYTEPS_LOCAL_SIZE")
+        raise SetupError(
+            f"BYTEPS_LOCAL_RANK is {config.local_rank}, but must be below BYTEPS_LOCAL_SIZE={config.local_size}"
+        )
+    return config

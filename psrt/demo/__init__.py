@@ -1,0 +1,1 @@
+"""What `psrt demo` trains. The benchmarks and tests train it too."""

@@ -1,0 +1,25 @@
+"""The errors that psrt raises."""
+
+
+class PsrtError(RuntimeError):
+    """Base of every psrt error."""
+
+
+class SetupError(PsrtError, ValueError):
+    """A variable, spec string, address or count is wrong, or the job could not start."""
+
+
+class PeerLostError(PsrtError):
+    """A process of the job died, failed, became unreachable, or left while others still needed it."""
+
+
+class PeerTimeoutError(PsrtError, TimeoutError):
+    """A live peer kept the others waiting for longer than `PSRT_TIMEOUT`."""
+
+
+class TensorMismatchError(PsrtError):
+    """Ranks submitted different shapes, dtypes, operations or codecs under one name."""
+
+
+class ProtocolError(PsrtError):
+    """A peer sent something that the wire protocol does not allow."""

@@ -1,0 +1,1 @@
+"""The psrt and bpslaunch commands."""

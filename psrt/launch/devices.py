@@ -1,0 +1,38 @@
+"""How many worker processes a machine gets, and what each is told."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+
+from psrt.config import Config
+
+
+def _installed_gpus() -> int:
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return 0
+    return sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
+
+
+def local_size(settings: Config, environ: Mapping[str, str]) -> int:
+    """`BYTEPS_LOCAL_SIZE`, or one process for each visible GPU, or one."""
+    if "BYTEPS_LOCAL_SIZE" in settings.given:
+        return settings.local_size
+    for variable in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
+        text = environ.get(variable, "").strip().lower()
+        if text in ("none", "-1") or (variable == "CUDA_VISIBLE_DEVICES" and variable in environ and not text):
+            return 1
+        if text not in ("", "all", "void"):
+            return max(1, len([item for item in text.split(",") if item.strip()]))
+    return max(1, _installed_gpus())
+
+
+def worker_environment(environ: Mapping[str, str], local_rank: int, size: int, on_host: int) -> dict[str, str]:
+    """`on_host` worker processes share this host's cores."""
+    environment = {**environ, "DMLC_ROLE": "worker"}
+    environment["BYTEPS_LOCAL_RANK"] = environment["LOCAL_RANK"] = str(local_rank)
+    environment["BYTEPS_LOCAL_SIZE"] = environment["LOCAL_WORLD_SIZE"] = str(size)
+    if on_host > 1 and not environment.get("OMP_NUM_THREADS"):
+        environment["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // on_host))
+    return environment

@@ -1,0 +1,47 @@
+"""A whole job on this machine, on loopback."""
+
+import os
+import socket
+from collections.abc import Mapping, Sequence
+
+from psrt import config
+from psrt.compression.spec import parse_spec
+from psrt.launch.devices import worker_environment
+from psrt.launch.service import service_arguments
+from psrt.launch.supervisor import Command, supervise
+
+_LOOPBACK = "127.0.0.1"
+
+
+def run_local_job(
+    arguments: Sequence[str], workers: int, servers: int, local_size: int = 1, environ: Mapping[str, str] = os.environ
+) -> int:
+    # A cluster's addresses, left over in the shell, have no bearing on this job.
+    inherited = {name: value for name, value in environ.items() if not name.startswith("DMLC_")}
+    with socket.create_server((_LOOPBACK, 0), backlog=4096) as listener:
+        shared = {
+            **inherited,
+            "DMLC_NUM_WORKER": str(workers),
+            "DMLC_NUM_SERVER": str(servers),
+            "DMLC_PS_ROOT_URI": _LOOPBACK,
+            "DMLC_PS_ROOT_PORT": str(listener.getsockname()[1]),
+            "BYTEPS_FORCE_DISTRIBUTED": "1",
+        }
+        parse_spec(config.parse(shared).compression, "PSRT_COMPRESSION")
+        descriptor = listener.detach()
+    commands = [
+        Command(
+            f"rank {machine * local_size + local_rank}",
+            arguments,
+            worker_environment(
+                {**shared, "DMLC_WORKER_ID": str(machine)}, local_rank, local_size, workers * local_size
+            ),
+            reads_input=machine == local_rank == 0,
+        )
+        for machine in range(workers)
+        for local_rank in range(local_size)
+    ]
+    scheduler = {**shared, "DMLC_ROLE": "scheduler"}
+    commands.append(Command("scheduler", service_arguments(descriptor), scheduler, True, descriptors=[descriptor]))
+    commands += [Command("server", service_arguments(), {**shared, "DMLC_ROLE": "server"}, True)] * servers
+    return supervise(commands)

@@ -1,0 +1,24 @@
+"""The error for ranks that disagree about a tensor."""
+
+from psrt.errors import TensorMismatchError
+from psrt.net.messages import Tensor
+
+
+def _describe(tensor: Tensor, step: int, steps_differ: bool) -> str:
+    words = f"the {tensor.op} of {tensor.dtype} with shape {list(tensor.shape)}"
+    if tensor.label:
+        words = tensor.label if tensor.op == "copy" else f"{words} ({tensor.label})"
+    if tensor.codec != "none":
+        words += f", compressed with {tensor.codec}"
+    if tensor.ranks:
+        words += f", among ranks {list(tensor.ranks)}"
+    return f"{words}, at step {step}" if steps_differ else words
+
+
+def mismatch(one: tuple[int, Tensor, int], other: tuple[int, Tensor, int]) -> TensorMismatchError:
+    """Each side is (rank, tensor, kept steps)."""
+    sides = [
+        f"rank {rank} submitted {_describe(tensor, step, one[2] != other[2])}"
+        for rank, tensor, step in sorted((one, other))
+    ]
+    return TensorMismatchError(f"ranks disagree about {one[1].name!r}: {sides[0]}, but {sides[1]}")

@@ -1,0 +1,221 @@
+"""The whole wire contract. Any change to it raises PROTOCOL_VERSION."""
+
+from typing import NamedTuple
+
+PROTOCOL_VERSION = 1
+
+
+class Tensor(NamedTuple):
+    """What all ranks must agree on. It travels packed, so that peers compare it as bytes."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    op: str
+    codec: str = "none"
+    ranks: tuple[int, ...] = ()  # who takes part, rising; empty for everyone
+    label: str = ""  # anything else to agree on, such as a broadcast's root
+
+
+class SharedRegion(NamedTuple):
+    """Where another process of this host can open a memory file."""
+
+    pid: int
+    descriptor: int
+    token: str
+
+
+# Members and the scheduler
+
+
+class Register(NamedTuple):
+    role: str
+    machines: int
+    servers: int
+    hostname: str
+    pid: int
+    address: str
+    port: int = 0
+    machine: int = 0
+    local_rank: int = 0
+    local_size: int = 1
+    staging: SharedRegion | None = None
+
+
+class Missing(NamedTuple):
+    """Who has yet to register."""
+
+    text: str
+
+
+class Endpoint(NamedTuple):
+    address: str
+    port: int
+
+
+class Roster(NamedTuple):
+    """The job has started."""
+
+    job: str
+    epoch: int
+    rank: int  # among the workers, or among the servers
+    local_sizes: tuple[int, ...]
+    machine_addresses: tuple[str, ...]
+    servers: tuple[Endpoint, ...]
+    staging: tuple[SharedRegion, ...]  # of the ranks on the receiver's machine
+
+
+class Ping(NamedTuple):
+    """Sending it tells the scheduler whether the connection still exists."""
+
+
+class Barrier(NamedTuple):
+    """A worker has arrived; from the scheduler, all have."""
+
+    round: int
+
+
+class Stall(NamedTuple):
+    name: str
+    round: int
+    label: str
+    ranks: tuple[int, ...]
+    seconds: float
+    limit: float
+    servers: tuple[int, ...]  # those that owe a result
+
+
+class Waiting(NamedTuple):
+    """What a worker has long been waiting for. Those who do not report a round have not submitted it."""
+
+    stalls: tuple[Stall, ...]
+
+
+class Notice(NamedTuple):
+    text: str
+
+
+class RoundCount(NamedTuple):
+    name: str
+    rounds: int
+
+
+class Leave(NamedTuple):
+    """The worker will submit nothing beyond these rounds."""
+
+    submitted: tuple[RoundCount, ...]
+
+
+class Goodbye(NamedTuple):
+    """A leaving worker has all its results; from the scheduler, the receiver may exit."""
+
+
+class Abort(NamedTuple):
+    """The job has failed."""
+
+    error: str  # a class of psrt.errors
+    text: str
+
+
+# Workers and servers
+
+
+class Hello(NamedTuple):
+    job: str
+    rank: int
+    same_host: bool
+
+
+class Welcome(NamedTuple):
+    region: SharedRegion | None
+
+
+class Attached(NamedTuple):
+    """The worker has opened the region, so results may travel through it."""
+
+
+class Offer(NamedTuple):
+    """Chunks `first` to `end` of one round."""
+
+    tensor: bytes
+    round: int
+    step: int  # how many of the tensor's earlier steps were kept
+    first: int
+    end: int
+    gives: bool  # whether the machine contributes values
+    wants: bool  # whether it needs the result's
+
+
+class Push(NamedTuple):
+    """A partition, whose payload joins those of the pushed offers, and what waits behind a full window."""
+
+    epoch: int
+    pushed: tuple[Offer, ...]
+    announced: tuple[Offer, ...]
+
+
+class Span(NamedTuple):
+    name: str
+    round: int
+    first: int
+    end: int
+    payload_bytes: int = 0
+
+
+class Result(NamedTuple):
+    epoch: int
+    spans: tuple[Span, ...]
+
+
+class Grant(NamedTuple):
+    """Push these chunks now, whatever the window says."""
+
+    epoch: int
+    spans: tuple[Span, ...]
+
+
+# The ranks of a machine and its local rank 0
+
+
+class Slot(NamedTuple):
+    """A rank's copy of a tensor in its staging region, and the chunks that it gives and wants."""
+
+    offset: int
+    gives_first: int
+    gives_end: int
+    wants_first: int
+    wants_end: int
+
+
+class Staged(NamedTuple):
+    tensor: bytes
+    step: int
+    slot: Slot
+
+
+class Ordered(NamedTuple):
+    name: str
+    slots: tuple[Slot, ...]
+
+
+class Settled(NamedTuple):
+    name: str
+    finite: bool
+
+
+class LocalReport(NamedTuple):
+    local_rank: int
+    staged: tuple[Staged, ...]
+    reduced: tuple[Settled, ...]
+
+
+class LocalOrder(NamedTuple):
+    reduce: tuple[Ordered, ...]
+    gather: tuple[Settled, ...]
+
+
+Message = (
+    Abort | Register | Missing | Roster | Ping | Barrier | Waiting | Notice | Leave | Goodbye
+    | Hello | Welcome | Attached | Push | Result | Grant
+    | LocalReport | LocalOrder
+)  # fmt: skip

@@ -1,0 +1,147 @@
+"""The one place where ZeroMQ sockets are made, and what service loops need around them."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from psrt.config import MAX_PARTITION_BYTES, Config
+from psrt.net.addresses import host_port
+
+if TYPE_CHECKING:
+    Socket = zmq.Socket[bytes]
+    Context = zmq.Context[Socket]
+else:
+    Socket, Context = zmq.Socket, zmq.Context
+
+# Plain integers: arithmetic on pyzmq's enums costs more than a small send.
+NOBLOCK, MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+
+_MAX_FRAME_BYTES = 2 * MAX_PARTITION_BYTES
+FAREWELL_MS = 1000  # how long a closing socket may take to deliver its last words
+
+
+def new_context(config: Config) -> Context:
+    return zmq.Context(io_threads=config.io_threads or min(4, max(1, len(os.sched_getaffinity(0)) // 4)))
+
+
+def _new_socket(context: Context, kind: int) -> Socket:
+    made = context.socket(kind)
+    made.linger = 0
+    made.sndhwm = 0  # byte windows bound what is queued; a message count would drop or block
+    made.maxmsgsize = _MAX_FRAME_BYTES
+    if kind == zmq.ROUTER:
+        made.router_mandatory = 1
+    return made
+
+
+def control_socket(context: Context, kind: int, config: Config) -> Socket:
+    """libzmq's own thread answers heartbeats, so a peer that holds the GIL is late, not dead."""
+    made = _new_socket(context, kind)
+    made.rcvhwm = 0  # a full queue would stop the answers
+    made.heartbeat_ivl = _milliseconds(config.heartbeat_interval)
+    made.heartbeat_timeout = _milliseconds(config.heartbeat_timeout)
+    return made
+
+
+def data_socket(context: Context, kind: int) -> Socket:
+    """No ZMTP heartbeats, which close a healthy connection whose queue is full. TCP notices a cut link."""
+    made = _new_socket(context, kind)
+    made.tcp_keepalive, made.tcp_keepalive_idle, made.tcp_keepalive_intvl = 1, 10, 5
+    made.tcp_maxrt = 60_000
+    return made
+
+
+def _milliseconds(seconds: float) -> int:
+    return max(1, min(int(seconds * 1000), 2**31 - 1))
+
+
+def tcp_endpoint(address: str, port: int) -> str:
+    return f"tcp://{host_port(address, port)}"
+
+
+def connect(dealer: Socket, endpoint: str) -> None:
+    dealer.ipv6 = endpoint.startswith("tcp://[")
+    dealer.connect(endpoint)
+
+
+def adopt(router: Socket, listener: socket.socket) -> None:
+    """Serves a socket that is already listening, so that its port was never free for another to take."""
+    address, port = listener.getsockname()[:2]
+    listener.setblocking(False)
+    router.ipv6 = listener.family == socket.AF_INET6
+    router.use_fd = listener.detach()
+    router.bind(tcp_endpoint(address, port))
+
+
+def readable(source: Socket) -> bool:
+    return bool(int(source.get(_EVENTS)) & _POLLIN)
+
+
+def drain(source: Socket, most: int = 1024) -> Iterator[list[bytes]]:
+    """The messages that are waiting, up to a number that keeps one peer from starving the loop."""
+    for _ in range(most):
+        if not readable(source):
+            return
+        yield source.recv_multipart()
+
+
+def route(router: Socket, peer: bytes, frame: bytes) -> bool:
+    """False if the peer's connection is gone."""
+    try:
+        router.send(peer, MORE | NOBLOCK)
+    except zmq.ZMQError:
+        return False
+    router.send(frame)
+    return True
+
+
+class ConnectionWatch:
+    """Notices the end of a dealer's connection, which libzmq would otherwise mend in silence, losing messages."""
+
+    def __init__(self, dealer: Socket) -> None:
+        self.socket = dealer.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        self.socket.linger = 0
+        self._dealer = dealer
+        self.connected = False
+        self._lost = False
+
+    def lost(self) -> bool:
+        while readable(self.socket):
+            if recv_monitor_message(self.socket)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self.connected = True
+            elif self.connected:
+                self._lost = True
+        return self._lost
+
+    def close(self) -> None:
+        # libzmq's I/O thread would block on an event that nobody can receive.
+        self._dealer.disable_monitor()
+        self.socket.close()
+
+
+class Waker:
+    """Lets any thread end a poll."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self.descriptor = self._reader.fileno()
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):  # already full of wake-ups, or closed
+            self._writer.send(b"!")
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._reader.recv(4096)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()

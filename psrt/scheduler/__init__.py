@@ -1,0 +1,1 @@
+"""Ranks, membership and barriers."""

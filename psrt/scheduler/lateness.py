@@ -1,0 +1,52 @@
+"""Works out whom a stalled worker is waiting for."""
+
+from psrt.errors import PeerLostError, PeerTimeoutError
+from psrt.log import listing
+from psrt.net.messages import Leave, Stall
+
+WARN_SECONDS = 60.0
+_REPORT_LIFETIME_SECONDS = 5.0
+
+
+def _subject(stall: Stall) -> str:
+    return f"{stall.name!r} ({stall.label})" if stall.label else repr(stall.name)
+
+
+class Lateness:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._reports: dict[int, tuple[float, set[tuple[str, int]]]] = {}
+        self._leavers: dict[int, tuple[str, dict[str, int]]] = {}
+        self._warned: dict[int, float] = {}
+
+    def leave(self, rank: int, who: str, message: Leave) -> None:
+        self._leavers[rank] = who, {entry.name: entry.rounds for entry in message.submitted}
+
+    def report(self, rank: int, stalls: tuple[Stall, ...], now: float) -> str | None:
+        """Returns a warning that is due. Raises if the wait cannot end or has gone on too long."""
+        self._reports[rank] = now, {(stall.name, stall.round) for stall in stalls}
+        for stall in stalls:
+            for leaver, (who, rounds) in self._leavers.items():
+                if (not stall.ranks or leaver in stall.ranks) and rounds.get(stall.name, 0) <= stall.round:
+                    raise PeerLostError(
+                        f"{who} finished without submitting {_subject(stall)}, which rank {rank} awaits"
+                    )
+            if stall.seconds >= stall.limit:
+                raise PeerTimeoutError(f"{self._explain(rank, stall, now)}; the limit is {stall.limit:g} s")
+        oldest = max(stalls, key=lambda stall: stall.seconds, default=None)
+        if oldest and oldest.seconds >= WARN_SECONDS and now >= self._warned.get(rank, now):
+            self._warned[rank] = now + WARN_SECONDS
+            return self._explain(rank, oldest, now)
+        return None
+
+    def _explain(self, rank: int, stall: Stall, now: float) -> str:
+        def waits_too(other: int) -> bool:
+            when, rounds = self._reports.get(other, (now, set()))
+            return now - when < _REPORT_LIFETIME_SECONDS and (stall.name, stall.round) in rounds
+
+        late = [other for other in stall.ranks or range(self._size) if not waits_too(other)]
+        waited = f"rank {rank} has waited {stall.seconds:.0f} s"
+        if late:
+            return f"{waited} for {listing('rank', late)} to submit {_subject(stall)}"
+        source = f" from {listing('server', stall.servers)}" if stall.servers else ""
+        return f"{waited} for the result of {_subject(stall)}{source}, though every rank has submitted it"

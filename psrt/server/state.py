@@ -1,0 +1,222 @@
+"""The server as a state machine: pushes in; folds and grants out."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from psrt.compression.feedback import Residual, ResidualStore
+from psrt.compression.layout import Contribution, Layout, Run, layout_of
+from psrt.config import MAX_PARTITION_BYTES, MAX_WINDOW_BYTES
+from psrt.errors import ProtocolError
+from psrt.net import chunk_sets, wire
+from psrt.net.agreement import mismatch
+from psrt.net.messages import Grant, Offer, Push, Span, Tensor
+from psrt.net.topology import Topology
+from psrt.server.round import Piece, Round
+
+GRANT_BYTES = 4 << 20
+MAX_OPEN_ROUNDS = 1 << 18
+_REMEMBERED_NAMES = 1 << 17  # how far back a repeated push is recognised
+
+
+class PushEvent(NamedTuple):
+    rank: int
+    push: Push
+    payload: memoryview
+
+
+class Fold(NamedTuple):
+    layout: Layout
+    run: Run
+    span: Span
+    contributions: list[Contribution]  # in rank order
+    ranks: int
+    residual: Residual | None
+
+
+class Reply(NamedTuple):
+    """Run the folds, then send their joined payloads to `wanting` and a bare receipt to `others`."""
+
+    epoch: int
+    folds: list[Fold]
+    wanting: tuple[int, ...]
+    others: tuple[int, ...]
+
+
+class SendGrant(NamedTuple):
+    rank: int
+    grant: Grant
+
+
+Action = Reply | SendGrant
+_Replies = dict[tuple[tuple[int, ...], tuple[int, ...]], list[Fold]]
+
+
+class ServerState:
+    def __init__(self, topology: Topology, epoch: int, grant_bytes: int = GRANT_BYTES) -> None:
+        self._topology, self._epoch = topology, epoch
+        self._grant_bytes = grant_bytes
+        self._granted_bytes = 0
+        self._open: dict[str, Round] = {}
+        self._closed: OrderedDict[str, tuple[int, int]] = OrderedDict()  # round, and its folded chunks
+        self._residuals = ResidualStore()
+        self.held_bytes = [0] * topology.size  # by rank: pushed, and waiting for other machines
+        self._held_chunks = [0] * topology.size
+        self._queued_chunks: dict[int, int] = {}  # by rank: announced, and not yet pushed
+
+    @property
+    def idle(self) -> bool:
+        return not (self._open or self._queued_chunks or self._granted_bytes or any(self._held_chunks))
+
+    def handle(self, event: PushEvent) -> list[Action]:
+        """Raises TensorMismatchError or ProtocolError, after which the job cannot go on."""
+        rank, push, payload = event
+        if push.epoch != self._epoch:
+            return []
+        replies: _Replies = {}
+        offset = 0
+        for offer in push.pushed:
+            tensor, layout = self._check(offer)
+            length = layout.payload_bytes(offer.first, offer.end) if offer.gives else 0
+            if offset + length > len(payload):
+                raise ProtocolError(f"the payload for {tensor.name!r} is too short")
+            if current := self._round(rank, offer, tensor, layout):
+                self._accept(current, rank, offer, payload[offset : offset + length], replies)
+                self._close_if_idle(current)
+            offset += length
+        if offset != len(payload):
+            raise ProtocolError("a payload is longer than its chunks")
+        if self.held_bytes[rank] > MAX_WINDOW_BYTES + 2 * MAX_PARTITION_BYTES + self._grant_bytes:
+            raise ProtocolError("more bytes are in flight than any window allows")
+        for offer in push.announced:
+            if current := self._round(rank, offer, *self._check(offer)):
+                self._note(current, rank, offer)
+                self._close_if_idle(current)
+        actions: list[Action] = [Reply(self._epoch, folds, *ranks) for ranks, folds in replies.items()]
+        return actions + self._grants()
+
+    def _check(self, offer: Offer) -> tuple[Tensor, Layout]:
+        tensor = wire.unpack_tensor(offer.tensor)
+        try:
+            layout = layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec)
+            self._topology.machines_of(tensor.ranks)
+        except ValueError as error:
+            raise ProtocolError(f"cannot aggregate {tensor.name!r}: {error}") from None
+        if not 0 <= offer.first < offer.end <= layout.chunks:
+            raise ProtocolError(f"{tensor.name!r} has no chunks {offer.first} to {offer.end}")
+        return tensor, layout
+
+    def _round(self, rank: int, offer: Offer, tensor: Tensor, layout: Layout) -> Round | None:
+        """None for a repeat from an earlier round."""
+        current = self._open.get(tensor.name) or self._reopen(rank, offer, tensor, layout)
+        if current is None or offer.round < current.number:
+            return None
+        if offer.tensor != current.packed or (offer.step != current.step and offer.round == current.number):
+            raise mismatch((current.opener, current.tensor, current.step), (rank, tensor, offer.step))
+        if offer.round > current.number or self._topology.machine_of[rank] not in current.machines:
+            raise ProtocolError(f"round {offer.round} of {tensor.name!r} is out of turn")
+        return current
+
+    def _reopen(self, rank: int, offer: Offer, tensor: Tensor, layout: Layout) -> Round | None:
+        last_round, folded = self._closed.get(tensor.name, (-1, 0))
+        if offer.round < last_round:
+            return None
+        if len(self._open) >= MAX_OPEN_ROUNDS:
+            raise ProtocolError(f"more than {MAX_OPEN_ROUNDS} tensors are in flight")
+        opened = Round(rank, offer, tensor, layout, self._topology.machines_of(tensor.ranks))
+        opened.folded = folded if offer.round == last_round else 0
+        if layout.codec.feedback:
+            opened.residual = self._residuals.begin(tensor.name, layout.length, offer.step)
+        self._open[tensor.name] = opened
+        return opened
+
+    def _close_if_idle(self, current: Round) -> None:
+        if current.idle:
+            name = current.tensor.name
+            del self._open[name]
+            self._closed[name] = current.number, current.folded
+            self._closed.move_to_end(name)
+            if len(self._closed) > _REMEMBERED_NAMES:
+                self._closed.popitem(last=False)
+
+    def _unseen(self, current: Round, rank: int, offer: Offer) -> int:
+        seen = current.folded | current.pushed[self._topology.machine_of[rank]]
+        return chunk_sets.span(offer.first, offer.end) & ~seen
+
+    def _note(self, current: Round, rank: int, offer: Offer) -> None:
+        self._set_announced(current, rank, current.announced.get(rank, 0) | self._unseen(current, rank, offer))
+
+    def _set_announced(self, current: Round, rank: int, chunks: int) -> None:
+        before = current.announced.pop(rank, 0)
+        queued = self._queued_chunks.pop(rank, 0) + chunks.bit_count() - before.bit_count()
+        if chunks:
+            current.announced[rank] = chunks
+        if queued:
+            self._queued_chunks[rank] = queued
+
+    def _accept(self, current: Round, rank: int, offer: Offer, payload: memoryview, replies: _Replies) -> None:
+        machine, layout = self._topology.machine_of[rank], current.layout
+        if layout.payload_bytes(offer.first, offer.end) > 2 * MAX_PARTITION_BYTES:
+            raise ProtocolError(f"a partition of {current.tensor.name!r} is too large")
+        fresh = self._unseen(current, rank, offer)
+        current.pushed[machine] |= fresh
+        if rank in current.announced:
+            self._set_announced(current, rank, current.announced[rank] & ~fresh)
+        for first, end in chunk_sets.runs(fresh):
+            start, length = (first - offer.first) * layout.chunk_bytes, layout.payload_bytes(first, end)
+            values = payload[start : start + length] if offer.gives else None
+            current.pieces.setdefault(machine, []).append(Piece(rank, first, end, values, offer.wants, end - first))
+            self.held_bytes[rank] += length
+            self._held_chunks[rank] += end - first
+        if complete := current.complete(fresh):
+            self._granted_bytes -= current.payload_bytes(complete & current.granted)
+            for first, end, pieces in current.take(complete):
+                wanting = tuple(piece.rank for piece in pieces.values() if piece.wants)
+                others = tuple(piece.rank for piece in pieces.values() if not piece.wants)
+                replies.setdefault((wanting, others), []).append(self._fold(current, first, end, pieces))
+
+    def _fold(self, current: Round, first: int, end: int, pieces: dict[int, Piece]) -> Fold:
+        layout, name = current.layout, current.tensor.name
+        length = layout.payload_bytes(first, end)
+        contributions = []
+        for machine, piece in pieces.items():
+            self.held_bytes[piece.rank] -= length
+            self._held_chunks[piece.rank] -= end - first
+            if piece.payload is not None:
+                start = (first - piece.first) * layout.chunk_bytes
+                values = piece.payload[start : start + length]
+                contributions.append(Contribution(values, len(current.machines[machine]), machine))
+        run, span = Run(name, current.step, first, end), Span(name, current.number, first, end, length)
+        ranks = len(current.tensor.ranks) or self._topology.size
+        return Fold(layout, run, span, contributions, ranks, current.residual)
+
+    def _grants(self) -> list[Action]:
+        """Breaks the deadlock of windows that are full of different chunks.
+
+        A rank with chunks queued and none held here is about to push anyway, and when all ranks push in one
+        order the slowest is always such a rank. So grants cost nothing until the orders differ.
+        """
+        if not self._queued_chunks or self._granted_bytes > self._grant_bytes // 2:
+            return []
+        if not all(self._held_chunks[rank] for rank in self._queued_chunks):
+            return []
+        spans: dict[int, list[Span]] = {}
+        for current in self._open.values():
+            if current.announced and self._granted_bytes < self._grant_bytes:
+                chunks = self._afford(current, current.promised(self._topology.machine_of))
+                for rank, announced in current.announced.items():
+                    for first, end in chunk_sets.runs(chunks & announced):
+                        spans.setdefault(rank, []).append(Span(current.tensor.name, current.number, first, end))
+        return [SendGrant(rank, Grant(self._epoch, tuple(granted))) for rank, granted in spans.items()]
+
+    def _afford(self, current: Round, promised: int) -> int:
+        """Takes as many promised chunks as the budget has room for, rounded up."""
+        chunks = 0
+        for first, end in chunk_sets.runs(promised):
+            room = self._grant_bytes - self._granted_bytes
+            if room <= 0:
+                break
+            end = min(end, first + -(-room // current.layout.chunk_bytes))
+            chunks |= chunk_sets.span(first, end)
+            self._granted_bytes += current.layout.payload_bytes(first, end)
+        current.granted |= chunks
+        return chunks

@@ -1,0 +1,175 @@
+"""Collectives on tensors, each as operations of the engine and a step that delivers the result."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from psrt.net.messages import Tensor
+from psrt.torch._buffers import bytes_of, check_dense, dtype_name, is_plain, on_host, write_back
+from psrt.torch._handle import Handle
+from psrt.worker.engine import Engine
+from psrt.worker.operation import Operation
+
+T = TypeVar("T")
+
+
+def _floor_divided(sums: torch.Tensor, count: int) -> torch.Tensor:
+    values = sums.numpy()  # torch cannot divide uint64
+    values //= count
+    return sums
+
+
+class Plan(NamedTuple):
+    operations: list[Operation]
+    deliver: Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some of the job's ranks, in the order in which gathers list them."""
+
+    engine: Engine
+    members: tuple[int, ...]
+    timeout: float | None = None
+
+    @classmethod
+    def everyone(cls, engine: Engine) -> "Group":
+        return cls(engine, tuple(range(engine.size)))
+
+    @property
+    def position(self) -> int:
+        return self.members.index(self.engine.rank)
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return () if len(self.members) == self.engine.size else tuple(sorted(self.members))
+
+    def start(self, plans: Sequence[Plan], result: T) -> Handle[T]:
+        def finish() -> T:
+            for plan in plans:
+                plan.deliver()
+            return result
+
+        operations = [operation for plan in plans for operation in plan.operations]
+        for operation in operations:
+            operation.timeout = self.timeout
+        return Handle(self.engine, operations, finish)
+
+    def reduce(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        out: torch.Tensor | None,
+        op: str,
+        *,
+        codec: str = "none",
+        priority: int = 0,
+        label: str = "",
+        rows: slice | None = None,
+    ) -> Plan:
+        """`out` gets the result, or its `rows` of the first dimension. A rank that passes None gets nothing."""
+        source = on_host(tensor)
+        floors = op == "mean" and not (source.is_floating_point() or source.is_complex())
+        if floors:  # summed wide, so that the mean of small integers does not wrap
+            op, label = "sum", f"{label} mean of {dtype_name(source)}".strip()
+            source = source if source.dtype == torch.uint64 else source.to(torch.int64)
+        direct = out is not None and rows is None and not floors and is_plain(check_dense(out))
+        target = None if out is None else out.detach() if direct else torch.empty_like(source)
+        wants = None
+        if rows is not None:
+            row_bytes = source.nbytes // max(1, len(source))
+            wants = rows.start * row_bytes, rows.stop * row_bytes
+        operation = Operation(
+            Tensor(name, dtype_name(source), tuple(source.shape), op, codec, self.ranks, label),
+            bytes_of(source),
+            None if target is None else bytes_of(target),
+            priority=priority,
+            wants=wants,
+        )
+
+        def deliver() -> None:
+            if out is not None and target is not None and not direct:
+                result = target if rows is None else target[rows]
+                write_back(_floor_divided(result, len(self.members)) if floors else result, out)
+
+        return Plan([operation], deliver)
+
+    def _copy(
+        self,
+        name: str,
+        label: str,
+        length: int,
+        source: torch.Tensor | None,
+        target: torch.Tensor | None,
+        gives: tuple[int, int] | None = None,
+    ) -> Operation:
+        tensor = Tensor(name, "bytes", (length,), "copy", ranks=self.ranks, label=label)
+        source_bytes, target_bytes = (None if values is None else bytes_of(values) for values in (source, target))
+        return Operation(tensor, source_bytes, target_bytes, gives=gives)
+
+    def broadcast(self, name: str, tensor: torch.Tensor, root: int, any_shape: bool = False) -> Plan:
+        """In place. `root` is a rank of the job."""
+        host = on_host(tensor)
+        shape = [host.numel()] if any_shape else list(host.shape)
+        label = f"a copy from rank {root} of {dtype_name(host)} with shape {shape}"
+        if root == self.engine.rank:
+            return Plan([self._copy(name, label, host.nbytes, host, None)], lambda: None)
+        return Plan([self._copy(name, label, host.nbytes, None, host)], lambda: write_back(host, tensor))
+
+    def gather(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        outputs: Sequence[torch.Tensor] | None,
+        lengths: Sequence[int] | None = None,
+    ) -> Plan:
+        """Each member's elements, `lengths` of them, into its output. A rank that passes None gets nothing."""
+        host = on_host(tensor)
+        if lengths is None:
+            lengths = [host.numel()] * len(self.members)
+            label = f"a gather of {host.numel()} {dtype_name(host)} values from each rank"
+        else:
+            label = f"a gather of {sum(lengths)} {dtype_name(host)} values"
+        if outputs is not None and [(out.numel(), out.dtype) for out in outputs] != [(n, host.dtype) for n in lengths]:
+            raise ValueError(f"a gather needs one {host.dtype} output for each rank, of {list(lengths)} elements")
+        offsets = [0, *itertools.accumulate(lengths)]
+        start, end = offsets[self.position : self.position + 2]
+        joined = torch.zeros(offsets[-1], dtype=host.dtype, device="cpu")
+        joined[start:end] = host.view(-1)
+        gives = start * host.element_size(), end * host.element_size()
+        operation = self._copy(name, label, joined.nbytes, joined, None if outputs is None else joined, gives)
+
+        def deliver() -> None:
+            for out, (first, last) in zip(outputs or (), itertools.pairwise(offsets), strict=False):
+                write_back(joined[first:last], out)
+
+        return Plan([operation], deliver)
+
+    def transfer(self, name: str, tensor: torch.Tensor, sender: int, receiver: int) -> Plan:
+        """From one rank of the job to another, both of which call this."""
+        pair = Group(self.engine, (sender, receiver))
+        return pair.broadcast(f"{name} from {sender} to {receiver}", tensor, sender, any_shape=True)
+
+    def gather_uneven(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Blocks. Joins tensors whose first dimensions may differ."""
+        host = on_host(tensor)
+        counts = torch.zeros(len(self.members), dtype=torch.int64, device="cpu")
+        counts[self.position] = len(host)
+        label = f"the row counts for a gather of {dtype_name(host)} rows with shape {list(host.shape[1:])}"
+        self.start([self.reduce(f"{name} (sizes)", counts, counts, "sum", label=label)], None).wait()
+        joined = host.new_empty((int(counts.sum()), *host.shape[1:]))
+        outputs = joined.split(counts.tolist())
+        self.start([self.gather(name, host, outputs, [out.numel() for out in outputs])], None).wait()
+        return joined.to(tensor.device)
+
+    def sum_sparse(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Blocks. Only the rows that a rank holds travel."""
+        if tensor.layout != torch.sparse_coo:
+            raise TypeError(f"psrt reduces sparse tensors in COO layout, not {tensor.layout}")
+        tensor = tensor.detach().coalesce()
+        indices = self.gather_uneven(f"{name} (indices of {list(tensor.shape)})", tensor.indices().t())
+        values = self.gather_uneven(f"{name} (values)", tensor.values())
+        return torch.sparse_coo_tensor(indices.t(), values, tensor.shape, check_invariants=True).coalesce()

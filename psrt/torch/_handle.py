@@ -1,0 +1,90 @@
+"""Work in flight: some operations of the engine, and what turns their bytes into a result."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from psrt.errors import PeerTimeoutError
+from psrt.worker.engine import Engine
+from psrt.worker.operation import Operation
+
+T = TypeVar("T")
+
+
+@functools.cache
+def _callback_threads() -> ThreadPoolExecutor:
+    # Users' callbacks may wait for further collectives, so they get threads that are neither the engine's nor few.
+    return ThreadPoolExecutor(256, "psrt-callback")
+
+
+def _on_callback_thread(callback: Callable[[], None]) -> None:
+    try:
+        _callback_threads().submit(callback)
+    except RuntimeError:  # the interpreter is exiting
+        callback()
+
+
+class Handle(Generic[T]):
+    def __init__(self, engine: Engine, operations: Sequence[Operation], finish: Callable[[], T]) -> None:
+        """Submits the operations. `finish` runs once, after all have succeeded."""
+        self._engine, self.operations = engine, operations
+        self._finish: Callable[[], T] | None = finish
+        self._lock, self._finishing = threading.Lock(), threading.Lock()
+        self._unfinished = len(operations)
+        self._listeners: list[Callable[[], None]] = []
+        for operation in operations:
+            operation.on_done = self._count
+        engine.submit(operations)
+
+    def _count(self, _: Operation) -> None:
+        with self._lock:
+            self._unfinished -= 1
+            if self._unfinished:
+                return
+            listeners, self._listeners = self._listeners, []
+        for listener in listeners:
+            listener()
+
+    def done(self) -> bool:
+        """Once this is true, the result is in place, or `wait` raises."""
+        if not all(operation.done for operation in self.operations):
+            return False
+        if not any(operation.error for operation in self.operations):
+            self._result()
+        return True
+
+    def wait(self, seconds: float | None = None) -> T:
+        if seconds is None:
+            self._engine.wait(self.operations)
+        else:
+            deadline = time.monotonic() + seconds
+            for operation in self.operations:
+                if not operation.wait(max(0.0, deadline - time.monotonic())):
+                    raise PeerTimeoutError(f"{operation.tensor.name!r} is still under way after {seconds:g} s")
+        return self._result()
+
+    def _result(self) -> T:
+        for operation in self.operations:
+            operation.wait()
+        with self._finishing:
+            if self._finish:
+                self._value, self._finish = self._finish(), None
+        return self._value
+
+    def future(self, inline: bool = False) -> "torch.futures.Future[T]":
+        """With `inline`, the engine's thread completes it, so nothing chained on it may block."""
+        trigger: torch.futures.Future[Any] = torch.futures.Future()
+        # An error set directly on a future crashes DDP's reducer; one raised in a continuation reaches it intact.
+        future = trigger.then(lambda _: self._result())
+        fire = functools.partial(trigger.set_result, None)
+        with self._lock:
+            if self._unfinished:
+                self._listeners.append(fire if inline else functools.partial(_on_callback_thread, fire))
+                return future
+        fire()
+        return future

@@ -1,0 +1,192 @@
+"""A worker's flow control as a state machine: which chunks go to which server next."""
+
+import collections
+import heapq
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from psrt.errors import ProtocolError
+from psrt.net import chunk_sets
+from psrt.net.messages import Grant, Offer, Push, Result, Span
+from psrt.worker.placement import Placement
+from psrt.worker.transfer import Transfer
+from psrt.worker.tuning import Tuner
+
+
+class Part(NamedTuple):
+    """Consecutive chunks of a transfer, and their place in a message's payload."""
+
+    transfer: Transfer
+    first: int
+    end: int
+    start_byte: int
+    end_byte: int
+
+
+class Partition(NamedTuple):
+    server: int
+    push: Push
+    parts: list[Part]  # those with a payload
+
+
+@dataclass(eq=False, slots=True)
+class _Segment:
+    """Queued chunks of one transfer for one server."""
+
+    transfer: Transfer
+    chunks: int
+    gives: bool
+    wants: bool
+
+    def offer(self, first: int, end: int) -> Offer:
+        operation = self.transfer.operation
+        return Offer(operation.packed, operation.round, operation.step or 0, first, end, self.gives, self.wants)
+
+
+@dataclass(eq=False)
+class _Lane:
+    server: int
+    share: float
+    in_flight_bytes: int = 0
+    queue: list[tuple[int, int, _Segment]] = field(default_factory=list)
+    granted: collections.deque[_Segment] = field(default_factory=collections.deque)
+    unannounced: list[_Segment] = field(default_factory=list)
+
+
+class Exchange:
+    def __init__(self, placement: Placement, tuner: Tuner, epoch: int, machine: int) -> None:
+        self._placement, self._tuner, self._epoch = placement, tuner, epoch
+        self._lanes = [_Lane(server, share) for server, share in enumerate(placement.shares)]
+        # Machines start at different servers, or all would crowd the first one's link.
+        turn = machine % len(self._lanes)
+        self._sending_order = self._lanes[turn:] + self._lanes[:turn]
+        self._transfers: dict[str, tuple[Transfer, list[_Segment]]] = {}
+        self._arrival = itertools.count()
+
+    def submit(self, transfer: Transfer) -> None:
+        """The share must not be empty, and no other round of its name may be under way."""
+        operation, layout = transfer.operation, transfer.operation.layout
+        share, gives, wants = (chunk_sets.span(*run) for run in (transfer.share, transfer.gives, transfer.wants))
+        kinds = [(share, True, True)]
+        if share & gives & wants != share:
+            kinds = [
+                (share & (gives if giving else ~gives) & (wants if wanting else ~wants), giving, wanting)
+                for giving, wanting in itertools.product((True, False), repeat=2)
+            ]
+        segments = []
+        for server, first, end in self._placement.stripes(operation.tensor.name, layout.chunks, layout.chunk_bytes):
+            lane, stripe = self._lanes[server], chunk_sets.span(first, end)
+            for chunks, giving, wanting in kinds:
+                if chunks & stripe:
+                    segment = _Segment(transfer, chunks & stripe, giving, wanting)
+                    segments.append(segment)
+                    transfer.unanswered[server] = share & stripe
+                    heapq.heappush(lane.queue, (-operation.priority, next(self._arrival), segment))
+                    lane.unannounced.append(segment)
+        self._transfers[operation.tensor.name] = transfer, segments
+
+    def partitions(self) -> Iterator[Partition]:
+        """What may be sent now, a server at a time."""
+        lanes = [lane for lane in self._sending_order if lane.queue or lane.granted]
+        while lanes:
+            sending = []
+            for lane in lanes:
+                if partition := self._next_partition(lane):
+                    sending.append(lane)
+                    yield partition
+            lanes = sending
+
+    def _next_segment(self, lane: _Lane) -> _Segment | None:
+        while lane.granted and not lane.granted[0].chunks:
+            lane.granted.popleft()
+        while lane.queue and not lane.queue[0][2].chunks:
+            heapq.heappop(lane.queue)
+        if lane.granted:
+            return lane.granted[0]
+        has_room = lane.in_flight_bytes < self._tuner.window_bytes * lane.share
+        return lane.queue[0][2] if lane.queue and has_room else None
+
+    def _next_partition(self, lane: _Lane) -> Partition | None:
+        limit = self._tuner.partition_bytes
+        pushed: list[Offer] = []
+        parts: list[Part] = []
+        size = payload_bytes = 0
+        while segment := self._next_segment(lane):
+            transfer, layout = segment.transfer, segment.transfer.operation.layout
+            # Cutting at multiples of a power of two lets the runs of differently tuned senders nest.
+            stride = 1 << max(1, limit // layout.chunk_bytes).bit_length() - 1
+            first, end = chunk_sets.first_run(segment.chunks)
+            if end - first > stride:
+                end = first - first % stride + stride
+            length = layout.payload_bytes(first, end)
+            if pushed and size + length > limit:
+                break
+            chunks = chunk_sets.span(first, end)
+            segment.chunks ^= chunks
+            transfer.in_flight |= chunks
+            lane.in_flight_bytes += length
+            size += length + len(transfer.operation.packed)
+            pushed.append(segment.offer(first, end))
+            if segment.gives:
+                parts.append(Part(transfer, first, end, payload_bytes, payload_bytes + length))
+                payload_bytes += length
+        announced: tuple[Offer, ...] = ()
+        if segment is None and lane.unannounced:
+            announced = tuple(
+                waiting.offer(first, end)
+                for waiting in lane.unannounced
+                for first, end in chunk_sets.runs(waiting.chunks)
+            )
+            lane.unannounced = []
+        if not pushed and not announced:
+            return None
+        return Partition(lane.server, Push(self._epoch, tuple(pushed), announced), parts)
+
+    def _current(self, span: Span) -> tuple[Transfer, list[_Segment]] | None:
+        """None for a repeat from a round that is over."""
+        entry = self._transfers.get(span.name)
+        if entry is None or entry[0].operation.round != span.round:
+            return None
+        if not 0 <= span.first < span.end <= entry[0].operation.layout.chunks:
+            raise ProtocolError(f"{span.name!r} has no chunks {span.first} to {span.end}")
+        return entry
+
+    def on_grant(self, server: int, grant: Grant) -> None:
+        for span in grant.spans if grant.epoch == self._epoch else ():
+            if entry := self._current(span):
+                for segment in entry[1]:
+                    if chunks := segment.chunks & chunk_sets.span(span.first, span.end):
+                        segment.chunks ^= chunks
+                        self._lanes[server].granted.append(_Segment(entry[0], chunks, segment.gives, segment.wants))
+
+    def on_result(self, server: int, result: Result, now: float) -> tuple[list[Part], list[Transfer]]:
+        """The parts of the payload to decode, and the transfers that are complete after that."""
+        lane = self._lanes[server]
+        parts, complete = [], []
+        offset = delivered = 0
+        for span in result.spans if result.epoch == self._epoch else ():
+            start, offset = offset, offset + span.payload_bytes
+            if not (entry := self._current(span)):
+                continue
+            transfer, chunks = entry[0], chunk_sets.span(span.first, span.end)
+            if transfer.in_flight & transfer.unanswered.get(server, 0) & chunks != chunks:
+                continue
+            transfer.in_flight ^= chunks
+            delivered += transfer.operation.layout.payload_bytes(span.first, span.end)
+            if span.payload_bytes:
+                parts.append(Part(transfer, span.first, span.end, start, offset))
+            transfer.unanswered[server] ^= chunks
+            if not transfer.unanswered[server]:
+                del transfer.unanswered[server]
+                if not transfer.unanswered:
+                    del self._transfers[span.name]
+                    complete.append(transfer)
+        lane.in_flight_bytes -= delivered
+        self._tuner.delivered(delivered, any(other.queue for other in self._lanes), now)
+        return parts, complete
+
+    def awaited_servers(self, name: str) -> tuple[int, ...]:
+        entry = self._transfers.get(name)
+        return tuple(entry[0].unanswered) if entry else ()

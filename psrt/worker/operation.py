@@ -1,0 +1,78 @@
+"""One request to the engine, and its outcome."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+
+from psrt.compression.layout import layout_of
+from psrt.errors import PsrtError
+from psrt.net import wire
+from psrt.net.messages import Tensor
+
+BARRIER = Tensor("barrier()", "bytes", (0,), "copy")
+
+
+@dataclass(eq=False)
+class Operation:
+    """`source` and `target` are the whole tensor's bytes, and may be the same memory.
+
+    A rank without a source contributes nothing, and one without a target gets no values back.
+    `gives` and `wants` narrow those to a range of bytes. Outside `gives`, the source must be zero.
+    """
+
+    tensor: Tensor
+    source: memoryview | None
+    target: memoryview | None
+    _: KW_ONLY
+    priority: int = 0  # higher travels first
+    step: int | None = None  # kept steps; by default, the earlier rounds of this name that were finite
+    gives: tuple[int, int] | None = None
+    wants: tuple[int, int] | None = None
+    checks_finite: bool = False
+    timeout: float | None = None
+    on_done: Callable[["Operation"], None] | None = None  # runs on the engine's thread, so it must not block
+
+    round: int = field(default=0, init=False)
+    submitted_at: float = field(default=0.0, init=False)
+    finite: bool = field(default=True, init=False)
+    error: PsrtError | None = field(default=None, init=False)
+    done: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        tensor = self.tensor
+        self.layout = layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec)
+        self.packed = wire.pack_tensor(tensor)
+        self.checks_finite |= self.layout.lossy
+        self.given_chunks = self._chunks(self.source, self.gives)
+        self.wanted_chunks = self._chunks(self.target, self.wants)
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    def _chunks(self, values: memoryview | None, byte_range: tuple[int, int] | None) -> tuple[int, int]:
+        if values is None:
+            return 0, 0
+        if len(values) != self.layout.dense_bytes:
+            raise ValueError(f"{self.tensor.name!r} has {len(values)} bytes, not {self.layout.dense_bytes}")
+        return self.layout.chunks_covering(*byte_range or (0, len(values)))
+
+    def finish(self, error: PsrtError | None = None) -> None:
+        if self.done:
+            return
+        on_done, self.on_done = self.on_done, None
+        self.error, self.done = error, True
+        self.source = self.target = None
+        self._pending.release()
+        if on_done:
+            on_done(self)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """False if `seconds` passed first. Raises the operation's error."""
+        # `done` is asked again in between, in case a signal left the lock with another waiter.
+        while not self.done:
+            if self._pending.acquire(timeout=1.0 if seconds is None else seconds):
+                self._pending.release()
+            elif seconds is not None:
+                return False
+        if self.error:
+            raise type(self.error)(str(self.error))  # a fresh one, since many operations share an error
+        return True

@@ -1,0 +1,120 @@
+"""An operation's way: its turn under its name, the reduction inside the machine, the servers, and back."""
+
+import collections
+import itertools
+from collections.abc import Iterator
+
+from psrt.errors import PsrtError
+from psrt.net.messages import LocalOrder, RoundCount, Settled, Staged
+from psrt.net.topology import Topology
+from psrt.worker.courier import Courier
+from psrt.worker.operation import BARRIER, Operation
+from psrt.worker.staging import LocalReducer
+from psrt.worker.transfer import Transfer
+
+_NAMES_REPORTED_ON_LEAVING = 20_000
+
+
+class Pipeline:
+    """Has no sockets: the engine carries `staged`, `reduced` and `barriers` to where they go."""
+
+    def __init__(self, topology: Topology, machine: int, courier: Courier | None, reducer: LocalReducer | None):
+        self._topology, self._machine = topology, machine
+        self._courier, self._reducer = courier, reducer
+        self._rounds: dict[str, int] = {}  # most recently used last
+        self._kept_steps: dict[str, int] = {}
+        self._turns: dict[str, collections.deque[Operation]] = {}  # the first of each is under way
+        self._due: collections.deque[Operation] = collections.deque()
+        self.staged: list[Staged] = []
+        self.reduced: list[Settled] = []
+        self.barriers: list[int] = []
+        self.completed = 0
+
+    def under_way(self) -> Iterator[Operation]:
+        return (turns[0] for turns in self._turns.values())
+
+    @property
+    def idle(self) -> bool:
+        return not self._turns
+
+    def submitted(self) -> tuple[RoundCount, ...]:
+        recent = itertools.islice(reversed(self._rounds.items()), _NAMES_REPORTED_ON_LEAVING)
+        return tuple(itertools.starmap(RoundCount, recent))
+
+    def submit(self, operation: Operation) -> None:
+        name = operation.tensor.name
+        operation.round = self._rounds.pop(name, 0)
+        self._rounds[name] = operation.round + 1
+        turns = self._turns.setdefault(name, collections.deque())
+        turns.append(operation)
+        if len(turns) == 1:
+            self._due.append(operation)
+
+    def start_due(self) -> bool:
+        """Starts each operation whose turn has come, and says whether there was one."""
+        started = bool(self._due)
+        while self._due:
+            self._start(self._due.popleft())
+        return started
+
+    def _members(self, operation: Operation) -> tuple[int, ...]:
+        return self._topology.machines_of(operation.tensor.ranks)[self._machine]
+
+    def _start(self, operation: Operation) -> None:
+        if operation.step is None:
+            operation.step = self._kept_steps.get(operation.tensor.name, 0)
+        if operation.tensor is BARRIER and self._topology.size > 1:
+            self.barriers.append(operation.round)
+        elif self._reducer and len(self._members(operation)) > 1:
+            self.staged.append(Staged(operation.packed, operation.step, self._reducer.stage(operation)))
+        else:
+            self._carry(Transfer.alone(operation))
+
+    def _carry(self, transfer: Transfer) -> None:
+        ranks = transfer.operation.tensor.ranks
+        leaves_machine = not ranks or len(self._topology.machines_of(ranks)) > 1
+        if transfer.share[0] == transfer.share[1]:
+            self.on_carried(transfer)
+        elif self._courier and leaves_machine:
+            self._courier.submit(transfer)
+        else:
+            transfer.reduce_in_place()
+            self.on_carried(transfer)
+
+    def on_carried(self, transfer: Transfer) -> None:
+        operation = transfer.operation
+        if len(self._members(operation)) > 1:
+            self.reduced.append(Settled(operation.tensor.name, transfer.finite))
+        else:
+            self._finish(operation, transfer.finite)
+
+    def on_order(self, order: LocalOrder) -> None:
+        assert self._reducer is not None
+        for name, finite in order.gather:
+            self._reducer.all_gather(self._turns[name][0])
+            self._finish(self._turns[name][0], finite)
+        for name, slots in order.reduce:
+            operation = self._turns[name][0]
+            self._carry(self._reducer.reduce_scatter(operation, self._members(operation), slots))
+
+    def on_barrier(self) -> None:
+        self._finish(self._turns[BARRIER.name][0], True)
+
+    def _finish(self, operation: Operation, finite: bool) -> None:
+        name = operation.tensor.name
+        turns = self._turns[name]
+        turns.popleft()
+        if turns:
+            self._due.append(turns[0])
+        else:
+            del self._turns[name]
+        if operation.layout.lossy:
+            self._kept_steps[name] = (operation.step or 0) + finite
+        self.completed += 1
+        operation.finite = finite
+        operation.finish()
+
+    def fail(self, error: PsrtError) -> None:
+        turns, self._turns = self._turns, {}
+        for operation in itertools.chain.from_iterable(turns.values()):
+            operation.finish(error)

@@ -1,0 +1,66 @@
+"""One rank's share of one round, and the byte work on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from psrt import _native
+from psrt.compression.feedback import Residual
+from psrt.compression.layout import Run
+from psrt.worker.operation import Operation
+
+
+@dataclass(eq=False, slots=True)
+class Transfer:
+    """`sources` and `targets` are whole dense tensors, one for each local rank that gives or wants."""
+
+    operation: Operation
+    sources: Sequence[memoryview]
+    targets: Sequence[memoryview]
+    share: tuple[int, int]
+    gives: tuple[int, int]
+    wants: tuple[int, int]
+    residual: Residual | None = None
+    finite: bool = True
+    in_flight: int = 0  # chunks pushed and not yet answered
+    unanswered: dict[int, int] = field(default_factory=dict)  # by server: chunks queued or in flight
+
+    @classmethod
+    def alone(cls, operation: Operation) -> "Transfer":
+        """For the only rank of its machine that takes part."""
+        sources, targets = ([] if values is None else [values] for values in (operation.source, operation.target))
+        share = 0, operation.layout.chunks
+        return cls(operation, sources, targets, share, operation.given_chunks, operation.wanted_chunks)
+
+    def _run(self, first: int, end: int) -> Run:
+        return Run(self.operation.tensor.name, self.operation.step or 0, first, end)
+
+    def ready_payload(self, first: int, end: int) -> memoryview | None:
+        """The source's own bytes, where they need no work."""
+        layout = self.operation.layout
+        return layout.dense(self.sources[0], first, end) if len(self.sources) == 1 and not layout.lossy else None
+
+    def encode(self, first: int, end: int, machine: int, out: memoryview) -> None:
+        layout = self.operation.layout
+        sources = [layout.dense(source, first, end) for source in self.sources]
+        layout.encode(self._run(first, end), sources, machine, self.residual, out)
+
+    def decode(self, first: int, end: int, payload: memoryview) -> None:
+        layout = self.operation.layout
+        layout.decode(self._run(first, end), payload, layout.dense(self.targets[0], first, end))
+        self._spread(first, end)
+
+    def reduce_in_place(self) -> None:
+        """For a round that never leaves the machine, and so is exact."""
+        layout = self.operation.layout
+        if self.sources and self.targets:
+            sources = [layout.dense(source, *self.share) for source in self.sources]
+            layout.reduce(sources, layout.dense(self.targets[0], *self.share))
+            self._spread(*self.share)
+
+    def _spread(self, first: int, end: int) -> None:
+        layout = self.operation.layout
+        result = layout.dense(self.targets[0], first, end)
+        if self.operation.checks_finite and self.finite:
+            self.finite = layout.is_finite(result)
+        for target in self.targets[1:]:
+            _native.copy(result, layout.dense(target, first, end))

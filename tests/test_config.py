@@ -1,0 +1,70 @@
+import logging
+import re
+from pathlib import Path
+
+import pytest
+
+from psrt import SetupError, config
+from psrt.launch import devices
+
+CLUSTER = {
+    "DMLC_ROLE": "worker", "DMLC_NUM_WORKER": "2", "DMLC_WORKER_ID": "1", "DMLC_NUM_SERVER": "1",
+    "DMLC_PS_ROOT_URI": "head", "DMLC_PS_ROOT_PORT": "9000",
+}  # fmt: skip
+
+
+def test_no_variables_make_a_job_of_one():
+    settings = config.for_worker({})
+    assert (settings.machines, settings.local_size, settings.uses_servers) == (1, 1, False)
+
+
+def test_ordinary_variations_are_read():
+    typed = {
+        "DMLC_ROLE": " Worker\r", "DMLC_PS_ROOT_URI": "[::1]", "DMLC_PS_ROOT_PORT": '"9000"',
+        "BYTEPS_SCHEDULING_CREDIT": "", "BYTEPS_LOG_LEVEL": "info", "BYTEPS_ENABLE_IPC": "False", "PSRT_TIMEOUT": "90s",
+    }  # fmt: skip
+    settings = config.for_launcher({**CLUSTER, **typed})
+    assert (settings.role, settings.scheduler_host, settings.scheduler_port) == ("worker", "::1", 9000)
+    assert (settings.credit, settings.log_level, settings.shared_memory, settings.timeout) == (
+        None,
+        logging.INFO,
+        False,
+        90,
+    )
+
+
+@pytest.mark.parametrize("name", CLUSTER)
+def test_a_missing_variable_is_named(name):
+    with pytest.raises(SetupError, match=f"^{name} is not set"):
+        config.for_launcher({**CLUSTER, name: ""})
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("DMLC_ROLE", "boss"), ("DMLC_NUM_WORKER", "two"), ("DMLC_NUM_WORKER", "0"), ("DMLC_WORKER_ID", "2"),
+        ("DMLC_NUM_SERVER", "0"), ("DMLC_PS_ROOT_PORT", "70000"), ("DMLC_PS_ROOT_URI", "head:9000"),
+        ("PSRT_START_TIMEOUT", "nan"), ("BYTEPS_PARTITION_BYTES", "-4"),
+    ],
+)  # fmt: skip
+def test_a_malformed_variable_is_named_with_its_value(name, value):
+    with pytest.raises(SetupError, match=f"^{name} is '?{value}"):
+        config.for_launcher({**CLUSTER, name: value})
+
+
+@pytest.mark.parametrize(
+    "variables, size",
+    [
+        ({"NVIDIA_VISIBLE_DEVICES": "0,1,2"}, 3),
+        ({"NVIDIA_VISIBLE_DEVICES": "all", "CUDA_VISIBLE_DEVICES": "2, 3,"}, 2),
+        ({"NVIDIA_VISIBLE_DEVICES": "0,1", "CUDA_VISIBLE_DEVICES": ""}, 1),
+        ({"NVIDIA_VISIBLE_DEVICES": "0,1", "BYTEPS_LOCAL_SIZE": "5"}, 5),
+    ],
+)
+def test_processes_for_a_machine(variables, size):
+    assert devices.local_size(config.parse(variables), variables) == size
+
+
+def test_the_manual_lists_every_variable():
+    manual = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
+    assert set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == set(config.VARIABLES)
