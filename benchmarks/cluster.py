@@ -25,7 +25,8 @@ class Cluster:
 
     def __str__(self) -> str:
         links = f"{self.rate / 1e6:g} Mbit/s" if self.rate else "unshaped links"
-        return f"{self.workers} workers, {self.colocated_servers} colocated and {self.spare_servers} spare servers, {links}"
+        servers = f"{self.colocated_servers} colocated and {self.spare_servers} spare servers"
+        return f"{self.workers} workers, {servers}, {links}"
 
     def run(self, module: str, arguments: list[str]) -> Any:
         """Runs `module` on each worker host, and returns what rank 0's function returned."""

@@ -57,6 +57,7 @@ def settled(tuner, bytes_per_second):
 def test_partitions_and_window_follow_the_link_unless_the_user_set_them():
     slow, fast = settled(Tuner(4), 12_500_000), settled(Tuner(4), 1_250_000_000)
     assert 10 * slow[0] < fast[0] and 10 * slow[1] < fast[1]
+    assert settled(Tuner(4, round_trip=0.1), 12_500_000)[1] > 0.1 * 12_500_000
     assert settled(Tuner(4, partition_bytes=5000, credit=3), 1_250_000_000) == (5000, 15000)
 
 

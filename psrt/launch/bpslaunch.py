@@ -38,10 +38,11 @@ def command_line(words: list[str]) -> list[str]:
     return words
 
 
-def _launch(words: list[str]) -> int | None:
+def _launch(words: list[str]) -> int:
     settings = config.for_launcher()
     if settings.role != "worker":
-        return run_service(settings)
+        run_service(settings)
+        return 0
     parse_spec(settings.compression, "PSRT_COMPRESSION")
     arguments = command_line(words)
     size = devices.local_size(settings, os.environ)

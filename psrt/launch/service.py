@@ -1,5 +1,6 @@
 """Runs this process as the scheduler or a server. A launcher may hand the scheduler a listening socket."""
 
+import ctypes
 import os
 import socket
 import sys
@@ -10,6 +11,14 @@ from psrt.net import addresses
 from psrt.scheduler.service import Scheduler
 
 
+def _keep_freed_memory() -> None:
+    """glibc would return each partition's buffer to the kernel, and fault it in again for the next."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 128 << 20)
+        mallopt(mmap_threshold, 16 << 20)
+
+
 def run_service(settings: config.Config, listener: socket.socket | None = None) -> None:
     log.configure(settings.log_level)
     if settings.role == "scheduler":
@@ -18,6 +27,7 @@ def run_service(settings: config.Config, listener: socket.socket | None = None) 
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread for each core
         from psrt.server.service import serve
 
+        _keep_freed_memory()
         serve(settings)
 
 

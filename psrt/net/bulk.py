@@ -15,6 +15,7 @@ from psrt.net.wire import Location
 
 REGION_BYTES = 128 << 20  # half for each direction
 _MIN_SHARED_BYTES = 16384  # below this a frame is cheaper
+_MIN_ZERO_COPY_BYTES = 1 << 19  # pyzmq wakes a Python thread to free each zero-copy frame
 _BUSY, _FREE = 1, 0  # in the byte that precedes a payload's alignment gap
 
 NO_PAYLOAD = memoryview(b"")
@@ -80,7 +81,7 @@ class Channel:
                 self._socket.send(self._peer, sockets.MORE | sockets.NOBLOCK)
             if location is None and len(data):
                 self._socket.send(header, sockets.MORE | sockets.NOBLOCK)
-                self._socket.send(data, sockets.NOBLOCK, copy=False)
+                self._socket.send(data, sockets.NOBLOCK, copy=len(data) < _MIN_ZERO_COPY_BYTES)
             else:
                 self._socket.send(header, sockets.NOBLOCK)
         except zmq.ZMQError as error:

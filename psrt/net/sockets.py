@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import struct
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ else:
 NOBLOCK, MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
+_TCPI_MIN_RTT = 148  # its offset in Linux's struct tcp_info
 _MAX_FRAME_BYTES = 2 * MAX_PARTITION_BYTES
 FAREWELL_MS = 1000  # how long a closing socket may take to deliver its last words
 
@@ -105,7 +107,10 @@ class ConnectionWatch:
     """Notices the end of a dealer's connection, which libzmq would otherwise mend in silence, losing messages."""
 
     def __init__(self, dealer: Socket) -> None:
-        self.socket = dealer.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        self.socket = dealer.get_monitor_socket(
+            zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        )
+        self._descriptor = -1
         self.socket.linger = 0
         self._dealer = dealer
         self.connected = False
@@ -113,11 +118,23 @@ class ConnectionWatch:
 
     def lost(self) -> bool:
         while readable(self.socket):
-            if recv_monitor_message(self.socket)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            event = recv_monitor_message(self.socket)
+            if event["event"] == zmq.EVENT_CONNECTED:
+                self._descriptor = event["value"]
+            elif event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self.connected = True
             elif self.connected:
                 self._lost = True
         return self._lost
+
+    def round_trip(self) -> float:
+        """The shortest that the kernel has seen, in seconds. A timed message would count busy CPUs as distance."""
+        with contextlib.suppress(OSError, struct.error):
+            if not self.lost():
+                with socket.fromfd(self._descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
+                    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+                return min(1.0, struct.unpack_from("I", info, _TCPI_MIN_RTT)[0] / 1e6)
+        return 0.0
 
     def close(self) -> None:
         # libzmq's I/O thread would block on an event that nobody can receive.

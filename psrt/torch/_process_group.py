@@ -1,5 +1,8 @@
 """psrt as a torch.distributed backend. It is always exact: lossy codecs belong in the gradient hook."""
 
+# torch's stubs overload each collective for callers; these are the forms in which torch itself calls them.
+# mypy: disable-error-code="override, assignment"
+
 import datetime
 import hashlib
 from collections.abc import Sequence
@@ -71,7 +74,7 @@ class ProcessGroup(dist.ProcessGroup):
     def __init__(self, group_id: str, members: Sequence[int], timeout: float | None = None) -> None:
         self.session = _session.start()
         self.group = Group(self.session.engine, tuple(members), timeout)
-        super().__init__(self.group.position, len(members))  # type: ignore[call-arg, arg-type]
+        super().__init__(self.group.position, len(members))  # type: ignore[call-arg]
         self._name, self._description = group_id, ""
         # torch reuses a group's name once it is destroyed, perhaps for other ranks.
         suffix = hashlib.blake2b(repr(self.group.ranks).encode(), digest_size=4).hexdigest()
@@ -98,7 +101,7 @@ class ProcessGroup(dist.ProcessGroup):
     def _start(self, plans: Sequence[Plan], outputs: Tensors) -> Work:
         return Work(self.group.start(plans, list(outputs)))
 
-    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:  # type: ignore[override]
+    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
         reduction, plans = _op_of(op or opts), []
         for tensor in _listed(tensors):
             if tensor.layout == torch.strided:
@@ -113,18 +116,18 @@ class ProcessGroup(dist.ProcessGroup):
 
     allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: Any, opts: Any) -> Work:  # type: ignore[override]
+    def reduce(self, tensors: Any, opts: Any) -> Work:
         (tensor,) = _listed(tensors)
         out = tensor if opts.rootRank == self.rank() else None
         label = f"to rank {self.group.members[opts.rootRank]}"
         return self._start([self.group.reduce(self._next(), tensor, out, _op_of(opts), label=label)], [tensor])
 
-    def broadcast(self, tensors: Any, opts: Any = 0) -> Work:  # type: ignore[override]
+    def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
         root = self.group.members[getattr(opts, "rootRank", opts)]
         plans = [self.group.broadcast(self._next(), tensor, root, any_shape=True) for tensor in _listed(tensors)]
         return self._start(plans, _listed(tensors))
 
-    def allgather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def allgather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
         (tensor,) = _listed(tensors)
         outputs = outputs if isinstance(outputs[0], torch.Tensor) else outputs[0]
         lengths = [out.numel() for out in outputs]
@@ -150,11 +153,11 @@ class ProcessGroup(dist.ProcessGroup):
     def all_gather_single(self, out: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([out], [tensor])
 
-    def gather(self, outputs: Any, tensors: Tensors, opts: Any) -> Work:  # type: ignore[override]
+    def gather(self, outputs: Any, tensors: Tensors, opts: Any) -> Work:
         wanted = outputs[0] if opts.rootRank == self.rank() else None
         return self._start([self.group.gather(self._next(), tensors[0], wanted)], wanted or [])
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def reduce_scatter(self, outputs: Tensors, inputs: Any, opts: Any = None) -> Work:
         parts = [on_host(part).view(-1) for part in inputs[0]]
         start = sum(map(len, parts[: self.rank()]))
         if len(parts) != self.size() or len(parts[self.rank()]) != outputs[0].numel():
@@ -195,16 +198,16 @@ class ProcessGroup(dist.ProcessGroup):
         ]
         return self._start(plans, list(received.values()))
 
-    def scatter(self, outputs: Tensors, inputs: Any, opts: Any) -> Work:  # type: ignore[override]
+    def scatter(self, outputs: Tensors, inputs: Any, opts: Any) -> Work:
         sent = dict(enumerate(inputs[0])) if opts.rootRank == self.rank() else {}
         return self._exchange(sent, {opts.rootRank: outputs[0]})
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         if not len(outputs) == len(inputs) == self.size():
             raise ValueError(f"all_to_all needs {self.size()} inputs and as many outputs")
         return self._exchange(dict(enumerate(inputs)), dict(enumerate(outputs)))
 
-    def all_to_all_single(  # type: ignore[override]
+    def all_to_all_single(
         self, out: torch.Tensor, tensor: torch.Tensor, out_sizes: list[int], sizes: list[int], opts: Any = None
     ) -> Work:
         def parts(whole: torch.Tensor, rows: list[int]) -> Tensors:
@@ -230,14 +233,14 @@ class ProcessGroup(dist.ProcessGroup):
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         raise NotImplementedError("the psrt backend has no recv from any source: pass src")
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         nothing = torch.empty(0, device="cpu")
         return self._start([self.group.reduce(self._next(), nothing, None, "sum", label="a barrier")], [])
 
     # The names that torch used before 2.13.
-    _allgather_base = all_gather_single  # type: ignore[assignment]
-    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
-    alltoall_base = all_to_all_single  # type: ignore[assignment]
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 

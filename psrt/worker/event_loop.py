@@ -33,7 +33,7 @@ class EventLoop:
         self._courier = None
         if roster.servers:
             shares = server_shares(roster.machine_addresses, [server.address for server in roster.servers])
-            tuner = Tuner(sum(map(bool, shares)), config.partition_bytes, config.credit)
+            tuner = Tuner(sum(map(bool, shares)), config.partition_bytes, config.credit, membership.round_trip)
             exchange = Exchange(Placement(shares), tuner, roster.epoch, config.machine)
             self._courier = Courier(exchange, membership.links, config.machine, stats)
         self.pipeline = Pipeline(Topology(roster.local_sizes), config.machine, self._courier, membership.reducer)

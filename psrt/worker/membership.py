@@ -73,7 +73,7 @@ class Membership:
         for server, advertised in enumerate(self.roster.servers):
             self.links.append(ServerLink(context, server, reachable_endpoint(advertised, scheduler), stats))
             self._cleanup.callback(self.links[-1].close)
-        greet(self.links, self.roster, config, self.control)
+        self.round_trip = greet(self.links, self.roster, config, self.control)
 
     def _machine_scheduler(self, config: Config) -> str:
         """A job on one machine has no scheduler process, so local rank 0 runs one on a thread."""

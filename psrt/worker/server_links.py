@@ -71,11 +71,18 @@ def reachable_endpoint(endpoint: Endpoint, scheduler: str) -> Endpoint:
     return endpoint
 
 
-def greet(links: list[ServerLink], roster: Roster, config: Config, control: Control) -> None:
-    """Returns once every server has answered."""
+def greet(links: list[ServerLink], roster: Roster, config: Config, control: Control) -> float:
+    """Returns once every server has answered, with the seconds of a round trip to the farthest."""
     own_address = roster.machine_addresses[config.machine]
     for link, endpoint in zip(links, roster.servers, strict=True):
         link.send(Hello(roster.job, roster.rank, config.shared_memory and endpoint.address == own_address))
+    _await_answers(links, roster, config, control)
+    round_trip = max((link.watch.round_trip() for link in links), default=0.0)
+    logger.info("the farthest server is a round trip of %.3f ms away", 1000 * round_trip)
+    return round_trip
+
+
+def _await_answers(links: list[ServerLink], roster: Roster, config: Config, control: Control) -> None:
     silent = {link.socket: link for link in links}
     deadline = time.monotonic() + config.start_timeout
     reminder = time.monotonic() + FIRST_REMINDER_SECONDS
