@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.network import INTERFACE, shaped_hosts
-from psrt.launch.service import service_arguments
 from psrt.launch.supervisor import Command, supervise
+from psrt.service_process import service_arguments
 
 _FOLDER = "BENCHMARK_FOLDER"
 

@@ -7,9 +7,11 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from psrt.errors import SetupError
+from psrt.log import logger
 
 MAX_MEMBERS = 65536
 MAX_PARTITION_BYTES = 64 << 20
@@ -89,14 +91,20 @@ class Config:
     bind_everywhere: bool = _variable("DMLC_USE_KUBERNETES", _switch, False)
     local_rank: int = _variable("BYTEPS_LOCAL_RANK", _integer(0, 1023), 0)
     local_size: int = _variable("BYTEPS_LOCAL_SIZE", _integer(1, 1024), 1)
+    global_rank: int | None = _variable("BYTEPS_GLOBAL_RANK", _integer(0, 1 << 30))
     force_distributed: bool = _variable("BYTEPS_FORCE_DISTRIBUTED", _switch, False)
     partition_bytes: int | None = _variable("BYTEPS_PARTITION_BYTES", _integer(1, 1 << 40))
     credit: int | None = _variable("BYTEPS_SCHEDULING_CREDIT", _integer(0, 1 << 30))
     min_compress_bytes: int = _variable("BYTEPS_MIN_COMPRESS_BYTES", _integer(0, 1 << 50), 65536)
     server_threads: int = _variable("BYTEPS_SERVER_ENGINE_THREAD", _integer(1, 1024), 4)
     io_threads: int | None = _variable("BYTEPS_ZMQ_NTHREADS", _integer(1, 64))
+    codec_threads: int = _variable("BYTEPS_THREADPOOL_SIZE", _integer(0, 1024), 1)
+    pins_cores: bool = _variable("BYTEPS_NUMA_ON", _switch, True)
+    visible_cores: str = _variable("BYTEPS_VISIBLE_CPU_CORES", str, "")
+    avoided_cores: str = _variable("BYTEPS_CPU_BLACKLIST", str, "")
+    verbosity: int = _variable("PS_VERBOSE", _integer(0, 9), 0)
     shared_memory: bool = _variable("BYTEPS_ENABLE_IPC", _switch, True)
-    log_level: int = _variable("BYTEPS_LOG_LEVEL", _level, logging.WARNING)
+    stated_log_level: int = _variable("BYTEPS_LOG_LEVEL", _level, logging.WARNING)
     heartbeat_interval: float = _variable("PS_HEARTBEAT_INTERVAL", _seconds, 1.0)
     heartbeat_timeout: float = _variable("PS_HEARTBEAT_TIMEOUT", _seconds, 5.0)
     compression: str = _variable("PSRT_COMPRESSION", str, "none")
@@ -104,6 +112,16 @@ class Config:
     timeout: float = _variable("PSRT_TIMEOUT", _seconds, 1800.0)
     job_id: str = _variable("PSRT_JOB_ID", str, "")
     given: frozenset[str] = frozenset()  # the names of the variables that were set
+    unused: tuple[str, ...] = ()  # BytePS's variables that are set, and do nothing here
+
+    @property
+    def log_level(self) -> int:
+        return min(self.stated_log_level, (logging.CRITICAL, logging.INFO, logging.DEBUG)[min(self.verbosity, 2)])
+
+    @property
+    def describes_a_job(self) -> bool:
+        """Otherwise another launcher may have started this process."""
+        return not self.given.isdisjoint(_MEANINGS)
 
     @property
     def uses_servers(self) -> bool:
@@ -111,6 +129,18 @@ class Config:
 
 
 VARIABLES = {field.metadata["name"]: field for field in dataclasses.fields(Config) if field.metadata}
+
+# By name or pattern: why it does nothing.
+WITHOUT_EFFECT = {
+    "DMLC_ENABLE_RDMA": "psrt has no RDMA, and uses TCP",
+    "DMLC_ENABLE_UCX": "psrt has no UCX, and uses TCP",
+    "BYTEPS_TRACE_ON": "psrt writes no trace; stats() has the totals",
+    **dict.fromkeys(["BYTEPS_SERVER_ENABLE_SCHEDULE", "BYTEPS_ENABLE_MIXED_MODE", "BYTEPS_ENABLE_ASYNC"], ""),
+    **dict.fromkeys(["BYTEPS_TRACE_START_STEP", "BYTEPS_TRACE_END_STEP", "BYTEPS_TRACE_DIR"], ""),
+    **dict.fromkeys(["BYTEPS_PCIE_SWITCH_SIZE", "BYTEPS_KEY_HASH_FN", "BYTEPS_OMP_THREAD_PER_GPU"], ""),
+    **dict.fromkeys(["BYTEPS_SOCKET_PATH", "BYTEPS_NCCL_*", "BYTEPS_RDMA_*", "BYTEPS_UCX_*", "PS_RESEND*"], ""),
+}
+_OFF = ("", "0", "false", "no", "off")
 
 _MEANINGS = {
     "DMLC_ROLE": "worker, server or scheduler",
@@ -131,13 +161,30 @@ def parse(environ: Mapping[str, str]) -> Config:
         text = environ.get(name, "").strip()
         if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":  # Docker's env files keep quotes
             text = text[1:-1].strip()
-        if not text:
+        if not text or (text == "0" and name.startswith("PS_HEARTBEAT")):  # 0 is ps-lite's default
             continue
         try:
             values[name] = field.metadata["parse"](text)
         except ValueError as expected:
             raise SetupError(f"{name} is {text!r}, but must be {expected}") from None
-    return Config(**{VARIABLES[name].name: value for name, value in values.items()}, given=frozenset(values))
+    if environ.get("BYTEPS_ENABLE_ASYNC", "").strip().lower() not in _OFF:
+        raise SetupError("BYTEPS_ENABLE_ASYNC is set, but psrt trains synchronously only: unset it")
+    unused = [name for name, text in environ.items() if has_no_effect(name) and text.strip().lower() not in _OFF]
+    fields = {VARIABLES[name].name: value for name, value in values.items()}
+    return Config(**fields, given=frozenset(values), unused=tuple(sorted(unused)))
+
+
+def has_no_effect(name: str) -> bool:
+    return name.startswith(("DMLC_", "BYTEPS_", "PS_")) and any(fnmatchcase(name, known) for known in WITHOUT_EFFECT)
+
+
+def log_unused_variables(config: Config) -> None:
+    """Warns where the user would otherwise miss something."""
+    for name in config.unused:
+        reason = WITHOUT_EFFECT.get(name)
+        logger.log(
+            logging.WARNING if reason else logging.INFO, "%s has no effect%s", name, f": {reason}" if reason else ""
+        )
 
 
 def _require(config: Config, *names: str) -> None:
@@ -174,7 +221,8 @@ def for_worker(environ: Mapping[str, str] = os.environ) -> Config:
     config = parse(environ)
     if config.role != "worker":
         raise SetupError(f"DMLC_ROLE is {config.role}, but only workers train: start that role with bpslaunch")
-    _check_job(config)
+    if config.describes_a_job:
+        _check_job(config)
     if config.local_size > 1:
         _require(config, "BYTEPS_LOCAL_RANK")
     if config.local_rank >= config.local_size:

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from psrt import config
 from psrt.compression.spec import parse_spec
 from psrt.launch.devices import worker_environment
-from psrt.launch.service import service_arguments
 from psrt.launch.supervisor import Command, supervise
+from psrt.service_process import service_arguments
 
 _LOOPBACK = "127.0.0.1"
 

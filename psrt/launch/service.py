@@ -4,11 +4,14 @@ import ctypes
 import os
 import socket
 import sys
+import threading
 
 from psrt import config, log
 from psrt.launch.entry import exit_code_of
 from psrt.net import addresses
 from psrt.scheduler.service import Scheduler
+
+_ORPHAN_SECONDS = 1.0  # for the scheduler to name the dead worker, before this process dies too
 
 
 def _keep_freed_memory() -> None:
@@ -21,6 +24,7 @@ def _keep_freed_memory() -> None:
 
 def run_service(settings: config.Config, listener: socket.socket | None = None) -> None:
     log.configure(settings.log_level)
+    config.log_unused_variables(settings)
     if settings.role == "scheduler":
         Scheduler(settings, listener or addresses.scheduler_listener(settings)).run()
     else:
@@ -31,12 +35,17 @@ def run_service(settings: config.Config, listener: socket.socket | None = None) 
         serve(settings)
 
 
-def service_arguments(listener_descriptor: int | None = None) -> list[str]:
-    """The command line of a service. It keeps the working directory, which may hold anything, off the path."""
-    program = "import sys; sys.path[:] = filter(None, sys.path); from psrt.launch.service import main; sys.exit(main())"
-    return [sys.executable, "-c", program, *([] if listener_descriptor is None else [str(listener_descriptor)])]
+def _exit_after_parent() -> None:
+    while os.read(0, 4096):
+        pass
+    threading.Event().wait(_ORPHAN_SECONDS)
+    os._exit(1)
 
 
 def main() -> int:
-    listener = socket.socket(fileno=int(sys.argv[1])) if len(sys.argv) > 1 else None
+    """What `service_arguments` runs."""
+    options = dict(argument.partition("=")[::2] for argument in sys.argv[1:])
+    listener = socket.socket(fileno=int(options["--listener"])) if "--listener" in options else None
+    if "--watch-parent" in options:
+        threading.Thread(target=_exit_after_parent, daemon=True).start()
     return exit_code_of(lambda: run_service(config.for_launcher(), listener))

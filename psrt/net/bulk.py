@@ -8,6 +8,7 @@ import zmq
 
 from psrt import _native
 from psrt.errors import ProtocolError
+from psrt.log import logger
 from psrt.net import sockets, wire
 from psrt.net.messages import Message
 from psrt.net.shared_memory import ALIGNMENT, Allocator
@@ -76,6 +77,7 @@ class Channel:
             _native.copy(data, shared.data)
             location = shared.location
         header = wire.pack(message, location)
+        logger.debug("sending %s with %d bytes", type(message).__name__, len(data))
         try:
             if self._peer is not None:
                 self._socket.send(self._peer, sockets.MORE | sockets.NOBLOCK)

@@ -110,6 +110,39 @@ class Goodbye(NamedTuple):
     """A leaving worker has all its results; from the scheduler, the receiver may exit."""
 
 
+class Join(NamedTuple):
+    """A worker has run out of batches; from the scheduler, some worker has, so send demands."""
+
+
+class Demand(NamedTuple):
+    tensor: bytes
+    round: int
+    step: int
+
+
+class Demands(NamedTuple):
+    """Rounds under way, which the ranks that have joined must answer."""
+
+    demands: tuple[Demand, ...]
+
+
+class Joined(NamedTuple):
+    last_rank: int
+
+
+class StoreRequest(NamedTuple):
+    number: int
+    verb: str
+    key: str
+    value: bytes
+    expected: bytes
+
+
+class StoreAnswer(NamedTuple):
+    number: int
+    value: bytes
+
+
 class Abort(NamedTuple):
     """The job has failed."""
 
@@ -216,6 +249,7 @@ class LocalOrder(NamedTuple):
 
 Message = (
     Abort | Register | Missing | Roster | Ping | Barrier | Waiting | Notice | Leave | Goodbye
+    | Join | Demands | Joined | StoreRequest | StoreAnswer
     | Hello | Welcome | Attached | Push | Result | Grant
     | LocalReport | LocalOrder
 )  # fmt: skip

@@ -9,17 +9,22 @@ from psrt.net.control import FIRST_REMINDER_SECONDS, REMINDER_SECONDS, start_tim
 from psrt.net.messages import (
     Abort,
     Barrier,
+    Demands,
     Goodbye,
+    Join,
     Leave,
     Message,
     Missing,
     Notice,
     Ping,
     Register,
+    StoreRequest,
     Waiting,
 )
+from psrt.scheduler.joining import Joining
 from psrt.scheduler.lateness import Lateness
 from psrt.scheduler.registration import Registrations, describe
+from psrt.scheduler.store import Store
 
 EPOCH = 0
 # After a failed start, roles that are still importing torch should hear the reason, not wait for a timeout.
@@ -66,7 +71,7 @@ class SchedulerState:
         self._members: dict[bytes, Register] = {}
         self._ranks: dict[bytes, int] = {}  # filled when the job starts
         self._workers: list[bytes] = []
-        self._lateness = Lateness(0)
+        self._lateness, self._joining, self._store = Lateness(0), Joining(0), Store()
         self._at_barrier: dict[int, set[int]] = {}
         self._working: Counter[int] = Counter()  # by machine: ranks that have not said goodbye
         self._finished: set[bytes] = set()
@@ -144,6 +149,12 @@ class SchedulerState:
             if isinstance(message, Leave):
                 self._lateness.leave(rank, self._who(peer), message)
                 return []
+            if isinstance(message, StoreRequest):
+                return [Send(*answer) for answer in self._store.handle(peer, message)]
+            if isinstance(message, Join | Demands):
+                joining = self._joining
+                replies = joining.join(rank, message) if isinstance(message, Join) else joining.demand(message)
+                return [Send(self._workers[member], reply) for member, reply in replies]
             if isinstance(message, Goodbye):
                 return self._dismiss(peer)
         raise ProtocolError(f"{self._who(peer)} sent an unexpected {type(message).__name__} message")
@@ -162,7 +173,8 @@ class SchedulerState:
         self._ranks = {peer: roster.rank for peer, roster in rosters.items()}
         self._workers = [peer for peer, member in self._members.items() if member.role != "server"]
         self._working.update(self._members[peer].machine for peer in self._workers)
-        self._lateness = Lateness(len(self._workers))
+        self._workers.sort(key=self._ranks.__getitem__)
+        self._lateness, self._joining = Lateness(len(self._workers)), Joining(len(self._workers))
         return [Send(peer, roster) for peer, roster in rosters.items()]
 
     def _arrive(self, rank: int, barrier: Barrier) -> list[Action]:

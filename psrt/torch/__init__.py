@@ -1,10 +1,18 @@
 """psrt for PyTorch. docs/api.md is the reference."""
 
-from psrt.torch._broadcasts import broadcast_parameters
-from psrt.torch._lifecycle import barrier, init, local_rank, local_size, rank, shutdown, size, stats
+from psrt.torch import compression, cross_barrier, ops, parallel
+from psrt.torch._broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
+from psrt.torch._gathers import allgather, allgather_object
+from psrt.torch._hook import register_hook
+from psrt.torch._join import join
+from psrt.torch._lifecycle import barrier, get_pushpull_speed, init, local_rank, local_size, rank, shutdown, size, stats
+from psrt.torch._optimizer import DistributedOptimizer
+from psrt.torch._sync_batch_norm import SyncBatchNorm
 from psrt.torch.compression import Compression
+from psrt.torch.cross_barrier import CrossBarrier
 from psrt.torch.ops import (
     byteps_push_pull,
+    declare,
     poll,
     push_pull,
     push_pull_async,
@@ -17,20 +25,35 @@ from psrt.worker.stats import Stats
 
 __all__ = [
     "Compression",
+    "CrossBarrier",
     "DistributedDataParallel",
+    "DistributedOptimizer",
     "Stats",
+    "SyncBatchNorm",
+    "allgather",
+    "allgather_object",
     "barrier",
+    "broadcast_object",
+    "broadcast_optimizer_state",
     "broadcast_parameters",
     "byteps_push_pull",
+    "compression",
+    "cross_barrier",
+    "declare",
+    "get_pushpull_speed",
     "init",
+    "join",
     "local_rank",
     "local_size",
+    "ops",
+    "parallel",
     "poll",
     "push_pull",
     "push_pull_async",
     "push_pull_async_inplace",
     "push_pull_inplace",
     "rank",
+    "register_hook",
     "shutdown",
     "size",
     "stats",

@@ -1,7 +1,9 @@
 """Copying one rank's state to all."""
 
+import io
 import operator
-from collections.abc import Iterable, Mapping
+import pickle
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -35,3 +37,73 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
         if isinstance(tensor, torch.Tensor) or not isinstance(params, Mapping):
             plans.append(group.broadcast(f"{prefix}{name}", tensor, root))
     group.start(plans, None).wait()
+
+
+class _Shell(pickle.Pickler):
+    """Pickles an object around its dense tensors, which travel beside it without another copy."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: dict[int, torch.Tensor] = {}
+
+    def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
+        if type(obj) is not torch.Tensor or obj.layout != torch.strided or obj.is_quantized or obj.is_meta:
+            return None
+        self.tensors.setdefault(id(obj), obj)
+        return id(obj), obj.shape, obj.dtype, obj.device.type, obj.requires_grad
+
+
+class _Filling(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: dict[int, torch.Tensor] = {}
+
+    def persistent_load(self, pid: Any) -> torch.Tensor:
+        key, shape, dtype, device, requires_grad = pid
+        if key not in self.tensors:
+            self.tensors[key] = torch.empty(shape, dtype=dtype, device=device, requires_grad=requires_grad)
+        return self.tensors[key]
+
+
+def _broadcast_bytes(make: Callable[[], bytes], group: Group, root: int, name: str) -> bytes:
+    """If the root cannot make its bytes, all ranks raise."""
+    data, failure = b"", None
+    if group.engine.rank == root:
+        try:
+            data = make()
+        except Exception as error:
+            data, failure = repr(error).encode(), error
+    header = torch.tensor([len(data), failure is not None], device="cpu")
+    group.start([group.broadcast(f"{name} (size)", header, root)], None).wait()
+    received = bytearray(data or int(header[0]))
+    group.start([group.broadcast(name, torch.frombuffer(received, dtype=torch.uint8), root)], None).wait()
+    if header[1]:
+        raise failure or pickle.PicklingError(f"rank {root} could not pickle {name!r}: {received.decode()}")
+    return bytes(received)
+
+
+def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
+    """The root's object, which travels pickled."""
+    group, root = _everyone_and(root_rank)
+    data = _broadcast_bytes(lambda: pickle.dumps(obj), group, root, name or _session.current().next_name("object"))
+    return obj if group.engine.rank == root else pickle.loads(data)
+
+
+def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, prefix: str = "Parameter.") -> None:
+    """Gives the optimizer the root's state and hyperparameters, whatever it had. Takes no step."""
+    group, root = _everyone_and(root_rank)
+    name, file = f"{prefix}(optimizer state)", io.BytesIO()
+    shell = _Shell(file)
+
+    def pickled() -> bytes:
+        shell.dump(optimizer.state_dict())
+        return file.getvalue()
+
+    data = _broadcast_bytes(pickled, group, root, name)
+    if group.engine.rank == root:
+        broadcast_parameters(list(shell.tensors.values()), root, name)
+    else:
+        filling = _Filling(io.BytesIO(data))
+        state = filling.load()
+        broadcast_parameters(list(filling.tensors.values()), root, name)
+        optimizer.load_state_dict(state)

@@ -1,5 +1,6 @@
 """Collectives on tensors, each as operations of the engine and a step that delivers the result."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,11 @@ class Group:
     @property
     def ranks(self) -> tuple[int, ...]:
         return () if len(self.members) == self.engine.size else tuple(sorted(self.members))
+
+    @property
+    def tag(self) -> str:
+        """Tells this subgroup's names from those of others."""
+        return f"ranks {hashlib.blake2b(repr(self.ranks).encode(), digest_size=4).hexdigest()}"
 
     def start(self, plans: Sequence[Plan], result: T) -> Handle[T]:
         def finish() -> T:
@@ -153,8 +159,8 @@ class Group:
         pair = Group(self.engine, (sender, receiver))
         return pair.broadcast(f"{name} from {sender} to {receiver}", tensor, sender, any_shape=True)
 
-    def gather_uneven(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Blocks. Joins tensors whose first dimensions may differ."""
+    def gather_uneven(self, name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
+        """Blocks. Joins tensors whose first dimensions may differ, and gives those lengths too."""
         host = on_host(tensor)
         counts = torch.zeros(len(self.members), dtype=torch.int64, device="cpu")
         counts[self.position] = len(host)
@@ -163,13 +169,13 @@ class Group:
         joined = host.new_empty((int(counts.sum()), *host.shape[1:]))
         outputs = joined.split(counts.tolist())
         self.start([self.gather(name, host, outputs, [out.numel() for out in outputs])], None).wait()
-        return joined.to(tensor.device)
+        return joined.to(tensor.device), counts.tolist()
 
     def sum_sparse(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Blocks. Only the rows that a rank holds travel."""
         if tensor.layout != torch.sparse_coo:
             raise TypeError(f"psrt reduces sparse tensors in COO layout, not {tensor.layout}")
         tensor = tensor.detach().coalesce()
-        indices = self.gather_uneven(f"{name} (indices of {list(tensor.shape)})", tensor.indices().t())
-        values = self.gather_uneven(f"{name} (values)", tensor.values())
+        indices, _ = self.gather_uneven(f"{name} (indices of {list(tensor.shape)})", tensor.indices().t())
+        values, _ = self.gather_uneven(f"{name} (values)", tensor.values())
         return torch.sparse_coo_tensor(indices.t(), values, tensor.shape, check_invariants=True).coalesce()

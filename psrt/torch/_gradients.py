@@ -1,63 +1,93 @@
 """One model's gradients: their names, codecs and priorities, and which steps were kept."""
 
-from collections import Counter
+import weakref
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 
-from psrt.compression.codec import Codec
 from psrt.compression.layout import layout_of
 from psrt.log import logger
 from psrt.net.messages import Tensor
-from psrt.torch._buffers import dtype_name
-from psrt.torch._codec_choice import spec_for
-from psrt.torch._collectives import Group
+from psrt.torch import _session
+from psrt.torch._buffers import bytes_of, dtype_name, on_host, write_back
+from psrt.torch._codec_choice import Choice
+from psrt.torch._collectives import Group, Plan
 from psrt.worker.operation import Operation
 
+# By parameter id: who averages its gradient. Two that did so at once would read each other's half-written results.
+_owners: "weakref.WeakValueDictionary[int, Gradients]" = weakref.WeakValueDictionary()
 
-class _Entry(NamedTuple):
-    name: str
-    priority: int
+
+def owner_of(parameter: torch.Tensor) -> "Gradients | None":
+    return _owners.get(id(parameter))
 
 
 class Gradients:
-    def __init__(self, group: Group, prefix: str, codec: Codec) -> None:
-        self.group, self._prefix, self._codec = group, prefix, codec
-        self._entries: dict[torch.Tensor, _Entry] = {}
-        self._kept_steps: Counter[str] = Counter()
-        self._step: dict[str, Operation] = {}
+    def __init__(self, group: Group, kind: str, choice: Choice) -> None:
+        """`kind` is "model" or "optimizer". Each is numbered in the order of construction."""
+        session = _session.current()
+        self.group, self.kind, self.choice = group, kind, choice
+        self.prefix = f"{kind} {session.next_number(f'{group.ranks} {kind}')}"
+        if group.ranks:
+            self.prefix += f" of {group.tag}"
+        self.names: dict[torch.Tensor, str] = {}
+        self._kept_steps = session.kept_steps
+        self._step: dict[torch.Tensor, Operation] = {}
 
     def add(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Parameters listed first travel first, since the next forward pass is likely to need them first."""
         for name, parameter in named_parameters:
-            self._entries.setdefault(parameter, _Entry(f"{self._prefix}/{name}", -len(self._entries)))
+            self.names.setdefault(parameter, f"{self.prefix}/{name}")
 
-    def name_of(self, parameter: torch.Tensor) -> str:
-        return self._entries[parameter].name
+    def claim(self, parameters: Iterable[torch.Tensor]) -> None:
+        _owners.update((id(parameter), self) for parameter in parameters)
+
+    def in_this_step(self, parameter: torch.Tensor) -> bool:
+        return parameter in self._step
 
     def _tensor(self, parameter: torch.Tensor, values: torch.Tensor) -> Tensor:
         codec = "none"
         if parameter.dim() > 1 and not parameter.is_complex():
-            codec = spec_for(self._codec, values.dtype, values.numel(), self.group.engine.config)
+            codec = self.choice.spec_for(values.dtype, values.numel(), self.group.engine.config)
         shape = parameter.shape if parameter.numel() == values.numel() else (values.numel(),)
-        return Tensor(self.name_of(parameter), dtype_name(values), tuple(shape), "mean", codec, self.group.ranks)
+        return Tensor(self.names[parameter], dtype_name(values), tuple(shape), "mean", codec, self.group.ranks)
 
     def operation(self, parameter: torch.Tensor, values: torch.Tensor, memory: memoryview) -> Operation:
         """Averages a gradient in `memory`. `values` gives its dtype and length."""
-        name, priority = self._entries[parameter]
-        if name in self._step:
-            self.end_step()
-        operation = self._step[name] = Operation(
-            self._tensor(parameter, values),
+        tensor = self._tensor(parameter, values)
+        operation = Operation(
+            tensor,
             memory,
             memory,
-            priority=priority,
-            step=self._kept_steps[name],
-            checks_finite=self._codec.name != "none",
+            # What backward reaches last, the next forward pass needs first.
+            priority=len(self._step),
+            step=self._kept_steps[tensor.name],
+            checks_finite=self.choice.codec.name != "none",
             timeout=self.group.timeout,
         )
+        self._step[parameter] = operation
         return operation
+
+    def average(self, parameter: torch.Tensor, gradient: torch.Tensor) -> Plan:
+        """Overwrites `gradient`, passing it through the user's compressor if there is one."""
+        compressor = self.choice.compressor
+        values, context = compressor.compress(gradient) if compressor else (gradient, None)
+        if values.is_floating_point() or values.is_complex():
+            host = on_host(values)
+            plan = Plan([self.operation(parameter, host, bytes_of(host))], lambda: write_back(host, values))
+        else:
+            plan = self.group.reduce(self.names[parameter], values, values, "mean")
+            self._step[parameter] = plan.operations[0]
+
+        def deliver() -> None:
+            plan.deliver()
+            if compressor:
+                gradient.detach().copy_(compressor.decompress(values, context).view_as(gradient))
+
+        return Plan(plan.operations, deliver)
+
+    def average_sparse(self, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        """Blocks."""
+        return self.group.sum_sparse(self.names[parameter], gradient) / len(self.group.members)
 
     def end_step(self) -> None:
         """Waits for the step's results. A loss scaler skips a step with any overflow, so codecs forget it too."""
@@ -71,15 +101,17 @@ class Gradients:
 
     def log_summary(self) -> None:
         if self.group.position == 0:
-            logger.warning("%s: %s", self._prefix, self._summary())
+            logger.warning("%s: %s", self.prefix, self._summary())
 
     def _summary(self) -> str:
-        config, spec = self.group.engine.config, self._codec.spec
+        config, spec, compressor = self.group.engine.config, self.choice.codec.spec, self.choice.compressor
+        if compressor:
+            return f"compressing every gradient with {getattr(compressor, '__name__', type(compressor).__name__)}"
         if spec == "none":
             return "gradients are exact; pass compression= or set PSRT_COMPRESSION to compress them"
         if not config.uses_servers:
             return f"gradients stay on this machine, so they are exact and {spec} is not applied"
-        tensors = [self._tensor(parameter, parameter) for parameter in self._entries if parameter.requires_grad]
+        tensors = [self._tensor(parameter, parameter) for parameter in self.names if parameter.requires_grad]
         layouts = [layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec) for tensor in tensors]
         dense, sent = sum(layout.dense_bytes for layout in layouts), sum(layout.total_bytes for layout in layouts)
         return (

@@ -1,29 +1,72 @@
 """The DDP communication hook. It sends each parameter's gradient under its own name; buckets stay local."""
 
 import contextlib
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from psrt.torch._backend import psrt_group_for
 from psrt.torch._buffers import bytes_of, on_host, write_back
+from psrt.torch._codec_choice import choose_for_gradients
+from psrt.torch._collectives import Plan
 from psrt.torch._gradients import Gradients
-from psrt.torch._handle import Handle
 
 
-def psrt_hook(gradients: Gradients, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    group, buffer, parameters = gradients.group, bucket.buffer(), bucket.parameters()
+class HookState:
+    def __init__(self, gradients: Gradients | None) -> None:
+        self.gradients = gradients
+        # In a join without divide_by_initial_world_size: how many ranks are still training.
+        self.active_ranks: Callable[[], int] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """DDP copies its list of hooks along with itself, but not the reducer that calls them."""
+        return HookState, (None,)
+
+
+def _plans(gradients: Gradients, bucket: dist.GradBucket) -> list[Plan]:
+    buffer, pairs = bucket.buffer(), list(zip(bucket.parameters(), bucket.gradients(), strict=True))
+    if gradients.in_this_step(pairs[0][0]):
+        gradients.end_step()
+    if gradients.choice.compressor:
+        return [gradients.average(parameter, values) for parameter, values in pairs]
+    host = on_host(buffer)
+    memory, operations = bytes_of(host), []
+    for parameter, values in pairs:
+        start = (values.storage_offset() - buffer.storage_offset()) * buffer.element_size()
+        operations.append(gradients.operation(parameter, values, memory[start : start + values.nbytes]))
+    return [Plan(operations, lambda: write_back(host, buffer))]
+
+
+def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    gradients, buffer = state.gradients, bucket.buffer()
+    assert gradients is not None
+    if state.active_ranks:
+        buffer *= len(gradients.group.members) / state.active_ranks()
     if buffer.is_sparse:
-        mean = group.sum_sparse(gradients.name_of(parameters[0]), buffer) / len(group.members)
-        handle = Handle(group.engine, [], lambda: mean)
+        handle = gradients.group.start([], gradients.average_sparse(bucket.parameters()[0], buffer))
     else:
-        host = on_host(buffer)
-        memory, operations = bytes_of(host), []
-        for parameter, values in zip(parameters, bucket.gradients(), strict=True):
-            start = (values.storage_offset() - buffer.storage_offset()) * buffer.element_size()
-            operations.append(gradients.operation(parameter, values, memory[start : start + values.nbytes]))
-        handle = Handle(group.engine, operations, lambda: write_back(host, buffer))
+        handle = gradients.group.start(_plans(gradients, bucket), buffer)
     if bucket.is_last():
         # Runs just before DDP's own wait, which would hide the error's type and ignore Ctrl-C.
         with contextlib.suppress(RuntimeError):  # a rank that has joined calls the hook outside backward
             torch.autograd.Variable._execution_engine.queue_callback(gradients.end_step)
-    return handle.future(inline=buffer.is_cpu)
+    return handle.future(inline=buffer.is_cpu and not gradients.choice.compressor)
+
+
+def gradients_of(model: torch.nn.parallel.DistributedDataParallel, compression: Any) -> Gradients:
+    choice = choose_for_gradients(compression)
+    gradients = Gradients(psrt_group_for(model.process_group).group, "model", choice)
+    gradients.add(model.module.named_parameters())
+    gradients.claim(model._module_parameters)
+    return gradients
+
+
+def register_hook(model: torch.nn.parallel.DistributedDataParallel, compression: Any = None) -> None:
+    """Sends a stock DDP model's gradients through psrt, whatever its own backend. Call it before training."""
+    if not isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        raise TypeError(f"register_hook needs a DistributedDataParallel model, not a {type(model).__name__}")
+    gradients = gradients_of(model, compression)
+    model.register_comm_hook(HookState(gradients), psrt_hook)
+    gradients.log_summary()

@@ -1,6 +1,8 @@
 """Joining and leaving a job, and a rank's place in it."""
 
 import dataclasses
+import os
+import time
 
 import torch.distributed as dist
 
@@ -13,11 +15,15 @@ def init(lazy: bool = True) -> None:
 
     Unless torch.distributed has a default process group, psrt becomes it. `lazy` has no effect.
     """
-    engine = _session.start().engine
+    session = _session.start()
+    engine = session.engine
     if not dist.is_initialized():
         dist.init_process_group(
-            _process_group.BACKEND, store=dist.HashStore(), rank=engine.rank, world_size=engine.size
+            _process_group.BACKEND, store=session.new_store(), rank=engine.rank, world_size=engine.size
         )
+    if engine.size > 1 and session.configured_by_variables:
+        # Libraries such as Accelerate read these, and bpslaunch cannot know them before the job starts.
+        os.environ.update(RANK=str(engine.rank), WORLD_SIZE=str(engine.size))
 
 
 def shutdown() -> None:
@@ -41,12 +47,12 @@ def size() -> int:
 
 def local_rank() -> int:
     """This process's index on its machine."""
-    return _session.current().engine.config.local_rank
+    return _session.current().local_rank
 
 
 def local_size() -> int:
     """The number of worker processes on this machine."""
-    return _session.current().engine.config.local_size
+    return _session.current().local_size
 
 
 def barrier() -> None:
@@ -57,3 +63,11 @@ def barrier() -> None:
 def stats() -> Stats:
     """A reading of this rank's counters."""
     return dataclasses.replace(_session.current().engine.stats)
+
+
+def get_pushpull_speed() -> tuple[int, float]:
+    """The time in milliseconds since 1970, and the uncompressed MB/s that this rank has pushed since it last asked."""
+    session = _session.current()
+    (then, before), session.speed_reading = session.speed_reading, (time.time(), session.engine.stats.dense_bytes_sent)
+    now, total = session.speed_reading
+    return int(1000 * now), (total - before) / 1e6 / max(now - then, 1e-9)

@@ -4,14 +4,12 @@
 # mypy: disable-error-code="override, assignment"
 
 import datetime
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from psrt.errors import SetupError
 from psrt.torch import _session
 from psrt.torch._buffers import on_host
 from psrt.torch._collectives import Group, Plan
@@ -77,8 +75,7 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(self.group.position, len(members))  # type: ignore[call-arg]
         self._name, self._description = group_id, ""
         # torch reuses a group's name once it is destroyed, perhaps for other ranks.
-        suffix = hashlib.blake2b(repr(self.group.ranks).encode(), digest_size=4).hexdigest()
-        self.sequence = f"group {group_id}/{suffix}" if self.group.ranks else f"group {group_id}"
+        self.sequence = f"group {group_id} of {self.group.tag}" if self.group.ranks else f"group {group_id}"
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -243,33 +240,3 @@ class ProcessGroup(dist.ProcessGroup):
     alltoall_base = all_to_all_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-
-
-def _check_same_ranks(rank: int, size: int) -> None:
-    engine = _session.start().engine
-    if (rank, size) != (engine.rank, engine.size):
-        raise SetupError(
-            f"torch.distributed has this process as rank {rank} of {size}, "
-            f"but psrt's variables make it rank {engine.rank} of {engine.size}"
-        )
-
-
-def psrt_group_for(group: dist.ProcessGroup | None) -> ProcessGroup:
-    """psrt's group for the ranks of `group`, or of the default group, whatever its backend."""
-    group = group or dist.group.WORLD
-    if isinstance(group, ProcessGroup) and group.session is _session.current():
-        return group
-    assert group is not None
-    _check_same_ranks(dist.get_rank(), dist.get_world_size())
-    return ProcessGroup(f"beside {group.group_name}", dist.get_process_group_ranks(group))
-
-
-def _create(options: Any, backend_options: object) -> ProcessGroup:
-    members = list(options.global_ranks_in_group)
-    if not members:
-        _check_same_ranks(options.group_rank, options.group_size)
-    timeout = None if options.timeout == dist.default_pg_timeout else options.timeout.total_seconds()
-    return ProcessGroup(options.group_id, members or range(options.group_size), timeout)
-
-
-dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])

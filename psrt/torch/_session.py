@@ -1,35 +1,115 @@
 """This process's membership of a job, from `init()` to `shutdown()`."""
 
 import atexit
-import itertools
+import dataclasses
+import datetime
+import os
 import sys
 import threading
-from collections import defaultdict
-from collections.abc import Iterator
+import time
+from collections import Counter
 from types import TracebackType
+
+import torch.distributed as dist
 
 from psrt import config, log
 from psrt.compression.spec import parse_spec
 from psrt.errors import PsrtError, SetupError
+from psrt.foreign_launchers import Launch, detect
+from psrt.service_process import ServiceProcess
+from psrt.torch._self_hosting import Hosting
+from psrt.torch._store import SchedulerStore
 from psrt.worker import engine
 
 # Names for calls that match by order come round again, so that no table grows with the length of the run.
 _NAMES_PER_SEQUENCE = 128
 
+Meeting = tuple[dist.Store, int, int]  # a store that all ranks share, this rank, and their number
+
 
 class Session:
-    def __init__(self) -> None:
+    def __init__(self, meeting: Meeting | None) -> None:
         settings = config.for_worker()
         parse_spec(settings.compression, "PSRT_COMPRESSION")
         log.configure(settings.log_level)
-        self.engine = engine.start(settings)
-        self._counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        self._services: list[ServiceProcess] = []
+        self.local_rank, self.local_size = settings.local_rank, settings.local_size
+        self.configured_by_variables = settings.describes_a_job
+        if not settings.describes_a_job:
+            settings = self._host_under_another_launcher(settings, meeting)
+        try:
+            self.engine = engine.start(settings)
+        except BaseException:
+            self._stop_services(finished=False)
+            raise
+        self._lock = threading.Lock()
+        self.counters: Counter[str] = Counter()
+        self.kept_steps: Counter[str] = Counter()
+        self._stores: list[dist.Store] = []  # torch holds no reference to a store that is written in Python
+        self.speed_reading = time.time(), 0
+
+    def _host_under_another_launcher(self, settings: config.Config, meeting: Meeting | None) -> config.Config:
+        if dist.is_initialized():
+            meeting = dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+        if meeting is None or isinstance(meeting[0], SchedulerStore):
+            launch = detect(os.environ)
+            if launch is None or launch.size == 1:
+                if not settings.force_distributed:
+                    return settings
+                return self._host(settings, (dist.HashStore(), 0, 1))
+            if launch.one_machine_job and not settings.force_distributed:
+                self.local_rank, self.local_size = launch.rank, launch.size
+                return dataclasses.replace(
+                    settings, local_rank=launch.rank, local_size=launch.size, job_id=launch.one_machine_job
+                )
+            meeting = _connect(launch, settings), launch.rank, launch.size
+        return self._host(settings, meeting)
+
+    def _host(self, settings: config.Config, meeting: Meeting) -> config.Config:
+        self._meeting = meeting  # rank 0 may be the store's server
+        hosting = Hosting(settings, *meeting)
+        self._services, self.local_rank, self.local_size = hosting.services, hosting.local_rank, hosting.local_size
+        return hosting.config
 
     def next_number(self, sequence: str) -> int:
-        return next(self._counters[sequence])
+        with self._lock:
+            self.counters[sequence] += 1
+            return self.counters[sequence] - 1
 
     def next_name(self, sequence: str) -> str:
         return f"{sequence} #{self.next_number(sequence) % _NAMES_PER_SEQUENCE}"
+
+    def new_store(self) -> dist.Store:
+        alone = self.engine.size == 1
+        self._stores.append(dist.HashStore() if alone else SchedulerStore(self.engine, len(self._stores)))
+        return self._stores[-1]
+
+    def close(self, reason: str | None) -> None:
+        try:
+            self.engine.close(reason)
+        finally:
+            self._stop_services(finished=not self.engine.failed)
+
+    def _stop_services(self, finished: bool) -> None:
+        for service in self._services:
+            service.stop(finished)
+
+
+def _connect(launch: Launch, settings: config.Config) -> dist.Store:
+    try:
+        return dist.TCPStore(
+            launch.host,
+            launch.port,
+            is_master=launch.rank == 0 and not launch.serves_store,
+            timeout=datetime.timedelta(seconds=settings.start_timeout),
+            wait_for_workers=False,
+            multi_tenant=True,
+        )
+    except dist.DistError as error:
+        raise SetupError(
+            f"rank {launch.rank} cannot meet the others at {launch.host}:{launch.port} "
+            f"(set MASTER_ADDR and MASTER_PORT to change that): {str(error).splitlines()[0]}"
+        ) from None
 
 
 _lock = threading.RLock()
@@ -43,16 +123,12 @@ def current() -> Session:
     return _session
 
 
-def is_running() -> bool:
-    return _session is not None
-
-
-def start() -> Session:
+def start(meeting: Meeting | None = None) -> Session:
     global _session
     with _lock:
         install_exit_hooks()
         if _session is None:
-            _session = Session()
+            _session = Session(meeting)
         return _session
 
 
@@ -61,7 +137,7 @@ def stop(reason: str | None = None) -> None:
     with _lock:
         session, _session = _session, None
     if session:
-        session.engine.close(reason)
+        session.close(reason)
 
 
 def install_exit_hooks() -> None:

@@ -6,18 +6,26 @@ import torch
 
 from psrt.torch import _session
 from psrt.torch._buffers import check_dense
-from psrt.torch._codec_choice import codec_of, spec_for
-from psrt.torch._collectives import Group
+from psrt.torch._codec_choice import choose
+from psrt.torch._collectives import Group, Plan
 from psrt.torch._handle import Handle
+from psrt.torch._lifecycle import init, local_rank, local_size, rank, shutdown, size
 from psrt.torch.compression import Compression
 
 __all__ = [
     "byteps_push_pull",
+    "declare",
+    "init",
+    "local_rank",
+    "local_size",
     "poll",
     "push_pull",
     "push_pull_async",
     "push_pull_async_inplace",
     "push_pull_inplace",
+    "rank",
+    "shutdown",
+    "size",
     "synchronize",
 ]
 
@@ -26,21 +34,33 @@ def _start(
     tensor: torch.Tensor, out: torch.Tensor, average: bool, name: str | None, priority: int, compression: Any
 ) -> Handle[torch.Tensor]:
     session = _session.current()
-    codec = codec_of(Compression.none if compression is None else compression)
-    if name is None and codec.feedback:
-        raise ValueError(f"{codec.spec} keeps a residual for each tensor, so this call needs a name")
-    if not isinstance(name, str | None):
-        raise TypeError(f"name must be a string, not {type(name).__name__}")
+    choice = choose(Compression.none if compression is None else compression)
+    if name is None and choice.codec.feedback:
+        raise ValueError(f"{choice.codec.spec} keeps a residual for each tensor, so this call needs a name")
+    if name is not None:
+        declare(name)
+    source, context = choice.compressor.compress(tensor.detach()) if choice.compressor else (tensor, None)
+    target = torch.empty_like(source, memory_format=torch.contiguous_format) if choice.compressor else out
     group = Group.everyone(session.engine)
-    plan = group.reduce(
-        session.next_name("unnamed push_pull") if name is None else name,
-        tensor,
-        out,
-        "mean" if average else "sum",
-        codec=spec_for(codec, check_dense(tensor).dtype, tensor.numel(), session.engine.config),
-        priority=int(priority),
-    )
-    return group.start([plan], out)
+    plans = [
+        group.reduce(
+            session.next_name("unnamed push_pull") if name is None else name,
+            source,
+            target,
+            "mean" if average else "sum",
+            codec=choice.spec_for(check_dense(source).dtype, source.numel(), session.engine.config),
+            priority=int(priority),
+        )
+    ]
+    if choice.compressor:
+        plans.append(Plan([], lambda: out.detach().copy_(choice.compressor.decompress(target, context))))
+    return group.start(plans, out)
+
+
+def declare(name: str) -> None:
+    """Checks a name. Tensors match by name, so none needs declaring."""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {type(name).__name__}")
 
 
 class _PushPull(torch.autograd.Function):

@@ -1,15 +1,16 @@
 """torch's DistributedDataParallel, with gradients that travel through psrt's servers."""
 
+import functools
 import inspect
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from psrt.torch import _lifecycle, _session
-from psrt.torch._codec_choice import codec_of
-from psrt.torch._gradients import Gradients
-from psrt.torch._hook import psrt_hook
-from psrt.torch._process_group import psrt_group_for
+from psrt.torch import _lifecycle
+from psrt.torch._backend import psrt_group_for
+from psrt.torch._codec_choice import choose
+from psrt.torch._hook import HookState, gradients_of, psrt_hook
 
 __all__ = ["DistributedDataParallel"]
 
@@ -32,23 +33,70 @@ class DistributedDataParallel(_TorchDDP):
     """
 
     def __init__(self, module: torch.nn.Module, *args: Any, compression: Any = None, **kwargs: Any) -> None:
+        if len(args) > 1 and isinstance(args[1], bool):  # BytePS's order: device_ids, broadcast_buffers, compression
+            kwargs["broadcast_buffers"] = args[1]
+            args, compression = args[:1], args[2] if len(args) > 2 else compression
         if compression is not None:
-            codec_of(compression)  # fail before waiting for the other ranks
+            choose(compression)  # fail before waiting for the other ranks
         _lifecycle.init()
-        session = _session.current()
         arguments = inspect.signature(_TorchDDP.__init__).bind(self, module, *args, **kwargs)
         options = arguments.arguments
         if options.get("bucket_cap_mb") is None and not options.get("bucket_cap_mb_list"):
             options["bucket_cap_mb"] = _bucket_mb(module)
-        options["process_group"] = group = psrt_group_for(options.get("process_group"))
+        self._compression, self._hooked = compression, False
+        self._default_ranks = options.get("process_group") in (None, dist.group.WORLD)
+        if options.get("device_mesh") is None:
+            options["process_group"] = psrt_group_for(options.get("process_group"))
         _TorchDDP.__init__(*arguments.args, **arguments.kwargs)
-        codec = codec_of(session.engine.config.compression if compression is None else compression)
-        self._gradients = Gradients(group.group, f"model {session.next_number('model')}", codec)
-        self._gradients.add(module.named_parameters())
+        self._hook_state = HookState(gradients_of(self, compression))
 
-    def _lazy_init(self) -> None:
-        """Runs at the first forward pass. torch allows one hook, so until then the user may register theirs."""
-        super()._lazy_init()
-        if not self._comm_hooks:
-            self._gradients.log_summary()
-            self.register_comm_hook(self._gradients, psrt_hook)
+    def synchronize(self) -> None:
+        """Does nothing: gradients are final when `backward()` returns. BytePS's class has this method."""
+
+    def register_comm_hook(self, state: object, hook: Any) -> None:
+        super().register_comm_hook(state, hook)
+        self._hooked = True
+
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
+        super()._register_builtin_comm_hook(comm_hook_type)
+        self._hooked = True
+
+    def _install_hook(self) -> None:
+        """torch allows one hook, so psrt's waits until training starts, in case the user has their own."""
+        if self._hooked or self._delay_all_reduce_all_params:
+            return
+        if self._hook_state.gradients is None:
+            self._hook_state.gradients = gradients_of(self, self._compression)
+        self._hook_state.gradients.log_summary()
+        self.register_comm_hook(self._hook_state, psrt_hook)
+
+    @torch.compiler.disable
+    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        self._hook_state.active_ranks = None
+        prepared = super()._pre_forward(*inputs, **kwargs)
+        # A copy that only evaluates, such as an average of weights, may exist on one rank alone.
+        if torch.is_grad_enabled():
+            self._install_hook()
+        return prepared
+
+    def join_hook(self, **kwargs: Any) -> Any:
+        self._install_hook()  # a rank without a single batch never runs forward
+        return super().join_hook(**kwargs)
+
+    def _check_global_requires_backward_grad_sync(self, is_joined_rank: bool) -> Any:
+        """torch divides by the ranks that are still training only when it has no hook, so count them here."""
+        self._hook_state.active_ranks = None
+        if is_joined_rank or self._divide_by_initial_world_size:
+            return super()._check_global_requires_backward_grad_sync(is_joined_rank)
+        count = torch.full((1,), float(self.require_backward_grad_sync), device=self.device)
+        work = dist.all_reduce(count, group=self.process_group, async_op=True)
+        self._hook_state.active_ranks = functools.cache(lambda: work.wait() and int(count))
+        return None
+
+    def _check_default_group(self) -> None:
+        if not self._default_ranks:
+            super()._check_default_group()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _lifecycle.init()
+        super().__setstate__({**state, "_hooked": False, "_comm_hooks": []})

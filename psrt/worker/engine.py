@@ -1,18 +1,22 @@
 """What other threads see of a worker: its place in the job, `submit` and `close`."""
 
+import itertools
 import os
 import threading
 import time
 import traceback
 from collections.abc import Sequence
+from concurrent import futures
 
-from psrt.config import Config
+from psrt.config import Config, log_unused_variables
 from psrt.errors import PeerLostError, PsrtError
+from psrt.log import logger
+from psrt.net.messages import StoreRequest, Tensor
 from psrt.net.sockets import Waker
 from psrt.net.topology import Topology
 from psrt.worker.event_loop import EventLoop
 from psrt.worker.membership import Membership
-from psrt.worker.operation import BARRIER, Operation
+from psrt.worker.operation import BARRIER, JOIN, Operation
 from psrt.worker.pipeline import Pipeline
 from psrt.worker.stats import Stats
 
@@ -46,10 +50,25 @@ class Engine:
         finally:
             self.stats.wait_seconds += time.perf_counter() - started
 
-    def barrier(self) -> None:
-        operations = [Operation(BARRIER, None, None)]
+    def _meet(self, meeting: Tensor) -> None:
+        operations = [Operation(meeting, None, None)]
         self.submit(operations)
         self.wait(operations)
+
+    def barrier(self) -> None:
+        self._meet(BARRIER)
+
+    def join(self) -> int:
+        """Stands in for this rank in the others' rounds until all have called it. Returns the last to do so."""
+        return 0
+
+    def ask_store(self, request: StoreRequest, seconds: float) -> bytes | None:
+        """None if `seconds` passed first."""
+        raise PsrtError("a job of one has no scheduler")
+
+    @property
+    def failed(self) -> bool:
+        return False
 
     def close(self, reason: str | None = None) -> None:
         """Leaves once all submitted work is done; or, given a reason, fails the job at once."""
@@ -63,6 +82,8 @@ class NetworkEngine(Engine):
         self._loop = EventLoop(config, self._membership, self.stats)
         self._waker = Waker()
         self._inbox: list[Operation] = []
+        self._requests: list[StoreRequest] = []
+        self._request_numbers = itertools.count()
         self._closing = self._abandoned = False
         self._reason: str | None = None
         self._failure: PsrtError | None = None
@@ -71,20 +92,41 @@ class NetworkEngine(Engine):
         self._thread.start()
 
     def submit(self, operations: Sequence[Operation]) -> None:
-        if os.getpid() != self._pid:
-            raise PsrtError("psrt cannot be used from a forked child, such as a DataLoader worker")
         now = time.monotonic()
         for operation in operations:
             operation.submitted_at = now
         with self._lock:
-            if self._failure:
-                raise type(self._failure)(str(self._failure))
-            if self._closing:
-                raise PsrtError("psrt has been shut down")
+            self._check_running()
             asleep = not self._inbox
             self._inbox += operations
         if asleep:
             self._waker.wake()
+
+    def _check_running(self) -> None:
+        if os.getpid() != self._pid:
+            raise PsrtError("psrt cannot be used from a forked child, such as a DataLoader worker")
+        if self._failure:
+            raise type(self._failure)(str(self._failure))
+        if self._closing:
+            raise PsrtError("psrt has been shut down")
+
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None or os.getpid() != self._pid
+
+    def join(self) -> int:
+        if self.size > 1:
+            self._meet(JOIN)
+        return self._loop.last_to_join
+
+    def ask_store(self, request: StoreRequest, seconds: float) -> bytes | None:
+        answer: futures.Future[bytes] = futures.Future()
+        with self._lock:
+            self._check_running()
+            self._requests.append(request._replace(number=next(self._request_numbers)))
+            self._loop.store_askers[self._requests[-1].number] = answer
+        self._waker.wake()
+        return answer.result() if futures.wait([answer], seconds).done else None
 
     def close(self, reason: str | None = None) -> None:
         if os.getpid() != self._pid:
@@ -102,6 +144,8 @@ class NetworkEngine(Engine):
         self._waker.clear()
         with self._lock:
             operations, self._inbox = self._inbox, []
+            self._loop.pipeline.for_scheduler += self._requests
+            self._requests = []
             closing, reason = self._closing, self._reason
         for operation in operations:
             self._loop.pipeline.submit(operation)
@@ -126,13 +170,21 @@ class NetworkEngine(Engine):
         try:
             # Before any caller wakes: it may exit at once, and peers should hear the cause, not see a death.
             self._membership.close(failure)
+            self._loop.close()
         finally:
             if failure:
                 self._loop.pipeline.fail(failure)
                 for operation in unsent:
                     operation.finish(failure)
+                for answer in self._loop.store_askers.values():
+                    answer.set_exception(failure)
 
 
 def start(config: Config) -> Engine:
     """Returns once every process of the job has arrived."""
-    return NetworkEngine(config) if config.uses_servers or config.local_size > 1 else Engine(config)
+    engine = NetworkEngine(config) if config.uses_servers or config.local_size > 1 else Engine(config)
+    if config.global_rank not in (None, engine.rank):
+        logger.warning("BYTEPS_GLOBAL_RANK is %d, but this process is rank %d", config.global_rank, engine.rank)
+    if config.local_rank == 0:
+        log_unused_variables(config)
+    return engine

@@ -2,21 +2,25 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import zmq
 
 from psrt.config import Config
 from psrt.errors import PeerLostError
-from psrt.net.messages import Barrier, Goodbye, Leave, LocalReport, Stall, Waiting
+from psrt.net import wire
+from psrt.net.messages import Barrier, Demands, Goodbye, Join, Joined, Leave, LocalReport, Stall, StoreAnswer, Waiting
 from psrt.net.sockets import Waker
 from psrt.net.topology import Topology
 from psrt.worker.courier import Courier
 from psrt.worker.exchange import Exchange
 from psrt.worker.membership import Membership
+from psrt.worker.operation import BARRIER, JOIN
 from psrt.worker.pipeline import Pipeline
 from psrt.worker.placement import Placement, server_shares
 from psrt.worker.server_links import ServerLink
+from psrt.worker.stand_in import stand_in
 from psrt.worker.stats import Stats
 from psrt.worker.tuning import Tuner
 
@@ -35,8 +39,10 @@ class EventLoop:
             shares = server_shares(roster.machine_addresses, [server.address for server in roster.servers])
             tuner = Tuner(sum(map(bool, shares)), config.partition_bytes, config.credit, membership.round_trip)
             exchange = Exchange(Placement(shares), tuner, roster.epoch, config.machine)
-            self._courier = Courier(exchange, membership.links, config.machine, stats)
+            self._courier = Courier(exchange, membership.links, config.machine, stats, config.codec_threads)
         self.pipeline = Pipeline(Topology(roster.local_sizes), config.machine, self._courier, membership.reducer)
+        self.last_to_join = 0
+        self.store_askers: dict[int, Future[bytes]] = {}
         self._completed_at_last_tick = 0
         self._lost_link: tuple[float, ServerLink] | None = None
         self._leaving = self._said_goodbye = self._dismissed = False
@@ -46,6 +52,10 @@ class EventLoop:
         if not self._leaving:
             self._leaving = True
             self._control.send(Leave(self.pipeline.submitted()))
+
+    def close(self) -> None:
+        if self._courier:
+            self._courier.close()
 
     def run(self, waker: Waker, on_wake: Callable[[], None]) -> None:
         handlers: dict[Any, Callable[[], None]] = dict.fromkeys(self._control.sockets, self._on_control)
@@ -77,8 +87,11 @@ class EventLoop:
                 pipeline.staged, pipeline.reduced = [], []
                 for order in local_group.report(report):
                     pipeline.on_order(order)
-        while pipeline.barriers:
-            self._control.send(Barrier(pipeline.barriers.pop()))
+        if pipeline.demands:
+            self._control.send(Demands(tuple(pipeline.demands)))
+            pipeline.demands = []
+        while pipeline.for_scheduler:
+            self._control.send(pipeline.for_scheduler.pop(0))
         if self._courier:
             self._courier.send()
         if self._leaving and pipeline.idle and not self._said_goodbye:
@@ -88,9 +101,30 @@ class EventLoop:
     def _on_control(self) -> None:
         for message in self._control.receive():
             if isinstance(message, Barrier):
-                self.pipeline.on_barrier()
+                self.pipeline.release(BARRIER)
+            elif isinstance(message, Join):
+                self.pipeline.collect_demands()
+            elif isinstance(message, Demands):
+                self._stand_in(message)
+            elif isinstance(message, Joined):
+                self.last_to_join, self.pipeline.demands = message.last_rank, None
+                self.pipeline.release(JOIN)
+            elif isinstance(message, StoreAnswer) and message.number in self.store_askers:
+                self.store_askers.pop(message.number).set_result(message.value)
             elif isinstance(message, Goodbye):
                 self._dismissed = True
+
+    def _stand_in(self, message: Demands) -> None:
+        rank, now = self._membership.roster.rank, time.monotonic()
+        for operation in self.pipeline.under_way():
+            if operation.tensor is JOIN:
+                operation.submitted_at = now  # the others are making progress, so nobody is late
+        for demand in message.demands:
+            tensor = wire.unpack_tensor(demand.tensor)
+            if rank in (tensor.ranks or (rank,)) and demand.round == self.pipeline.next_round(tensor.name):
+                operation = stand_in(demand, rank)
+                operation.submitted_at = now
+                self.pipeline.submit(operation)
 
     def _on_local(self) -> None:
         assert self._membership.local_group is not None

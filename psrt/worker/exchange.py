@@ -24,6 +24,13 @@ class Part(NamedTuple):
     start_byte: int
     end_byte: int
 
+    def split(self, count: int) -> list["Part"]:
+        """Into at most `count` parts of about one size."""
+        layout, stride = self.transfer.operation.layout, -(-(self.end - self.first) // count)
+        cuts = [*range(self.first, self.end, stride), self.end]
+        offsets = [self.start_byte + layout.payload_bytes(self.first, cut) for cut in cuts]
+        return [Part(self.transfer, cuts[i], cuts[i + 1], offsets[i], offsets[i + 1]) for i in range(len(cuts) - 1)]
+
 
 class Partition(NamedTuple):
     server: int

@@ -10,6 +10,7 @@ from psrt.net import wire
 from psrt.net.messages import Tensor
 
 BARRIER = Tensor("barrier()", "bytes", (0,), "copy")
+JOIN = Tensor("join()", "bytes", (0,), "copy")
 
 
 @dataclass(eq=False)

@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Iterator
 
 from psrt.errors import PsrtError
-from psrt.net.messages import LocalOrder, RoundCount, Settled, Staged
+from psrt.net.messages import Barrier, Demand, Join, LocalOrder, Message, RoundCount, Settled, Staged, Tensor
 from psrt.net.topology import Topology
 from psrt.worker.courier import Courier
-from psrt.worker.operation import BARRIER, Operation
+from psrt.worker.operation import BARRIER, JOIN, Operation
 from psrt.worker.staging import LocalReducer
 from psrt.worker.transfer import Transfer
 
@@ -16,7 +16,7 @@ _NAMES_REPORTED_ON_LEAVING = 20_000
 
 
 class Pipeline:
-    """Has no sockets: the engine carries `staged`, `reduced` and `barriers` to where they go."""
+    """Has no sockets: the engine carries `staged`, `reduced`, `demands` and `for_scheduler` to where they go."""
 
     def __init__(self, topology: Topology, machine: int, courier: Courier | None, reducer: LocalReducer | None):
         self._topology, self._machine = topology, machine
@@ -27,7 +27,8 @@ class Pipeline:
         self._due: collections.deque[Operation] = collections.deque()
         self.staged: list[Staged] = []
         self.reduced: list[Settled] = []
-        self.barriers: list[int] = []
+        self.for_scheduler: list[Message] = []
+        self.demands: list[Demand] | None = None  # collected while some rank has joined
         self.completed = 0
 
     def under_way(self) -> Iterator[Operation]:
@@ -63,9 +64,11 @@ class Pipeline:
     def _start(self, operation: Operation) -> None:
         if operation.step is None:
             operation.step = self._kept_steps.get(operation.tensor.name, 0)
-        if operation.tensor is BARRIER and self._topology.size > 1:
-            self.barriers.append(operation.round)
-        elif self._reducer and len(self._members(operation)) > 1:
+        if operation.tensor in (BARRIER, JOIN) and self._topology.size > 1:
+            self.for_scheduler.append(Barrier(operation.round) if operation.tensor is BARRIER else Join())
+            return
+        self._demand(operation)
+        if self._reducer and len(self._members(operation)) > 1:
             self.staged.append(Staged(operation.packed, operation.step, self._reducer.stage(operation)))
         else:
             self._carry(Transfer.alone(operation))
@@ -97,8 +100,22 @@ class Pipeline:
             operation = self._turns[name][0]
             self._carry(self._reducer.reduce_scatter(operation, self._members(operation), slots))
 
-    def on_barrier(self) -> None:
-        self._finish(self._turns[BARRIER.name][0], True)
+    def release(self, meeting: Tensor) -> None:
+        """Every rank has reached the barrier, or has joined."""
+        self._finish(self._turns[meeting.name][0], True)
+
+    def collect_demands(self) -> None:
+        self.demands = []
+        for operation in self.under_way():
+            if operation.step is not None and operation.tensor not in (BARRIER, JOIN):
+                self._demand(operation)
+
+    def _demand(self, operation: Operation) -> None:
+        if self.demands is not None:
+            self.demands.append(Demand(operation.packed, operation.round, operation.step or 0))
+
+    def next_round(self, name: str) -> int:
+        return self._rounds.get(name, 0)
 
     def _finish(self, operation: Operation, finite: bool) -> None:
         name = operation.tensor.name

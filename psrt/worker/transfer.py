@@ -60,7 +60,7 @@ class Transfer:
     def _spread(self, first: int, end: int) -> None:
         layout = self.operation.layout
         result = layout.dense(self.targets[0], first, end)
-        if self.operation.checks_finite and self.finite:
-            self.finite = layout.is_finite(result)
+        if self.operation.checks_finite and not layout.is_finite(result):
+            self.finite = False
         for target in self.targets[1:]:
             _native.copy(result, layout.dense(target, first, end))

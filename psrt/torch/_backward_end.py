@@ -1,0 +1,32 @@
+"""Running something when the outermost backward pass ends."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+class BackwardEnd:
+    """Reentrant checkpointing nests backward passes, and the end of an inner one is too early."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._requested_in = -1
+
+    def request(self) -> None:
+        """Call during backward. The callback may run more than once for a pass."""
+        task = torch._C._current_graph_task_id()
+        if task != self._requested_in:
+            self._requested_in = task
+            torch.autograd.Variable._execution_engine.queue_callback(self._on_task_end)
+
+    def _on_task_end(self) -> None:
+        enclosing = torch._C._current_autograd_node()
+        if enclosing is None:
+            return self._callback()
+
+        def after_enclosing(*_: Any) -> None:
+            hook.remove()
+            self.request()
+
+        hook = enclosing.register_hook(after_enclosing)

@@ -1,0 +1,19 @@
+"""Horovod's join, for ranks with unequal numbers of batches."""
+
+from psrt.torch import _session
+from psrt.torch._gathers import allgather_object
+
+
+def join(device: int = -1) -> int:
+    """Says that this rank has run out of batches, and returns, once all have, the rank that was last.
+
+    Meanwhile this rank adds zeros to the others' averages and takes no steps, so broadcast the weights from
+    the returned rank afterwards. `device` has no effect.
+    """
+    session = _session.current()
+    last = session.engine.join()
+    # Calls that match by order, and codecs' step counts, went on without the ranks that had joined.
+    for counters, kept_steps in allgather_object((session.counters, session.kept_steps), "join() counters"):
+        session.counters |= counters
+        session.kept_steps |= kept_steps
+    return last

@@ -1,0 +1,67 @@
+"""Parameters that notice their next use, wherever it is: in another module, a regulariser or a checkpoint."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+# These say nothing of a parameter's values.
+_DESCRIPTIONS = frozenset(
+    [
+        "__hash__",
+        "__len__",
+        "shape",
+        "size",
+        "dim",
+        "ndim",
+        "numel",
+        "dtype",
+        "device",
+        "layout",
+        "stride",
+        "requires_grad",
+        "requires_grad_",
+        "is_leaf",
+        "grad_fn",
+        "is_sparse",
+        "is_cpu",
+        "is_cuda",
+        "is_contiguous",
+        "is_complex",
+        "is_floating_point",
+        "retains_grad",
+        "nbytes",
+    ]
+)
+
+# By parameter id. Called with whether it is the gradient that is being used.
+_listeners: dict[int, Callable[[torch.Tensor, bool], None]] = {}
+
+
+class _Watched(torch.nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in ("__get__", "__set__", "__delete__"):
+            name = function.__self__.__name__
+        with torch._C.DisableTorchFunctionSubclass():
+            if name not in _DESCRIPTIONS:
+                for value in tree_leaves((args, kwargs)):
+                    if type(value) is cls and id(value) in _listeners:
+                        _listeners[id(value)](value, name in ("grad", "_grad"))
+            return function(*args, **kwargs or {})
+
+
+def can_watch(parameter: torch.Tensor) -> bool:
+    return type(parameter) in (torch.nn.Parameter, _Watched)
+
+
+def watch(parameter: torch.Tensor, listener: Callable[[torch.Tensor, bool], None]) -> None:
+    _listeners[id(parameter)] = listener
+    parameter.__class__ = _Watched
+
+
+def release(parameter: torch.Tensor) -> None:
+    if _listeners.pop(id(parameter), None):
+        parameter.__class__ = torch.nn.Parameter

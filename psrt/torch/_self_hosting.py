@@ -1,0 +1,139 @@
+"""A job under another launcher: the ranks meet in a torch store, and start the scheduler and servers themselves."""
+
+import dataclasses
+import itertools
+import json
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from psrt.config import Config
+from psrt.errors import SetupError
+from psrt.log import listing, logger
+from psrt.net import addresses
+from psrt.net.control import FIRST_REMINDER_SECONDS, REMINDER_SECONDS, start_timeout
+from psrt.service_process import ServiceProcess
+
+_LOOK_AGAIN_SECONDS = 0.02  # a store can only block on keys that are absent, and stale ones are present
+
+
+def _host_identity() -> str:
+    """Equal for processes that can share memory and a loopback interface. Host names prove neither."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return " ".join([boot, os.readlink("/proc/self/ns/net"), os.readlink("/proc/self/ns/pid"), str(os.getuid())])
+
+
+def _store_host(store: Any) -> str:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return str(store.host) if isinstance(store, dist.TCPStore) else socket.gethostname()
+
+
+class Hosting:
+    """`config` describes this rank's place, and `services` are the processes that it has started."""
+
+    def __init__(self, config: Config, store: dist.Store, rank: int, size: int) -> None:
+        self._config, self._rank, self._size = config, rank, size
+        self._store, self._store_host = dist.PrefixStore("psrt", store), _store_host(store)
+        self._deadline = time.monotonic() + config.start_timeout
+        self._listener: socket.socket | None = None
+        self.services: list[ServiceProcess] = []
+        # Two torchrun agents on one host are two machines, with local ranks of their own.
+        self._card = [secrets.token_hex(8), _host_identity(), os.environ.get("GROUP_RANK", "")]
+        self.config = self._follow_plan(self._lead() if rank == 0 else self._await_plan())
+
+    def _wait_for(self, look: Callable[[], str]) -> None:
+        """`look` says who is still missing."""
+        reminder = time.monotonic() + FIRST_REMINDER_SECONDS
+        try:
+            while missing := look():
+                if time.monotonic() >= self._deadline:
+                    raise start_timeout(self._config.start_timeout, missing)
+                if time.monotonic() >= reminder:
+                    logger.warning("waiting for %s", missing)
+                    reminder += REMINDER_SECONDS
+                threading.Event().wait(_LOOK_AGAIN_SECONDS)
+        except dist.DistError as error:
+            raise SetupError(f"lost the launcher's store at {self._store_host}: {str(error).splitlines()[0]}") from None
+
+    def _lead(self) -> dict[str, Any]:
+        """The store may hold an earlier attempt's keys, and restart counts differ between nodes. Nonces do not."""
+        attempt = self._card[0]
+        self._store.set("attempt", attempt)
+        cards = {0: self._card}
+
+        def missing() -> str:
+            for rank in set(range(self._size)) - set(cards):
+                if self._store.check([f"{attempt}/{rank}"]):
+                    cards[rank] = json.loads(self._store.get(f"{attempt}/{rank}"))
+            absent = set(range(self._size)) - set(cards)
+            return f"{listing('rank', absent)} to start psrt" if absent else ""
+
+        self._wait_for(missing)
+        places = [tuple(cards[rank][1:]) for rank in range(self._size)]
+        plan: dict[str, Any] = {"job": attempt, "address": "", "port": 0}
+        plan["one_host"] = len({host for host, _ in places}) == 1
+        if len(set(places)) > 1 or self._config.force_distributed:
+            chosen = self._config.node_host or self._config.interface
+            address = "127.0.0.1" if plan["one_host"] and not chosen else self._own_address()
+            everywhere = self._config.bind_everywhere or (addresses.is_loopback(address) and not plan["one_host"])
+            self._listener = addresses.listen(address, 0, "the scheduler", everywhere)
+            plan |= {"address": address, "port": self._listener.getsockname()[1]}
+        numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
+        plan["places"] = [numbers[place] for place in places]
+        self._store.set(f"{attempt}/plan", json.dumps(plan))
+        for rank in range(1, self._size):
+            self._store.set(f"{cards[rank][0]}/admitted", attempt)
+        return plan
+
+    def _own_address(self) -> str:
+        settings = dataclasses.replace(self._config, scheduler_host=self._store_host)
+        return addresses.advertised_address(settings, addresses.scheduler_address(settings, self._deadline))
+
+    def _await_plan(self) -> dict[str, Any]:
+        admission = f"{self._card[0]}/admitted"
+
+        def missing() -> str:
+            if self._store.check([admission]):
+                return ""
+            if self._store.check(["attempt"]):
+                self._store.set(f"{self._store.get('attempt').decode()}/{self._rank}", json.dumps(self._card))
+            return "rank 0 to gather every rank; its log says who is missing"
+
+        self._wait_for(missing)
+        plan: dict[str, Any] = json.loads(self._store.get(f"{self._store.get(admission).decode()}/plan"))
+        return plan
+
+    def _follow_plan(self, plan: dict[str, Any]) -> Config:
+        # psrt numbers ranks machine by machine, so ranks that a launcher deals out in turn count as machines each.
+        places = plan["places"]
+        machines = [list(ranks) for _, ranks in itertools.groupby(range(self._size), places.__getitem__)]
+        machine = next(index for index, ranks in enumerate(machines) if self._rank in ranks)
+        neighbours = [rank for rank, place in enumerate(places) if place == places[self._rank]]
+        self.local_rank, self.local_size = neighbours.index(self._rank), len(neighbours)
+        # Rank 0 reaches the store over loopback only if it is on the store's host.
+        via_store = addresses.is_loopback(plan["address"]) and not plan["one_host"]
+        config = dataclasses.replace(
+            self._config,
+            machines=len(machines),
+            machine=machine,
+            local_rank=machines[machine].index(self._rank),
+            local_size=len(machines[machine]),
+            servers=len(set(places)),
+            scheduler_host=self._store_host if via_store else plan["address"],
+            scheduler_port=plan["port"],
+            bind_everywhere=self._config.bind_everywhere or via_store,
+            job_id=plan["job"],
+        )
+        if self._listener:
+            self.services.append(ServiceProcess(config, "scheduler", self._listener))
+        if config.uses_servers and self.local_rank == 0:
+            self.services.append(ServiceProcess(config, "server"))
+        return config

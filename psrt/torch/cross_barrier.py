@@ -1,0 +1,174 @@
+"""CrossBarrier: the next forward pass starts while gradients are still on their way."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+import torch
+
+from psrt.torch import _pending_parameter as pending
+from psrt.torch._averager import Averager, Means, in_layout_of
+from psrt.torch._broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
+from psrt.torch._lifecycle import init, local_rank, local_size, rank, shutdown, size
+from psrt.torch._optimizer import Distributed, NamedParameters, OptimizerType, distribute
+from psrt.torch.compression import Compression
+
+__all__ = [
+    "Compression",
+    "CrossBarrier",
+    "broadcast_object",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+    "init",
+    "local_rank",
+    "local_size",
+    "rank",
+    "shutdown",
+    "size",
+]
+
+
+class _Crossing(Distributed):
+    """`step()` only notes the hyperparameters. Each parameter is updated when something next uses it."""
+
+    def _distribute(self, names: dict[torch.Tensor, str], averager: Averager) -> None:
+        self._unstepped: Means = {}  # between backward and step
+        self._owed: Means = {}  # between step and use
+        self._groups_at_step: dict[torch.Tensor, tuple[int, dict[str, Any]]] = {}
+        self._steps_left = 0
+        averager.before_sending, averager.on_sent = self._update_all, self._hold
+        super()._distribute(names, averager)
+
+    def _hold(self, means: Means) -> None:
+        self._update_all()
+        self._unstepped = means
+        if not all(map(pending.can_watch, means)):
+            return self._store_gradients()
+        for parameter in means:
+            pending.watch(parameter, self._on_use)
+
+    def _on_use(self, parameter: torch.Tensor, of_gradient: bool) -> None:
+        if self._unstepped:
+            # Clipping, a loss scaler or another forward pass needs the gradients now, as the plain wrapper has them.
+            if of_gradient or torch.is_grad_enabled():
+                self._store_gradients()
+        elif not of_gradient:
+            self._update([parameter])
+
+    def _store_gradients(self) -> None:
+        means, self._unstepped = self._unstepped, {}
+        for parameter in means:
+            pending.release(parameter)
+        if means:
+            self._averager.store(means)
+
+    def synchronize(self) -> None:
+        """Applies every update that is owed, and makes final the gradients of a backward pass not yet stepped."""
+        self._update_all()
+        if self._averager.has_passes:
+            super().synchronize()
+        self._store_gradients()
+
+    def _distributed_step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        if closure is None and not self._skips_synchronize:
+            Distributed.synchronize(self)
+        self._steps_left -= 1
+        if closure is not None or args or kwargs or not self._unstepped or self._steps_left == 0:
+            return self._step_now(closure, *args, **kwargs)
+        self._owed, self._unstepped = self._unstepped, {}
+        self._averager.exchanged = False
+        for index, group in enumerate(self.param_groups):
+            settings = {key: value.clone() if torch.is_tensor(value) else value for key, value in group.items()}
+            self._groups_at_step.update(dict.fromkeys(group["params"], (index, settings)))
+        # The rest are stepped as they stand: momentum moves a parameter whose gradient was zeroed.
+        self._step_only([p for p in self._groups_at_step if p not in self._owed and p.grad is not None])
+        self._opt_called = True  # what learning-rate schedulers look for
+        return None
+
+    def _step_now(self, closure: Callable[[], Any] | None, *args: Any, **kwargs: Any) -> Any:
+        self._update_all()
+        self._store_gradients()
+        self._averager.on_sent = self._averager.store
+        try:
+            return super()._distributed_step(closure, *args, **kwargs)
+        finally:
+            self._averager.on_sent = self._hold
+
+    def _update_all(self) -> None:
+        self._update(list(self._owed))
+
+    def _update(self, parameters: Iterable[torch.Tensor]) -> None:
+        due = {parameter: self._owed.pop(parameter) for parameter in parameters if parameter in self._owed}
+        if not due:
+            return
+        for parameter in due:
+            pending.release(parameter)
+        # The use may be inside autocast or inference mode, which the optimizer's state must not inherit.
+        with torch.inference_mode(False), torch.autocast(next(iter(due)).device.type, enabled=False):
+            current = {parameter: parameter.grad for parameter in due}
+            for parameter, handle in due.items():
+                parameter.grad = in_layout_of(parameter, handle.wait())
+            self._step_only(due)
+            for parameter, gradient in current.items():
+                parameter.grad = gradient
+        if not self._owed:
+            self._averager.gradients.end_step()
+
+    def _step_only(self, parameters: Iterable[torch.Tensor]) -> None:
+        subsets: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        for parameter in parameters:
+            index, settings = self._groups_at_step[parameter]
+            subsets.setdefault(index, (settings, {**settings, "params": []}))[1]["params"].append(parameter)
+        if not subsets:
+            return
+        groups, self.param_groups = self.param_groups, [subset for _, subset in subsets.values()]
+        try:
+            self._plain_step()
+        finally:
+            self.param_groups = groups
+        for index, (settings, subset) in subsets.items():  # some optimizers count their steps in the group
+            groups[index].update({k: v for k, v in subset.items() if k != "params" and v is not settings.get(k)})
+
+    def state_dict(self) -> Any:
+        self._update_all()
+        return self._plain_class.state_dict(self)
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        self._update_all()
+        self._plain_class.load_state_dict(self, state_dict)
+
+
+def CrossBarrier(
+    model: torch.nn.Module,
+    optimizer: OptimizerType,
+    named_parameters: NamedParameters | None = None,
+    compression: Any = None,
+    backward_passes_per_step: int = 1,
+    num_steps: int = 10**6,
+) -> OptimizerType:
+    """A `DistributedOptimizer` that does not wait at the end of a step, and gives the same weights.
+
+    The optimizer must update each parameter independently of the others. Step number `num_steps` waits as usual.
+    """
+    named = model.named_parameters() if named_parameters is None else named_parameters
+    crossing = cast(_Crossing, distribute(_Crossing, optimizer, named, compression, backward_passes_per_step))
+    crossing._steps_left = num_steps
+    # An update for each layer is cheaper than one for each tensor, and reaches extensions that bypass torch's dispatch.
+    for module in model.modules():
+        if next(module.parameters(recurse=False), None) is not None:
+            with contextlib.suppress(RuntimeError):  # script modules may take no hooks
+                module.register_forward_pre_hook(_UpdateLayer(crossing), prepend=True)
+    return optimizer
+
+
+class _UpdateLayer:
+    def __init__(self, crossing: _Crossing | None) -> None:
+        self._crossing = crossing
+
+    def __call__(self, module: torch.nn.Module, inputs: Any) -> None:
+        if self._crossing:
+            self._crossing._update(module.parameters(recurse=isinstance(module, torch.jit.ScriptModule)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model has no optimizer."""
+        return _UpdateLayer, (None,)
