@@ -3,7 +3,7 @@
 import json
 import re
 
-from processes import SCRIPTS
+from processes import SCRIPTS, Cluster
 
 
 def checks_in(name):
@@ -11,11 +11,20 @@ def checks_in(name):
 
 
 class Verdicts:
-    def __init__(self, folder, size, output):
-        self.output = output
+    def __init__(self, folder, size, output, job_failed=False):
+        self.output, self.job_failed = output, job_failed
         paths = [folder / f"{rank}.json" for rank in range(size)]
         self.by_rank = [json.loads(path.read_text()) if path.exists() else {} for path in paths]
 
     def assert_passed(self, check):
         for rank, verdicts in enumerate(self.by_rank):
             assert verdicts.get(check) == "passed", f"rank {rank}: {verdicts.get(check) or self.output}"
+        assert not self.job_failed, self.output
+
+
+def on_machines_of_2_and_1(folder, command, **variables):
+    with Cluster(folder, servers=2, PSRT_TIMEOUT=60, **variables) as cluster:
+        cluster.worker(0, command, BYTEPS_LOCAL_SIZE=2), cluster.worker(1, command, DMLC_NODE_HOST="127.0.0.2")
+        cluster.start("server"), cluster.start("server", DMLC_NODE_HOST="127.0.0.3"), cluster.start("scheduler")
+        codes = [role.wait(250) for role in cluster.roles]
+        return Verdicts(folder, 3, "".join(role.output for role in cluster.roles), any(codes))

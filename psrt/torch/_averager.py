@@ -36,6 +36,7 @@ class Averager:
     def __init__(self, gradients: Gradients, passes_per_step: int) -> None:
         self.gradients, self.passes_per_step = gradients, passes_per_step
         self.order = next(self._serial)
+        self.before_accumulating: Callable[[], None] | None = None
         self.before_sending: Callable[[], None] = lambda: None
         self.on_sent: Callable[[Means], None] = self.store
         self.exchanged = False
@@ -54,6 +55,8 @@ class Averager:
                 self.gradients.claim([parameter])
             frozen = not parameter.requires_grad  # for now: only a tensor that requires a gradient takes a hook
             parameter.requires_grad_(True).register_post_accumulate_grad_hook(self._on_gradient)
+            if before := self.before_accumulating:
+                parameter.register_hook(lambda _, before=before: before())
             parameter.requires_grad_(not frozen)
 
     def _owns(self, parameter: torch.Tensor) -> bool:
@@ -128,9 +131,10 @@ class Averager:
 
     def synchronize(self) -> None:
         """Exchanges what backward has not: too few passes, or gradients that were set by hand."""
-        if self.exchanged and not self.has_passes:
+        owned = list(filter(self._owns, self.gradients.names))
+        if not owned or (self.exchanged and not self.has_passes):
             return
-        for parameter in filter(self._owns, self.gradients.names):
+        for parameter in owned:
             if parameter.grad is not None:
                 self._uses.setdefault(parameter, _Use.SPARSE if parameter.grad.is_sparse else _Use.DENSE)
         self.begin_exchange()

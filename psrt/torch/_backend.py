@@ -9,7 +9,7 @@ from urllib.parse import parse_qs, urlparse
 import torch.distributed as dist
 
 from psrt.errors import SetupError
-from psrt.torch import _session
+from psrt.torch import _join_count, _session
 from psrt.torch._process_group import BACKEND, ProcessGroup
 
 _handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
@@ -64,3 +64,4 @@ def _env_rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int,
 
 dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
 _handlers["env"] = _env_rendezvous
+_join_count.install()

@@ -48,11 +48,10 @@ class Gradients:
         codec = "none"
         if parameter.dim() > 1 and not parameter.is_complex():
             codec = self.choice.spec_for(values.dtype, values.numel(), self.group.engine.config)
-        shape = parameter.shape if parameter.numel() == values.numel() else (values.numel(),)
-        return Tensor(self.names[parameter], dtype_name(values), tuple(shape), "mean", codec, self.group.ranks)
+        return Tensor(self.names[parameter], dtype_name(values), tuple(values.shape), "mean", codec, self.group.ranks)
 
     def operation(self, parameter: torch.Tensor, values: torch.Tensor, memory: memoryview) -> Operation:
-        """Averages a gradient in `memory`. `values` gives its dtype and length."""
+        """Averages a gradient in `memory`. `values` gives its dtype and its shape there."""
         tensor = self._tensor(parameter, values)
         operation = Operation(
             tensor,

@@ -1,7 +1,7 @@
 """The DDP communication hook. It sends each parameter's gradient under its own name; buckets stay local."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,8 +25,26 @@ class HookState:
         return HookState, (None,)
 
 
+def _gradients_in(bucket: dist.GradBucket) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each parameter with its gradient. `bucket.gradients()` ignores strides, and misplaces complex values."""
+    buffer, parameters = bucket.buffer(), bucket.parameters()
+    if parameters[0].is_complex() and not buffer.is_complex():
+        buffer = torch.view_as_complex(buffer.view(-1, 2))
+    for parameter, flat in zip(parameters, buffer.split([p.numel() for p in parameters]), strict=True):
+        if parameter.is_contiguous() or not _in_memory_order(parameter).is_contiguous():
+            yield parameter, flat.view(parameter.shape)
+        else:
+            yield parameter, flat.as_strided(parameter.shape, parameter.stride())
+
+
+def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.detach().permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
 def _plans(gradients: Gradients, bucket: dist.GradBucket) -> list[Plan]:
-    buffer, pairs = bucket.buffer(), list(zip(bucket.parameters(), bucket.gradients(), strict=True))
+    buffer, pairs = bucket.buffer(), list(_gradients_in(bucket))
     if gradients.in_this_step(pairs[0][0]):
         gradients.end_step()
     if gradients.choice.compressor:
@@ -34,8 +52,8 @@ def _plans(gradients: Gradients, bucket: dist.GradBucket) -> list[Plan]:
     host = on_host(buffer)
     memory, operations = bytes_of(host), []
     for parameter, values in pairs:
-        start = (values.storage_offset() - buffer.storage_offset()) * buffer.element_size()
-        operations.append(gradients.operation(parameter, values, memory[start : start + values.nbytes]))
+        operations.append(gradients.operation(parameter, _in_memory_order(values), memory[: values.nbytes]))
+        memory = memory[values.nbytes :]
     return [Plan(operations, lambda: write_back(host, buffer))]
 
 

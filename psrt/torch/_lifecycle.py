@@ -24,6 +24,8 @@ def init(lazy: bool = True) -> None:
     if engine.size > 1 and session.configured_by_variables:
         # Libraries such as Accelerate read these, and bpslaunch cannot know them before the job starts.
         os.environ.update(RANK=str(engine.rank), WORLD_SIZE=str(engine.size))
+        if not os.environ.get("MASTER_ADDR"):  # Accelerate insists on it, though nothing connects to it
+            os.environ["MASTER_ADDR"] = engine.config.scheduler_host or "127.0.0.1"
 
 
 def shutdown() -> None:

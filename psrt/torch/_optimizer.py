@@ -93,6 +93,18 @@ class Distributed:
         self._averager.forget_passes()
         self._plain_class.zero_grad(self, *args, **kwargs)
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A GradScaler asks this just before it looks for overflows, which all ranks must see alike."""
+        if self._averager.has_passes and not self._skips_synchronize:
+            self.synchronize()
+        name = "_step_supports_amp_scaling"
+        return bool(vars(self).get(name, getattr(self._plain_class, name, False)))
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        vars(self)["_step_supports_amp_scaling"] = value
+
     def _plain_step(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 

@@ -32,6 +32,8 @@ _DESCRIPTIONS = frozenset(
         "is_floating_point",
         "retains_grad",
         "nbytes",
+        "empty_like",
+        "zeros_like",
     ]
 )
 
@@ -40,6 +42,9 @@ _listeners: dict[int, Callable[[torch.Tensor, bool], None]] = {}
 
 
 class _Watched(torch.nn.Parameter):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return torch.nn.Parameter(*args, **kwargs)  # a copy is owed nothing
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")

@@ -208,6 +208,8 @@ class ProcessGroup(dist.ProcessGroup):
         self, out: torch.Tensor, tensor: torch.Tensor, out_sizes: list[int], sizes: list[int], opts: Any = None
     ) -> Work:
         def parts(whole: torch.Tensor, rows: list[int]) -> Tensors:
+            if not rows and len(whole) % self.size():
+                raise ValueError(f"all_to_all_single cannot divide {len(whole)} rows among {self.size()} ranks")
             return whole.detach().split(rows or [len(whole) // self.size()] * self.size())
 
         self.alltoall(parts(out, out_sizes), parts(tensor, sizes)).wait()

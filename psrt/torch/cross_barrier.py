@@ -27,6 +27,8 @@ __all__ = [
     "size",
 ]
 
+_STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+
 
 class _Crossing(Distributed):
     """`step()` only notes the hyperparameters. Each parameter is updated when something next uses it."""
@@ -37,6 +39,7 @@ class _Crossing(Distributed):
         self._groups_at_step: dict[torch.Tensor, tuple[int, dict[str, Any]]] = {}
         self._steps_left = 0
         averager.before_sending, averager.on_sent = self._update_all, self._hold
+        averager.before_accumulating = self._store_gradients  # a second backward pass adds to the first's means
         super()._distribute(names, averager)
 
     def _hold(self, means: Means) -> None:
@@ -75,15 +78,20 @@ class _Crossing(Distributed):
         self._steps_left -= 1
         if closure is not None or args or kwargs or not self._unstepped or self._steps_left == 0:
             return self._step_now(closure, *args, **kwargs)
+        return _step_later_between_hooks(self)
+
+    def _step_later(self) -> None:
         self._owed, self._unstepped = self._unstepped, {}
         self._averager.exchanged = False
+        for parameter, handle in self._owed.items():
+            if parameter.grad is None:  # other ranks have one, and a later step must find it zeroed on all or none
+                parameter.grad = torch.zeros_like(parameter if handle.operations else handle.wait())  # or sparse
         for index, group in enumerate(self.param_groups):
             settings = {key: value.clone() if torch.is_tensor(value) else value for key, value in group.items()}
             self._groups_at_step.update(dict.fromkeys(group["params"], (index, settings)))
         # The rest are stepped as they stand: momentum moves a parameter whose gradient was zeroed.
         self._step_only([p for p in self._groups_at_step if p not in self._owed and p.grad is not None])
         self._opt_called = True  # what learning-rate schedulers look for
-        return None
 
     def _step_now(self, closure: Callable[[], Any] | None, *args: Any, **kwargs: Any) -> Any:
         self._update_all()
@@ -121,11 +129,14 @@ class _Crossing(Distributed):
             subsets.setdefault(index, (settings, {**settings, "params": []}))[1]["params"].append(parameter)
         if not subsets:
             return
-        groups, self.param_groups = self.param_groups, [subset for _, subset in subsets.values()]
+        groups = self.param_groups
+        narrowed = {"param_groups": [subset for _, subset in subsets.values()], **{name: {} for name in _STEP_HOOKS}}
+        whole = {name: getattr(self, name) for name in narrowed}
+        vars(self).update(narrowed)
         try:
             self._plain_step()
         finally:
-            self.param_groups = groups
+            vars(self).update(whole)
         for index, (settings, subset) in subsets.items():  # some optimizers count their steps in the group
             groups[index].update({k: v for k, v in subset.items() if k != "params" and v is not settings.get(k)})
 
@@ -136,6 +147,9 @@ class _Crossing(Distributed):
     def load_state_dict(self, state_dict: Any) -> None:
         self._update_all()
         self._plain_class.load_state_dict(self, state_dict)
+
+
+_step_later_between_hooks = torch.optim.Optimizer.profile_hook_step(_Crossing._step_later)
 
 
 def CrossBarrier(
@@ -165,6 +179,7 @@ class _UpdateLayer:
     def __init__(self, crossing: _Crossing | None) -> None:
         self._crossing = crossing
 
+    @torch.compiler.disable
     def __call__(self, module: torch.nn.Module, inputs: Any) -> None:
         if self._crossing:
             self._crossing._update(module.parameters(recurse=isinstance(module, torch.jit.ScriptModule)))

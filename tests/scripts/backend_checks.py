@@ -1,0 +1,203 @@
+"""psrt as a torch.distributed backend."""
+
+import datetime
+import functools
+import operator
+
+import pytest
+import torch
+import torch.distributed as dist
+from checks import run_checks
+from models import batch, loss_of, mlp
+from torch.distributed import ReduceOp
+
+import psrt.torch as ps
+
+if not dist.is_initialized():
+    dist.init_process_group("psrt")
+RANK, SIZE = dist.get_rank(), dist.get_world_size()
+RANKS = list(range(SIZE))
+
+
+def of(rank, length=5):
+    return torch.arange(length) * (rank + 2) + rank + 1
+
+
+def check_backend_ranks_and_sampler():
+    assert (RANK, SIZE, dist.get_backend()) == (ps.rank(), ps.size(), "psrt")
+    assert list(torch.utils.data.DistributedSampler(range(6), shuffle=False)) == list(range(RANK, 6, SIZE))
+
+
+def check_backend_reduce_ops():
+    for op, fold in [
+        (ReduceOp.SUM, operator.add), (ReduceOp.PRODUCT, operator.mul), (ReduceOp.MIN, torch.minimum),
+        (ReduceOp.MAX, torch.maximum), (ReduceOp.BAND, operator.and_), (ReduceOp.BOR, operator.or_),
+        (ReduceOp.BXOR, operator.xor),
+    ]:  # fmt: skip
+        bitwise = op in (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR)
+        for dtype in [torch.int32, torch.int64, *([] if bitwise else [torch.float32, torch.float64])]:
+            everywhere, at_root = of(RANK).to(dtype), of(RANK).to(dtype)
+            dist.all_reduce(everywhere, op)
+            dist.reduce(at_root, SIZE - 1, op)
+            expected = functools.reduce(fold, map(of, RANKS)).to(dtype)
+            assert torch.equal(everywhere, expected) and (RANK < SIZE - 1 or torch.equal(at_root, expected))
+    mean = of(RANK, 30_000) / 7
+    dist.all_reduce(mean, ReduceOp.AVG)
+    torch.testing.assert_close(mean, sum(of(rank, 30_000) / 7 for rank in RANKS) / SIZE)
+
+
+def check_backend_gathers_and_scatters():
+    for length in (0, 1, 9001):
+        everyone, own = [of(rank, length) for rank in RANKS], of(RANK, length)
+        parts = [torch.zeros_like(own) for _ in RANKS]
+        dist.all_gather(parts, own)
+        torch.testing.assert_close(parts, everyone)
+        whole = torch.zeros(SIZE * length, dtype=torch.int64)
+        dist.all_gather_single(whole, own)
+        assert torch.equal(whole, torch.cat(everyone))
+        parts = [torch.zeros_like(own) for _ in RANKS] if RANK == 0 else None
+        dist.gather(own, parts, 0)
+        torch.testing.assert_close(parts or everyone, everyone)
+        for scatter, factor in [
+            (lambda out, parts: dist.scatter(out, parts if RANK == 0 else None, 0), 1),
+            (dist.reduce_scatter, SIZE),
+            (lambda out, parts: dist.reduce_scatter_single(out, torch.cat(parts)), SIZE),
+        ]:
+            part = torch.zeros_like(own)
+            scatter(part, everyone)
+            assert torch.equal(part, factor * own)
+        dist.broadcast(own, SIZE - 1)
+        assert torch.equal(own, everyone[-1])
+
+
+def check_backend_all_to_all():
+    received = [torch.zeros(RANK + 1) for _ in RANKS]
+    dist.all_to_all(received, [torch.full((to + 1,), 10.0 * RANK + to) for to in RANKS])
+    assert [part.tolist() for part in received] == [[10 * by + RANK] * (RANK + 1) for by in RANKS]
+    out = torch.zeros(SIZE, dtype=torch.int64)
+    dist.all_to_all_single(out, torch.arange(SIZE) + 10 * RANK)
+    assert out.tolist() == [10 * by + RANK for by in RANKS]
+    if SIZE > 1:
+        with pytest.raises(ValueError, match="divide"):
+            dist.all_to_all_single(torch.zeros(SIZE + 1), torch.zeros(SIZE + 1))
+
+
+def check_backend_point_to_point():
+    if SIZE == 1:
+        return
+    after, before, received = (RANK + 1) % SIZE, (RANK - 1) % SIZE, of(9)
+    for work in dist.batch_isend_irecv(
+        [dist.P2POp(dist.isend, of(RANK), after), dist.P2POp(dist.irecv, received, before)]
+    ):
+        work.wait()
+    assert torch.equal(received, of(before))
+    objects = [{"from": RANK}]
+    if RANK < 2:
+        dist.recv_object_list(objects, 0) if RANK else dist.send_object_list(objects, 1)
+        assert objects == [{"from": 0}]
+
+
+def check_backend_objects():
+    everyone = [b"x" * 5000 * rank for rank in RANKS]
+    gathered, objects, mine = [None] * SIZE, [everyone[RANK], None], [None]
+    dist.all_gather_object(gathered, everyone[RANK])
+    dist.broadcast_object_list(objects, SIZE - 1)
+    dist.scatter_object_list(mine, everyone if RANK == 0 else None, 0)
+    assert (gathered, objects, mine) == (everyone, [everyone[-1], None], [everyone[RANK]])
+    gathered = [None] * SIZE if RANK == 0 else None
+    dist.gather_object(everyone[RANK], gathered, 0)
+    assert RANK or gathered == everyone
+
+
+def check_backend_async_work_and_coalescing():
+    tensor, expected = of(RANK), sum(map(of, RANKS))
+    work = dist.all_reduce(tensor, async_op=True)
+    assert torch.equal(work.get_future().wait()[0], expected) and work.is_completed() and work.wait()
+    tensors = [of(RANK), of(RANK)]
+    with dist._coalescing_manager():
+        for tensor in tensors:
+            dist.all_reduce(tensor)
+    torch.testing.assert_close(tensors, [expected] * 2)
+    dist.barrier(async_op=True).wait(datetime.timedelta(seconds=60))
+
+
+def check_backend_functional_collectives():
+    from torch.distributed import _functional_collectives as functional
+
+    assert torch.equal(functional.all_reduce(of(RANK), "sum", dist.group.WORLD), sum(map(of, RANKS)))
+
+
+def check_backend_subgroups():
+    subsets = [RANKS[:2], RANKS[-2:], RANKS[::2], RANKS[-1:]]
+    groups = [dist.new_group(members) for members in subsets]
+    for members, group in zip(subsets, groups, strict=True):
+        if RANK in members:
+            total, copied, gathered = of(RANK, 9001), of(RANK), [None] * len(members)
+            dist.all_reduce(total, group=group)
+            dist.broadcast(copied, members[-1], group)
+            dist.all_gather_object(gathered, RANK, group)
+            dist.barrier(group)
+            assert torch.equal(total, sum(of(rank, 9001) for rank in members))
+            assert torch.equal(copied, of(members[-1])) and gathered == members
+            dist.destroy_process_group(group)
+
+
+def check_backend_refuses_by_name():
+    for call, words in [
+        (lambda: dist.all_reduce(torch.ones(1), dist._make_nccl_premul_sum(2.0)), "PREMUL_SUM"),
+        (lambda: dist.recv(torch.ones(1)), "any source"),
+        (lambda: dist.all_reduce(torch.eye(2).to_sparse(), ReduceOp.MAX), "sparse"),
+        (lambda: dist.all_reduce(torch.ones(1), ReduceOp.BAND), "band"),
+        (lambda: dist.all_reduce(torch.ones(1).to(torch.float8_e4m3fn)), "float8"),
+        (dist.monitored_barrier, "monitored_barrier"),
+    ]:
+        with pytest.raises((RuntimeError, ValueError, TypeError), match=words):
+            call()
+    dist.barrier()
+
+
+def trained(model, optimizer, ranks):
+    for step in range(3):
+        optimizer.zero_grad()
+        loss_of(model(torch.cat([batch(step, rank) for rank in ranks]))).backward()
+        optimizer.step()
+    return list(model.parameters())
+
+
+def trained_in_one_process():
+    model = mlp()
+    return trained(model, torch.optim.Adam(model.parameters(), 0.01), RANKS)
+
+
+def check_backend_zero():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = ps.DistributedDataParallel(mlp())
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
+    torch.testing.assert_close(trained(model, optimizer, [RANK]), trained_in_one_process())
+    optimizer.consolidate_state_dict()
+    assert RANK or len(optimizer.state_dict()["state"]) == 6
+
+
+def check_backend_fsdp2():
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = mlp(), dist.device_mesh.init_device_mesh("cpu", (SIZE,))
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh)
+    shards = trained(model, torch.optim.Adam(model.parameters(), 0.01), [RANK])
+    torch.testing.assert_close([shard.full_tensor() for shard in shards], trained_in_one_process())
+
+
+def check_backend_can_be_destroyed_and_replaced():
+    for backend in ("gloo", "psrt"):
+        dist.destroy_process_group()
+        dist.init_process_group(backend)
+        model = ps.DistributedDataParallel(mlp(RANK))
+        weights = trained(model, torch.optim.Adam(model.parameters(), 0.01), [RANK])
+        torch.testing.assert_close(weights, trained_in_one_process())
+        assert dist.get_backend() == backend
+
+
+if __name__ == "__main__":
+    run_checks(globals(), RANK)

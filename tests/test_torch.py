@@ -1,0 +1,48 @@
+"""DDP, the optimizer wrappers and the torch.distributed backend, in jobs of each shape."""
+
+import functools
+
+import pytest
+from processes import psrt_run, run, script
+from verdicts import Verdicts, checks_in, on_machines_of_2_and_1
+
+# The backend's checks end by replacing the default group, so they come last.
+EVERYWHERE = ["ddp_checks.py", "optimizer_checks.py", "backend_checks.py"]
+SCRIPTS = {
+    "alone": EVERYWHERE,
+    "2 machines": ["priority_checks.py", *EVERYWHERE],
+    "machines of 2 and 1": EVERYWHERE,
+    "a machine of 2": EVERYWHERE,
+}
+
+
+@pytest.fixture(scope="module")
+def verdicts_of(tmp_path_factory):
+    @functools.cache
+    def job(shape):
+        folder = tmp_path_factory.mktemp("job")
+        command = script("torch_checks.py", folder, *SCRIPTS[shape])
+        if shape == "alone":
+            done = run(command, check=False)
+            return Verdicts(folder, 1, done.stderr, done.returncode)
+        if shape == "machines of 2 and 1":
+            return on_machines_of_2_and_1(folder, command, BYTEPS_THREADPOOL_SIZE=2)
+        counts = {"workers": 2} if shape == "2 machines" else {"workers": 1, "servers": 0, "local_size": 2}
+        narrow = {"BYTEPS_PARTITION_BYTES": 65536, "BYTEPS_SCHEDULING_CREDIT": 2}  # so that gradients queue
+        done = psrt_run(command, check=False, PSRT_TIMEOUT=60, **narrow, **counts)
+        return Verdicts(folder, 2, done.stdout + done.stderr, done.returncode)
+
+    return job
+
+
+@pytest.mark.parametrize(
+    ("shape", "check"),
+    [
+        pytest.param(shape, check, marks=[pytest.mark.slow] if shape == "a machine of 2" else [])
+        for shape, names in SCRIPTS.items()
+        for name in names
+        for check in checks_in(name)
+    ],
+)
+def test_torch(verdicts_of, shape, check):
+    verdicts_of(shape).assert_passed(check)
