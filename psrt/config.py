@@ -1,6 +1,7 @@
 """Every environment variable, parsed once into a frozen dataclass."""
 
 import dataclasses
+import difflib
 import logging
 import math
 import os
@@ -178,6 +179,27 @@ def has_no_effect(name: str) -> bool:
     return name.startswith(("DMLC_", "BYTEPS_", "PS_")) and any(fnmatchcase(name, known) for known in WITHOUT_EFFECT)
 
 
+def unknown_variables(environ: Mapping[str, str]) -> dict[str, str | None]:
+    """Names that look meant for psrt but are not its own, each with the likeliest intended name."""
+    known = [*VARIABLES, *(name for name in WITHOUT_EFFECT if "*" not in name)]
+    found = {}
+    for name in sorted(environ):
+        if name in VARIABLES or has_no_effect(name):
+            continue
+        ours = name.upper().startswith(("DMLC_", "BYTEPS_", "PSRT_"))
+        stem = name.upper().partition("_")[2]
+        likely = [other for other in known if ours and other.partition("_")[2] == stem]
+        likely += difflib.get_close_matches(name.upper(), known, 1, 0.75 if ours else 0.88)
+        if ours or likely:
+            found[name] = likely[0] if likely else None
+    return found
+
+
+def shown(name: str, value: object) -> str:
+    """A parsed value, as diagnostics may print it."""
+    return str(logging.getLevelName(value) if name == "BYTEPS_LOG_LEVEL" and isinstance(value, int) else value)
+
+
 def log_unused_variables(config: Config) -> None:
     """Warns where the user would otherwise miss something."""
     for name in config.unused:
@@ -193,7 +215,7 @@ def _require(config: Config, *names: str) -> None:
         raise SetupError("; ".join(missing))
 
 
-def _check_job(config: Config) -> None:
+def check_job(config: Config) -> None:
     if any(name.startswith("DMLC_") and name in _MEANINGS for name in config.given):
         _require(config, "DMLC_NUM_WORKER")
     if config.role != "worker" or config.uses_servers:
@@ -213,7 +235,7 @@ def _check_job(config: Config) -> None:
 def for_launcher(environ: Mapping[str, str] = os.environ) -> Config:
     config = parse(environ)
     _require(config, "DMLC_ROLE")
-    _check_job(config)
+    check_job(config)
     return config
 
 
@@ -222,7 +244,7 @@ def for_worker(environ: Mapping[str, str] = os.environ) -> Config:
     if config.role != "worker":
         raise SetupError(f"DMLC_ROLE is {config.role}, but only workers train: start that role with bpslaunch")
     if config.describes_a_job:
-        _check_job(config)
+        check_job(config)
     if config.local_size > 1:
         _require(config, "BYTEPS_LOCAL_RANK")
     if config.local_rank >= config.local_size:

@@ -10,11 +10,15 @@ from psrt.config import Config
 _LAST_WORDS_SECONDS = 2.0
 
 
+def python_arguments(module: str) -> list[str]:
+    """Runs the module's `main`. Keeps the working directory, which may hold anything, off its path."""
+    program = f"import sys; sys.path[:] = filter(None, sys.path); from {module} import main; sys.exit(main())"
+    return [sys.executable, "-c", program]
+
+
 def service_arguments(listener_descriptor: int | None = None, watches_parent: bool = False) -> list[str]:
-    """Keeps the working directory, which may hold anything, off the service's path."""
-    program = "import sys; sys.path[:] = filter(None, sys.path); from psrt.launch.service import main; sys.exit(main())"
     arguments = [] if listener_descriptor is None else [f"--listener={listener_descriptor}"]
-    return [sys.executable, "-c", program, *arguments, *(["--watch-parent"] if watches_parent else [])]
+    return [*python_arguments("psrt.launch.service"), *arguments, *(["--watch-parent"] if watches_parent else [])]
 
 
 class ServiceProcess:

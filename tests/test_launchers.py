@@ -1,12 +1,16 @@
+import importlib.util
 import json
 import os
+import re
 import signal
 import sys
 
 import pytest
-from processes import BIN, Role, eventually, is_gone, run
+from processes import BIN, Cluster, Role, eventually, is_gone, psrt_run, run, script
 
+from psrt import SetupError
 from psrt.launch.output import Relay, Terminal
+from psrt.launch.workers import SHIM_FOLDER, command_line
 
 ONE_MACHINE = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 1, "BYTEPS_LOCAL_SIZE": 2}
 LAUNCHERS = {
@@ -90,3 +94,45 @@ def test_lines_stay_whole_and_progress_bars_redraw():
     os.close(writer)
     with os.fdopen(reader, "rb") as output:
         assert output.read() == b"[b] two\n[a] one\n\r[a] 10%\r[a] 20%\n[b] three\n"
+
+
+@pytest.mark.parametrize(
+    "text", ["cd src && python a.py", "python a.py | tee log", "a; b", "a $(b)", "A=1 python a.py"]
+)
+def test_shell_syntax_in_one_string_gets_the_command_that_would_work(text):
+    with pytest.raises(SetupError, match=re.escape(f"sh -c '{text}'")):
+        command_line([text])
+
+
+def test_quoted_shell_syntax_is_text():
+    assert command_line(["""python -c 'a; b' "c|d" e\\&f --lr=1\n"""]) == [
+        "python",
+        "-c",
+        "a; b",
+        "c|d",
+        "e&f",
+        "--lr=1",
+    ]
+
+
+def test_psrt_run_sets_torchruns_variables_and_keeps_the_users_path():
+    command = ["sh", "-c", "echo $RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE ${PYTHONPATH#*:}"]
+    lines = sorted(psrt_run(command, local_size=2, PYTHONPATH="mine").stdout.splitlines())
+    assert lines == [f"[rank {rank}] {rank} 4 {rank % 2} 2 mine" for rank in range(4)]
+
+
+def test_a_byteps_job_runs_unchanged(tmp_path):
+    assert not importlib.util.find_spec("byteps")
+    with Cluster(tmp_path) as cluster:
+        for role in ("scheduler", "server"):
+            variables = {**cluster.variables, "DMLC_ROLE": role, "PYTHONPATH": SHIM_FOLDER}
+            cluster.roles.append(Role([sys.executable, "-c", "import byteps.server"], variables, tmp_path / role))
+        workers = [cluster.worker(machine, script("byteps_user.py")) for machine in range(2)]
+        assert [role.wait() for role in cluster.roles] == [0] * 4, workers[0].output
+    assert all("gradient 1.0, total 2.0, size 2" in worker.output for worker in workers)
+
+
+def test_byteps_server_refuses_the_worker_role(launcher):
+    prefix, variables, _ = launcher
+    done = run([*prefix, *python("import byteps.server")], check=False, **variables)
+    assert done.returncode == 1 and "psrt: error: DMLC_ROLE is worker" in done.stderr

@@ -12,30 +12,16 @@ DMLC_WORKER_ID too. With DMLC_NUM_WORKER=1 a worker needs nothing else. Roles ma
 
 import os
 import secrets
-import shlex
-import shutil
 import sys
 
-from psrt import config
+from psrt import config, log
 from psrt.compression.spec import parse_spec
-from psrt.errors import SetupError
 from psrt.launch import devices
 from psrt.launch.entry import exit_code_of
+from psrt.launch.pinning import core_shares
 from psrt.launch.service import run_service
-from psrt.launch.supervisor import Command, supervise
-
-
-def command_line(words: list[str]) -> list[str]:
-    """The user's command. One quoted string that names no program is split as a shell would, but never run by one."""
-    words = words[1:] if words[:1] == ["--"] else words
-    if len(words) == 1 and not shutil.which(words[0]) and not os.path.exists(words[0]):
-        try:
-            words = shlex.split(words[0])
-        except ValueError as error:
-            raise SetupError(f"cannot read the command {words[0]!r}: {error}") from None
-    if not words:
-        raise SetupError("there is no command for the workers to run; add one, such as `python train.py`")
-    return words
+from psrt.launch.supervisor import cannot_run, supervise
+from psrt.launch.workers import LAUNCHED, command_line, worker_command
 
 
 def _launch(words: list[str]) -> int:
@@ -43,21 +29,19 @@ def _launch(words: list[str]) -> int:
     if settings.role != "worker":
         run_service(settings)
         return 0
+    log.configure(settings.log_level)
     parse_spec(settings.compression, "PSRT_COMPRESSION")
     arguments = command_line(words)
+    if LAUNCHED in os.environ:  # as in `psrt launch ... bpslaunch python train.py`, the habit from dist_launcher.py
+        try:
+            os.execvp(arguments[0], arguments)
+        except OSError as error:
+            raise cannot_run(arguments[0], error) from None
     size = devices.local_size(settings, os.environ)
     environ = {**os.environ, "PSRT_JOB_ID": secrets.token_hex(8)}
-    return supervise(
-        [
-            Command(
-                f"worker {settings.machine}" + (f".{local_rank}" if size > 1 else ""),
-                arguments,
-                devices.worker_environment(environ, local_rank, size, size),
-                reads_input=local_rank == 0,
-            )
-            for local_rank in range(size)
-        ]
-    )
+    shares = core_shares(settings, size)
+    tags = [f"worker {settings.machine}" + (f".{local_rank}" if size > 1 else "") for local_rank in range(size)]
+    return supervise([worker_command(tag, arguments, environ, index, size, shares) for index, tag in enumerate(tags)])
 
 
 def main() -> int:

@@ -1,6 +1,5 @@
-"""How many worker processes a machine gets, and what each is told."""
+"""How many worker processes a machine gets."""
 
-import os
 import subprocess
 from collections.abc import Mapping
 
@@ -26,13 +25,3 @@ def local_size(settings: Config, environ: Mapping[str, str]) -> int:
         if text not in ("", "all", "void"):
             return max(1, len([item for item in text.split(",") if item.strip()]))
     return max(1, _installed_gpus())
-
-
-def worker_environment(environ: Mapping[str, str], local_rank: int, size: int, on_host: int) -> dict[str, str]:
-    """`on_host` worker processes share this host's cores."""
-    environment = {**environ, "DMLC_ROLE": "worker"}
-    environment["BYTEPS_LOCAL_RANK"] = environment["LOCAL_RANK"] = str(local_rank)
-    environment["BYTEPS_LOCAL_SIZE"] = environment["LOCAL_WORLD_SIZE"] = str(size)
-    if on_host > 1 and not environment.get("OMP_NUM_THREADS"):
-        environment["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // on_host))
-    return environment

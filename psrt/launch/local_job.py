@@ -4,10 +4,11 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 
-from psrt import config
+from psrt import config, log
 from psrt.compression.spec import parse_spec
-from psrt.launch.devices import worker_environment
+from psrt.launch.pinning import core_shares
 from psrt.launch.supervisor import Command, supervise
+from psrt.launch.workers import worker_command
 from psrt.service_process import service_arguments
 
 _LOOPBACK = "127.0.0.1"
@@ -27,20 +28,16 @@ def run_local_job(
             "DMLC_PS_ROOT_PORT": str(listener.getsockname()[1]),
             "BYTEPS_FORCE_DISTRIBUTED": "1",
         }
-        parse_spec(config.parse(shared).compression, "PSRT_COMPRESSION")
+        settings = config.parse(shared)
+        parse_spec(settings.compression, "PSRT_COMPRESSION")
         descriptor = listener.detach()
-    commands = [
-        Command(
-            f"rank {machine * local_size + local_rank}",
-            arguments,
-            worker_environment(
-                {**shared, "DMLC_WORKER_ID": str(machine)}, local_rank, local_size, workers * local_size
-            ),
-            reads_input=machine == local_rank == 0,
-        )
-        for machine in range(workers)
-        for local_rank in range(local_size)
-    ]
+    log.configure(settings.log_level)
+    size = workers * local_size
+    shares = core_shares(settings, size, servers)
+    commands = []
+    for rank in range(size):
+        place = {"DMLC_WORKER_ID": str(rank // local_size), "RANK": str(rank), "WORLD_SIZE": str(size)}
+        commands.append(worker_command(f"rank {rank}", arguments, shared | place, rank, local_size, shares))
     scheduler = {**shared, "DMLC_ROLE": "scheduler"}
     commands.append(Command("scheduler", service_arguments(descriptor), scheduler, True, descriptors=[descriptor]))
     commands += [Command("server", service_arguments(), {**shared, "DMLC_ROLE": "server"}, True)] * servers

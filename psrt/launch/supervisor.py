@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from psrt.errors import SetupError
@@ -18,9 +18,20 @@ from psrt.launch.output import Relay, Terminal
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 _REPORT_SECONDS = 3.0  # for survivors to raise their own errors, or for services to notice the job's end
-_TERMINATE_SECONDS = 5.0
+TERMINATE_SECONDS = 5.0
 _SIGNALLED_SECONDS = 30.0  # a handler may be writing a checkpoint
 _PR_SET_PDEATHSIG = 1
+_SSH_FAILED = 255
+_prctl = ctypes.CDLL(None).prctl
+
+
+@dataclass(frozen=True)
+class Remote:
+    """The child is ssh, whose standard input carries a request, heartbeats and signals to `psrt.launch.agent`."""
+
+    name: str
+    request: bytes
+    heartbeat_seconds: float
 
 
 @dataclass(frozen=True)
@@ -31,12 +42,31 @@ class Command:
     is_service: bool = False  # a scheduler or server, which has no purpose once the workers are gone
     reads_input: bool = False
     descriptors: Sequence[int] = ()
+    cpus: Collection[int] = ()
+    remote: Remote | None = None
 
 
 class CommandError(SetupError):
     def __init__(self, message: str, exit_code: int) -> None:
         super().__init__(message)
         self.exit_code = exit_code
+
+
+def cannot_run(program: str, error: OSError) -> CommandError:
+    hint = f"; try `python {program}`" if program.endswith(".py") else ""
+    code = 127 if isinstance(error, FileNotFoundError) else 126
+    return CommandError(f"cannot run {program!r}: {error.strerror}{hint}", code)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _prepare_child(cpus: Collection[int]) -> None:
+    die_with_parent()
+    if cpus:
+        with contextlib.suppress(OSError):  # the cpuset may have shrunk, or a sandbox may forbid the call
+            os.sched_setaffinity(0, cpus)
 
 
 def supervise(commands: Sequence[Command]) -> int:
@@ -51,8 +81,13 @@ def supervise(commands: Sequence[Command]) -> int:
             supervisor.clean_up()
 
 
-def _describe_exit(code: int) -> str:
-    return f"exited with code {code}" if code > 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
+def _describe_failure(code: int, command: Command) -> str:
+    name = command.remote.name if command.remote else command.tag
+    if command.remote and code == _SSH_FAILED:
+        return f"{name} exited with code {code}, as ssh does when it loses a connection or cannot log in unprompted"
+    if code > 0:
+        return f"{name} exited with code {code}"
+    return f"{name} was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
 class _Supervisor:
@@ -65,7 +100,7 @@ class _Supervisor:
         self._escalation: list[tuple[float, signal.Signals]] = []
         self._stopping = False  # once true, exits are this process's doing and say nothing about the job
         self._interrupted = False
-        self._prctl = ctypes.CDLL(None).prctl
+        self._heartbeat_at: float | None = None
 
     @contextlib.contextmanager
     def signals_caught(self) -> Iterator[None]:
@@ -89,21 +124,22 @@ class _Supervisor:
             child = subprocess.Popen(
                 command.arguments,
                 env={"PYTHONUNBUFFERED": "1", **command.environment},
-                stdin=None if command.reads_input else subprocess.DEVNULL,
+                stdin=subprocess.PIPE if command.remote else None if command.reads_input else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=command.descriptors,
                 start_new_session=True,  # so that a signal reaches each child's own children, once
-                preexec_fn=lambda: self._prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+                preexec_fn=lambda: _prepare_child(command.cpus),
             )
         except OSError as error:
-            program = command.arguments[0]
-            hint = f"; try `python {program}`" if program.endswith(".py") else ""
-            code = 127 if isinstance(error, FileNotFoundError) else 126
-            raise CommandError(f"cannot run {program!r}: {error.strerror}{hint}", code) from None
+            raise cannot_run(command.arguments[0], error) from None
         for descriptor in command.descriptors:
             os.close(descriptor)
         self._running[child] = command
+        if command.remote and child.stdin:
+            _send(child, command.remote.request)
+            os.set_blocking(child.stdin.fileno(), False)
+            self._heartbeat_at = time.monotonic()
         for pipe, destination in ((child.stdout, sys.stdout), (child.stderr, sys.stderr)):
             assert pipe is not None
             self._relays.append(Relay(self._terminal, command.tag, destination.fileno()))
@@ -113,8 +149,11 @@ class _Supervisor:
         while self._running:
             moments = [relay.flush_at for relay in self._relays if relay.flush_at]
             moments += [moment for moment, _ in self._escalation[:1]]
+            moments += [self._heartbeat_at] if self._heartbeat_at else []
             self._pump(max(0.0, min(moments) - time.monotonic()) if moments else None)
             self._reap()
+            if self._heartbeat_at and time.monotonic() >= self._heartbeat_at:
+                self._send_heartbeats()
             if self._escalation and time.monotonic() >= self._escalation[0][0]:
                 self._stopping = not self._interrupted
                 self._signal_all(self._escalation.pop(0)[1])
@@ -123,9 +162,19 @@ class _Supervisor:
             return 0
         # Survivors of a failure exit with 1, sometimes before its cause has finished exiting.
         code, command = min(self._failures, key=lambda failure: (failure[0] == 1, failure[1].is_service))
-        if not self._interrupted and code != 1:
-            print(f"psrt: {command.tag} {_describe_exit(code)}", file=sys.stderr)
+        if not self._interrupted:
+            # Among failures that all have code 1 the cause is unknown. Local ones have spoken for themselves.
+            unexplained = [failure for failure in self._failures if failure[1].remote]
+            for failure in unexplained if code == 1 else [(code, command)]:
+                print(f"psrt: {_describe_failure(*failure)}", file=sys.stderr)
         return code if code > 0 else 128 - code
+
+    def _send_heartbeats(self) -> None:
+        self._heartbeat_at = None
+        for child, command in self._running.items():
+            if command.remote:
+                _send(child, b"\0")
+                self._heartbeat_at = time.monotonic() + command.remote.heartbeat_seconds
 
     def _pump(self, seconds: float | None) -> bool:
         events = self._selector.select(seconds)
@@ -160,7 +209,7 @@ class _Supervisor:
         # Services stay up while workers run, so that a handler can still use the job to save its state.
         workers = [child for child, command in self._running.items() if not command.is_service]
         for child in workers or (list(self._running) if number in _ENDING_SIGNALS else []):
-            _signal_group(child, number)
+            _pass_signal(child, number)
         if number in _ENDING_SIGNALS and not self._interrupted:
             self._interrupted = True
             self._escalation = [(time.monotonic() + _SIGNALLED_SECONDS, signal.SIGKILL)]
@@ -173,6 +222,8 @@ class _Supervisor:
             _signal_group(child, signal.SIGKILL)
             code = child.wait()
             del self._running[child]
+            if child.stdin:
+                child.stdin.close()
             if code and not self._stopping and not (self._interrupted and command.is_service):
                 self._failures.append((code, command))
             only_services = all(other.is_service for other in self._running.values())
@@ -182,16 +233,28 @@ class _Supervisor:
     def _wind_down(self) -> None:
         soon = time.monotonic() + _REPORT_SECONDS
         if not self._escalation or (self._interrupted and self._escalation[0][0] > soon):
-            self._escalation = [(soon, signal.SIGTERM), (soon + _TERMINATE_SECONDS, signal.SIGKILL)]
+            self._escalation = [(soon, signal.SIGTERM), (soon + TERMINATE_SECONDS, signal.SIGKILL)]
 
     def _signal_all(self, number: signal.Signals) -> None:
         for child in self._running:
-            _signal_group(child, number)
+            _pass_signal(child, number)
 
     def clean_up(self) -> None:
         self._signal_all(signal.SIGKILL)
         for child in self._running:
             child.wait()
+
+
+def _send(child: "subprocess.Popen[bytes]", data: bytes) -> None:
+    with contextlib.suppress(OSError):  # ssh has exited or is stuck, and its exit will say why
+        while data and child.stdin:
+            data = data[os.write(child.stdin.fileno(), data) :]
+
+
+def _pass_signal(child: "subprocess.Popen[bytes]", number: signal.Signals) -> None:
+    _send(child, bytes([number]))
+    if not child.stdin or number == signal.SIGKILL:
+        _signal_group(child, number)
 
 
 def _signal_group(child: "subprocess.Popen[bytes]", number: signal.Signals) -> None:
