@@ -67,6 +67,7 @@ def slurm(folder, hosts):
         "PartitionName=all Nodes=ALL Default=YES",
     ]
     (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused; detection fails where none is mounted
     variables = {"SLURM_CONF": folder / "slurm.conf"}
     with contextlib.ExitStack() as daemons:
         daemons.enter_context(_running(hosts[0].command(program("slurmctld"), "-D"), folder / "head.log", **variables))
@@ -74,5 +75,5 @@ def slurm(folder, hosts):
             command = host.command(program("slurmd"), "-D", "-N", host.address)
             daemons.enter_context(_running(command, folder / f"{host.address}.log", **variables))
         states = hosts[0].command("sinfo", "--noheader", "--Node", "--format=%t")
-        eventually(lambda: run(states, check=False, **variables).stdout.split() == ["idle"] * len(hosts))
+        eventually(lambda: run(states, check=False, **variables).stdout.split() == ["idle"] * len(hosts), 40)
         yield variables

@@ -41,6 +41,19 @@ def test_every_role_exits_0_by_itself_and_the_port_is_free_at_once(tmp_path):
             assert not cluster.roles[-1].output
 
 
+def test_a_job_restarts_at_once_on_the_port_of_a_killed_scheduler(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        roles = start_job(cluster)
+        roles["the scheduler"].process.kill()
+        assert all(role.wait() for role in roles.values())
+        assert [role.wait() for role in start_job(cluster, ONCE).values()] == [0] * 4
+
+
+def test_shutdown_repeats_and_leaves_no_process_thread_memory_or_descriptor():
+    first, *later = run(script("start_and_stop.py"), BYTEPS_FORCE_DISTRIBUTED=1).stdout.splitlines()
+    assert first.startswith("0 0 0 ") and later == [first] * 2
+
+
 @pytest.mark.parametrize("victim", ["rank 1", "server 0", "the scheduler"])
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 def test_survivors_name_the_dead_within_10_seconds(tmp_path, victim, how):
