@@ -67,4 +67,11 @@ def test_processes_for_a_machine(variables, size):
 
 def test_the_manual_lists_every_variable():
     manual = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
-    assert set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == set(config.VARIABLES)
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE))
+    assert sorted(re.findall(r"`(.*?)`", first_cells)) == sorted([*config.VARIABLES, *config.WITHOUT_EFFECT])
+
+
+def test_no_module_reads_a_variable_that_the_table_lacks():
+    sources = " ".join(path.read_text() for path in Path(config.__file__).parent.rglob("*.py"))
+    named = re.findall(r"\b(?:DMLC|BYTEPS|PSRT|PS)_[A-Z_]*[A-Z]\b", sources)
+    assert set(config.unknown_variables(dict.fromkeys(named, "1"))) <= {"PS_HEARTBEAT"}  # a prefix in config.py

@@ -10,7 +10,7 @@ ONCE = script("engine_loop.py", 3)
 
 
 def assert_all_finish(roles):
-    assert not any([role.wait() for role in roles]), [role.output for role in roles]
+    assert not any(role.wait() for role in roles), [role.output for role in roles]
     assert sum("running as rank" in role.output for role in roles) == 2
 
 
@@ -44,8 +44,8 @@ def test_a_service_address_and_hosts_whose_first_interface_leads_nowhere(tmp_pat
 
 def test_shared_memory_needs_no_room_in_dev_shm():
     tiny = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=4k,ro tmpfs /dev/shm && exec "$@"', "sh"]
-    output = run([*tiny, BIN / "psrt", "run", "--local-size", "2", "--", *ONCE]).stdout
-    assert sum(int(line.split()[-2]) for line in output.splitlines()) == 800_000
+    done = run([*tiny, BIN / "psrt", "run", "--local-size", "2", "--", *ONCE], BYTEPS_LOG_LEVEL="info")
+    assert done.stdout.count("running as rank") == done.stderr.count("by shared memory") == 4
 
 
 def test_a_server_in_another_container_is_reached_by_tcp(tmp_path):
