@@ -26,7 +26,7 @@ def verdicts_of(tmp_path_factory):
             done = run(command, check=False)
             return Verdicts(folder, 1, done.stderr, done.returncode)
         if shape == "machines of 2 and 1":
-            return on_machines_of_2_and_1(folder, command, BYTEPS_THREADPOOL_SIZE=2)
+            return on_machines_of_2_and_1(folder, command)
         counts = {"workers": 2} if shape == "2 machines" else {"workers": 1, "servers": 0, "local_size": 2}
         narrow = {"BYTEPS_PARTITION_BYTES": 65536, "BYTEPS_SCHEDULING_CREDIT": 2}  # so that gradients queue
         done = psrt_run(command, check=False, PSRT_TIMEOUT=60, **narrow, **counts)

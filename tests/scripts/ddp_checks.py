@@ -12,7 +12,7 @@ import torch.distributed as dist
 from checks import run_checks
 from models import Doubling, Layers, Lookup, assert_same_on_all_ranks, batch, loss_of, mlp
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 import psrt.torch as ps
 
@@ -215,6 +215,33 @@ def check_ddp_a_users_comm_hook(wrap):
     model = wrap(mlp())
     model.register_comm_hook(model.process_group, halving)
     return train(model)
+
+
+@compared
+def check_ddp_torchs_powersgd_hook(wrap):
+    model = wrap(mlp(width=32))
+    model.register_comm_hook(powerSGD_hook.PowerSGDState(model.process_group, 2, 2), powerSGD_hook.powerSGD_hook)
+    return train(model)
+
+
+@compared
+def check_ddp_rarer_arguments(wrap):
+    network = mlp(RANK)
+    delayed = {"delay_all_reduce_named_params": list(network.named_parameters())[2:4]}
+    skipping = wrap(Layers(), find_unused_parameters=True, skip_all_reduce_unused_params=True, bucket_cap_mb=1e-4)
+    return [
+        train(wrap(network, **delayed, param_to_hook_all_reduce=network[0].weight)),
+        train(wrap(mlp(RANK), init_sync=False)),
+        train(skipping, forward=lambda step: skipping(batch(step), [1, 2])),
+    ]
+
+
+def check_ddp_join_can_throw_on_all_ranks():
+    model = ps.DistributedDataParallel(mlp())
+    raises = pytest.raises(RuntimeError, match="exhausted") if SIZE > 1 else contextlib.nullcontext()
+    with raises, model.join(throw_on_early_termination=True):
+        train(model, 1 + RANK)
+    assert_same_on_all_ranks(model.parameters())
 
 
 @compared

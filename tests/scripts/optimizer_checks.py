@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import time
 import warnings
 
 import pytest
@@ -298,7 +299,8 @@ def check_optimizer_with_a_lossy_codec_keeps_replicas_identical():
         optimizer = setting.wrap(model, sgd(model.parameters()), compression="topk")
         before = ps.stats()
         assert_same_on_all_ranks(setting.train(model, optimizer).values())
-        assert (ps.stats() - before).encode_seconds > 0 or ps.local_size() > 1 or SIZE == 1
+        spent = ps.stats() - before
+        assert spent.bytes_sent <= spent.dense_bytes_sent / 2 or ps.local_size() > 1
 
 
 def check_optimizer_refuses_bad_arguments():
@@ -381,6 +383,13 @@ def check_sync_batch_norm_equals_batch_norm_on_all_batches():
                 output.pow(3).sum().backward(), torch.cat(expected).pow(3).sum().backward()
                 torch.testing.assert_close(own.grad, inputs[RANK].grad, rtol=1e-4, atol=1e-4)
         torch.testing.assert_close(synced.state_dict(), plain.state_dict())
+
+
+def check_get_pushpull_speed():
+    ps.get_pushpull_speed()
+    ps.push_pull(torch.ones(100_000))
+    milliseconds, speed = ps.get_pushpull_speed()
+    assert abs(milliseconds / 1000 - time.time()) < 60 and (speed > 0) == (ps.local_size() < SIZE)
 
 
 def check_broadcast_object():
