@@ -15,7 +15,7 @@ nanobind_add_module(_native csrc/cpu/module.cpp)
 function(add_kernels level)
   add_library(kernels_${level} OBJECT csrc/cpu/kernels.cpp)
   target_compile_definitions(kernels_${level} PRIVATE PSRT_LEVEL=${level})
-  target_compile_options(kernels_${level} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
+  target_compile_options(kernels_${level} PRIVATE -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${level})
 endfunction()
 

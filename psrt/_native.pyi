@@ -1,5 +1,11 @@
 import enum
 from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float32]
 
 class Kind(enum.Enum):
     float16 = 0
@@ -7,8 +13,27 @@ class Kind(enum.Enum):
     float32 = 2
     float64 = 3
     rotate = 4
-    onebit = 5
-    topk = 6
+    grid = 5
+    levels = 6
+    onebit = 7
+    sign = 8
+    vote = 9
+    topk = 10
+    randomk = 11
+    threshold = 12
+    blocks = 13
+    opaque = 14
+
+class Norm(enum.Enum):
+    max = 0
+    l2 = 1
+    clipped = 2
+    power_of_two = 3
+
+class Product(enum.Enum):
+    left = 0
+    right = 1
+    matrix = 2
 
 class Dtype(enum.Enum):
     float16 = 0
@@ -34,12 +59,36 @@ class Op(enum.Enum):
     bxor = 6
 
 class Format:
+    kind: Kind
+    block: int
+    bits: int
+    passes: int
+    keep: int
+    row_width: int
+    levels: int
+    norm: Norm
+    geometric: bool
+    stochastic: bool
+    rescaled: bool
+    threshold: float
+    framed: bool
     def __init__(
-        self, kind: Kind, block: int = 1, bits: int = 1, passes: int = 1, keep: int = 0, row_width: int = 0
+        self,
+        kind: Kind,
+        block: int = 1,
+        bits: int = 1,
+        passes: int = 1,
+        keep: int = 0,
+        row_width: int = 0,
+        levels: int = 1,
+        norm: Norm = ...,
+        geometric: bool = False,
+        stochastic: bool = False,
+        rescaled: bool = False,
+        threshold: float = 0.0,
     ) -> None: ...
-    @property
-    def block(self) -> int: ...
     def payload_bytes(self, count: int) -> int: ...
+    def measure(self, payload: memoryview, count: int) -> int: ...
 
 def reduce(
     dtype: Dtype, op: Op, sources: Sequence[tuple[memoryview, float]], divisor: float, out: memoryview
@@ -52,9 +101,17 @@ def transcode(
     stream: int,
     first: int,
     count: int,
-    residual: memoryview | None = None,
-    next_residual: memoryview | None = None,
+    shared_stream: int = 0,
+    ranges: Floats | None = None,
+    loss_scale: float = 1.0,
+    memory: tuple[Floats | None, Floats | None, float, Floats | None, Floats | None, float, float, float, bool]
+    | None = None,
+) -> int: ...
+def grid_ranges(format: Format, values: Floats, count: int, shared_stream: int, out: Floats) -> None: ...
+def multiply(
+    product: Product, matrix: Floats, left: Floats, right: Floats, rows: int, columns: int, rank: int
 ) -> None: ...
+def orthonormalise(vectors: Floats, rank: int, length: int) -> None: ...
 def all_finite(format: Format, values: memoryview) -> bool: ...
 def copy(source: memoryview, out: memoryview) -> None: ...
 def simd_level() -> str: ...

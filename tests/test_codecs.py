@@ -1,18 +1,26 @@
+import re
+
 import numpy as np
 import pytest
 import reference
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from psrt import _native
-from psrt.compression.feedback import ResidualStore
+from psrt.compression.codec import RESIDUAL
 from psrt.compression.layout import Contribution, Layout, Run
+from psrt.compression.state import StateStore, Units
 from psrt.compression.streams import SERVER
 
 SPECS = [
     "fp16", "bf16", "rotate:bits=1", "rotate", "rotate:bits=3", "rotate:bits=4", "rotate:passes=2,seed=7",
     "rotate:block=32", "rotate:block=512", "rotate:block=1024", "onebit", "onebit:block=8", "topk",
     "topk:ratio=0.3", "topk:k=3,block=64", "topk:block=65536",
+    "topk:values=16", "topk:ratio=0.2,values=4", "threshold", "threshold:threshold=2.0,values=8", "randomk",
+    "randomk:ratio=0.3,values=5,block=64", "sparse", "sparse:block=8", "efsignsgd", "efsignsgd:block=8", "signsgd",
+    *(f"quant:bits={bits}" for bits in range(2, 9)), "quant:feedback=1,block=8", "qsgd", "qsgd:levels=3,block=4096",
+    "qsgd:levels=1000", "qsgd:levels=32767", "dithering", "dithering:levels=4,partition=natural", "terngrad", "natural",
+    "u8bit", "sketch", "sketch:quantiles=5", "inceptionn", "inceptionn:error_bound=0.01", "adaq",
 ]  # fmt: skip
 LENGTHS = [0, 1, 7, 31, 32, 33, 255, 256, 257, 480, 4096, 4097, 10_001]
 
@@ -21,10 +29,24 @@ def raw(array):
     return array.reshape(-1).view(np.uint8).data
 
 
-def encode(layout, x, step=0, sender=SERVER, residual=None):
-    payload = np.empty(layout.total_bytes, np.uint8)
-    layout.encode(Run("x", step, 0, layout.chunks), [raw(x)], sender, residual, payload.data)
-    return payload
+def encode(layout, x, step=0, sender=SERVER, state=None):
+    payload = np.empty(layout.up.total_bytes, np.uint8)
+    return payload[: layout.encode(Run("x", step, 0, layout.chunks, state), [raw(x)], sender, payload.data)]
+
+
+def fold(layout, payloads):
+    result = np.empty(layout.down.total_bytes, np.uint8)
+    parts = [Contribution(payload.data, 1, machine) for machine, payload in enumerate(payloads)]
+    return result[: layout.fold(Run("x", 0, 0, layout.chunks), parts, len(parts), result.data)]
+
+
+def mirrored(spec, shape):
+    """A layout whose decoder reads what its encoder writes."""
+    return Layout("float32", shape, "mean", f"{spec}{',' if ':' in spec else ':'}downlink=same")
+
+
+def begin(store, step, units=(1.0, 1.0)):
+    return store.begin("x", step, Units(*units), {RESIDUAL: 5000})
 
 
 def decode(layout, payload, step=0):
@@ -34,7 +56,7 @@ def decode(layout, payload, step=0):
 
 
 def round_trip(spec, x, step=0):
-    layout = Layout("float32", x.shape, "mean", spec)
+    layout = mirrored(spec, x.shape)
     return decode(layout, encode(layout, x, step), step).reshape(x.shape)
 
 
@@ -47,13 +69,15 @@ def test_matches_the_maths(spec, simd_level):
     for length in LENGTHS:
         x = gaussian(length, seed=length)
         expected = reference.round_trip(spec, x, step=3, sender=SERVER)
-        assert reference.agrees(round_trip(spec, x, step=3), expected, outliers=0), length
+        # In fp32, a value that lies on the edge between two levels may fall either way.
+        edges = 0.003 if spec.startswith(("quant", "qsgd", "dith", "u8", "incep", "tern")) else 0
+        assert reference.agrees(round_trip(spec, x, step=3), expected, outliers=edges), length
 
 
 @pytest.mark.parametrize("spec", SPECS)
 def test_every_instruction_set_gives_the_same_bits(spec, simd_level):
     x = gaussian(77, 131) * np.logspace(-42, 30, 77, dtype=np.float32)[:, None]
-    layout = Layout("float32", x.shape, "mean", spec)
+    layout = mirrored(spec, x.shape)
     payload = encode(layout, x)
     decoded = decode(layout, payload)
     _native.use_simd_level("portable")
@@ -69,22 +93,18 @@ def test_fp16_rounds_as_numpy_does_at_every_boundary(simd_level):
     assert round_trip("fp16", x).tobytes() == reference.fp16(x, 0).astype(np.float32).tobytes()
 
 
-@pytest.mark.parametrize(
-    "spec, bits",
-    [("fp16", 16), ("bf16", 16), ("onebit", 1.25), ("topk", 0.48)]
-    + [(f"rotate:bits={bits}", bits + 0.125) for bits in (1, 2, 3, 4)],
-)
-def test_payloads_are_packed(spec, bits):
-    assert Layout("float32", (1024, 1024), "mean", spec).total_bytes * 8 / 2**20 == pytest.approx(bits, rel=0.01)
-
-
 @pytest.mark.parametrize("spec", SPECS)
 def test_awkward_values_stay_finite_and_in_proportion(spec, simd_level):
     assert not round_trip(spec, np.zeros(1000, np.float32)).any()
     huge = 1e4 if spec == "fp16" else 1e37
     for x in (np.full(1000, 3.0), -np.abs(gaussian(1000)), gaussian(1000) * huge, gaussian(1000) * 1e-42):
         decoded = round_trip(spec, x.astype(np.float32)).astype(float)
-        assert np.linalg.norm(decoded - x) <= 1.001 * np.linalg.norm(x.astype(float))
+        assert np.isfinite(decoded).all()
+        if not Layout("float32", (1,), "mean", spec).codec.objection_to_feedback():
+            decoded = round_trip(
+                f"{spec}{',' if ':' in spec else ':'}feedback=1".replace("feedback=1,", ""), x.astype(np.float32)
+            )
+            assert np.linalg.norm(decoded - x) <= 1.001 * np.linalg.norm(x.astype(float))
 
 
 @pytest.mark.parametrize("spec", SPECS)
@@ -94,13 +114,11 @@ def test_no_codec_hides_an_overflow(spec, poison, simd_level):
         x = gaussian(5000)
         x[place] = poison
         layout = Layout("float32", x.shape, "mean", spec)
-        parts = [Contribution(encode(layout, v, sender=i).data, 1, i) for i, v in enumerate([gaussian(5000), x])]
-        result = np.empty(layout.total_bytes, np.uint8)
-        layout.fold(Run("x", 0, 0, layout.chunks), parts, 2, None, result.data)
+        result = fold(layout, [encode(layout, v, sender=i) for i, v in enumerate([gaussian(5000), x])])
         assert not layout.is_finite(raw(decode(layout, result)))
 
 
-@pytest.mark.parametrize("spec", ["rotate:bits=1", "rotate", "onebit", "topk"])
+@pytest.mark.parametrize("spec", ["rotate:bits=1", "rotate", "onebit", "topk", "efsignsgd", "signsgd", "quant"])
 @pytest.mark.parametrize("width", [1, 3, 100, 256, 300, 768])
 def test_zero_rows_come_back_zero(spec, width, simd_level):
     x = gaussian(301, width)
@@ -120,28 +138,41 @@ def test_rotate_is_unbiased(spec, x):
     assert np.linalg.norm(mean - x) < 0.03 * np.linalg.norm(x)
 
 
-@pytest.mark.parametrize("spec", ["onebit", "topk"])
-def test_what_is_sent_and_what_is_owed_add_up_to_the_input(spec, simd_level):
-    layout, store = Layout("float32", (5000,), "mean", spec), ResidualStore()
-    inputs = gaussian(10, 5000)
-    sent = np.zeros(5000)
-    for step, x in enumerate(inputs):
-        residual = store.begin("x", 5000, step)
-        sent += decode(layout, encode(layout, x, step, residual=residual), step)
-    np.testing.assert_allclose(sent + np.frombuffer(residual.candidate, np.float32), inputs.sum(0), atol=1e-4)
+@pytest.mark.parametrize("spec", ["onebit", "topk", "adaq"])
+def test_a_residual_is_owed_at_the_old_learning_rate_and_loss_scale(spec, simd_level):
+    layout, store = Layout("float32", (5000,), "mean", spec), StateStore()
+    history = [(0.1, 1), (0.2, 1), (0.05, 1024), (0.05, 512), (0.3, 4)]
+    applied = wanted = 0
+    for step, (rate, scale) in enumerate(history):
+        x, state = gaussian(5000, seed=step), begin(store, step, (rate, scale))
+        applied += rate / scale * decode(layout, encode(layout, x * scale, step, state=state), step)
+        wanted += rate * x
+    np.testing.assert_allclose(applied + rate / scale * state.candidate.arrays[RESIDUAL], wanted, atol=1e-5)
 
 
-@pytest.mark.parametrize("spec", ["onebit", "topk"])
-def test_a_skipped_step_leaves_no_trace(spec):
-    layout = Layout("float32", (5000,), "mean", spec)
+def test_a_learning_rate_of_zero_neither_divides_nor_cancels_the_debt():
+    store = StateStore()
+    factors = [begin(store, step, (rate, 1)).residual_factor for step, rate in enumerate([0, 0.2, 0, 0.1])]
+    assert factors == [1, 0, 1, 2]
 
-    def last_payload(history):
-        store = ResidualStore()
-        return [encode(layout, x, step, residual=store.begin("x", 5000, step)) for step, x in history][-1].tobytes()
 
-    first, second, overflow = gaussian(5000), gaussian(5000, seed=1), np.full(5000, np.inf, np.float32)
-    assert last_payload([(0, first), (1, overflow), (1, second)]) == last_payload([(0, first), (1, second)])
-    assert last_payload([(0, first), (1, second)]) != last_payload([(1, second)])
+@pytest.mark.parametrize("spec", ["topk", "topk:values=8,feedback=0", "threshold:threshold=2.0", "randomk:values=16"])
+@pytest.mark.parametrize("downlink", ["same", "union"])
+def test_a_sparse_merge_gives_what_a_dense_sum_would(spec, downlink, simd_level):
+    layout = Layout("float32", (9001,), "mean", f"{spec}{',' if ':' in spec else ':'}downlink={downlink}")
+    common = gaussian(9001, seed=9) * 3  # so that senders choose many of the same places
+    payloads = [encode(layout, common + gaussian(9001, seed=machine), sender=machine) for machine in range(3)]
+    mean = sum(decode(mirrored(spec, (9001,)), payload) for payload in payloads) / 3
+    expected = mean if downlink == "union" else round_trip(spec, mean)
+    assert reference.agrees(decode(layout, fold(layout, payloads)), expected, outliers=0)
+
+
+def test_a_tied_vote_drifts_neither_way():
+    layout, x = Layout("float32", (40_000,), "mean", "signsgd"), gaussian(40_000)
+    opposite = -x
+    opposite[::4096] *= -1  # a block that is tied throughout comes back as zeros
+    result = decode(layout, fold(layout, [encode(layout, x, sender=0), encode(layout, opposite, sender=1)]))
+    assert set(result) == {-1, 1} and abs(result.mean()) < 0.02 and abs(result @ x) < 0.02 * len(x)
 
 
 def test_topk_breaks_ties_by_index(simd_level):
@@ -149,15 +180,24 @@ def test_topk_breaks_ties_by_index(simd_level):
     np.testing.assert_array_equal(round_trip("topk", x), reference.round_trip("topk", x))
 
 
-@given(st.sampled_from(SPECS), st.integers(1, 9000), st.integers(0, 2**32), st.integers(-9, 9))
-def test_corrupt_payloads_are_refused_or_decoded_within_bounds(spec, length, seed, extra):
-    layout = Layout("float32", (length,), "mean", spec)
-    payload = np.random.default_rng(seed).integers(0, 256, max(0, layout.total_bytes + extra), np.uint8)
+@settings(max_examples=15)
+@pytest.mark.parametrize("spec", [*SPECS, "thc"])
+@given(
+    st.integers(1, 9000), st.integers(0, 2**32), st.sampled_from([0, 0, -1, -5, 3]), st.sampled_from([0.001, 0.1, 1])
+)
+def test_corrupt_payloads_are_refused_or_decoded_within_bounds(spec, length, seed, extra, damage):
+    layout, chance = mirrored(spec, (length,)), np.random.default_rng(seed)
+    run = Run("x", 0, 0, layout.chunks, ranges=np.ones(5, np.float32))
+    payload = np.zeros(layout.up.total_bytes + 3, np.uint8)
+    sound = layout.encode(run, [raw(gaussian(length))], 0, payload[:-3].data)
+    payload = np.where(chance.random(len(payload)) < damage, chance.integers(0, 256, len(payload), np.uint8), payload)
+    payload = payload[: max(0, sound + extra)].copy()
     fenced = np.full(length + 64, 7, np.float32)
-    try:
-        layout.decode(Run("x", 0, 0, layout.chunks), payload.data, raw(fenced[32:-32]))
-    except ValueError as error:
-        assert "bytes but got" in str(error) if extra else "outside its block" in str(error)
-    else:
-        assert not extra
+    for read in (lambda: layout.decode(run, payload.data, raw(fenced[32:-32])), lambda: fold(layout, [payload] * 2)):
+        try:
+            read()
+        except ValueError as error:
+            assert re.search("bytes but got|payload", str(error))
+        else:
+            assert not extra or layout.up.framed
     assert (fenced[:32] == 7).all() and (fenced[-32:] == 7).all()

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from psrt.compression.layout import Layout
 from psrt.net.shared_memory import Allocator
 from psrt.worker.placement import Placement, local_share, server_shares
 from psrt.worker.tuning import Tuner
@@ -44,8 +45,9 @@ def test_a_model_of_uneven_tensors_loads_servers_within_one_percent():
 
 @given(st.text(), st.integers(1, 100), st.integers(1, 9))
 def test_local_ranks_share_every_chunk_once(name, chunks, members):
-    owned = [chunk for member in range(members) for chunk in range(*local_share(name, chunks, member, members))]
-    assert sorted(owned) == list(range(chunks))
+    layout = Layout("float32", (4096 * chunks - 7,), "mean", "none")
+    shares = [local_share(name, layout, member, members) for member in range(members)]
+    assert sorted(chunk for share in shares for chunk in range(*share)) == list(range(chunks))
 
 
 def settled(tuner, bytes_per_second):

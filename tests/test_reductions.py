@@ -18,7 +18,7 @@ def fold(dtype, op, arrays, weights=None):
     # One byte off, as frames from the network may be.
     parts = [Contribution(memoryview(b"x" + x.tobytes())[1:], w, 0) for x, w in zip(arrays, weights, strict=True)]
     out = np.empty_like(arrays[0])
-    layout.fold(Run("x", 0, 0, layout.chunks), parts, sum(weights), None, out.view(np.uint8).data)
+    layout.fold(Run("x", 0, 0, layout.chunks), parts, sum(weights), out.view(np.uint8).data)
     return out
 
 

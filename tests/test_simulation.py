@@ -14,6 +14,7 @@ SMALLEST_WINDOW = (1, 1)  # one partition of one chunk
 MODEL = {
     "empty": (0, "none"), "scalar": (1, "none"), "dense": (30_000, "none"), "half": (9000, "fp16"),
     "rotated": (40_001, "rotate:bits=3"), "signs": (50_000, "onebit"), "sparse": (70_000, "topk:ratio=0.1"),
+    "varying": (70_000, "threshold:threshold=2.0"), "summed": (9001, "thc"), "factored": ((70, 990), "powersgd:rank=2"),
 }  # fmt: skip
 STEPS = 3
 
@@ -23,7 +24,7 @@ def values(name, rank, step):
 
 
 def in_place(name, array, codec="none", ranks=(), **options):
-    memory = array.view(np.uint8).data
+    memory = array.reshape(-1).view(np.uint8).data
     return Operation(Tensor(name, "float32", array.shape, "mean", codec, ranks), memory, memory, **options)
 
 
@@ -66,7 +67,7 @@ def test_machines_of_unequal_size_weigh_each_rank_equally_and_send_once():
     job = calm([3, 1, 2])
     expected = np.mean([values("dense", rank, 0) for rank in range(6)], 0)
     np.testing.assert_allclose(train(job)[4]["dense", 0], expected, atol=1e-6)
-    model_bytes = 4 * STEPS * sum(length for length, _ in MODEL.values())
+    model_bytes = 4 * STEPS * sum(np.prod(shape) for shape, _ in MODEL.values())
     assert sum(stats.dense_bytes_sent for stats in job.stats[:3]) == job.stats[3].dense_bytes_sent == model_bytes
 
 
@@ -99,7 +100,7 @@ def test_opposite_orders_finish_at_the_smallest_window_in_bounded_memory(seed):
     job = Simulation([1, 1], [0.5, 0.5], lambda rank: SMALLEST_WINDOW, seed, duplication=0.2, grant_bytes=1)
     assert bits(train(job, opposite)[1]) == bits(train(calm([1, 1]))[0])
     assert job.grants
-    assert job.most_held <= 2 * 16384  # the window's chunk and a granted one
+    assert job.most_held <= 2 * (4 + 6 * 4096)  # at their largest, the window's chunk and a granted one
 
 
 def test_it_is_the_grants_that_prevent_deadlock(monkeypatch):

@@ -23,7 +23,7 @@ def test_spellings_of_one_codec_agree(typed, canonical):
 @pytest.mark.parametrize(
     "typed, cause",
     [
-        ("rotat", "unknown codec 'rotat'; the codecs are none, fp16, bf16, rotate"),
+        ("rotat", "unknown codec 'rotat'; the codecs are none, fp16, bf16, sparse, rotate"),
         ("rotate,bits=2", "settings follow a colon"),
         ("rotate:bit=2", "no setting 'bit'; its settings are bits, block"),
         ("rotate:bits=5", "bits is '5', but must be a whole number from 1 to 4"),

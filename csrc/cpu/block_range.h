@@ -29,4 +29,13 @@ inline BlockRange range_of(const float* x, size_t count) {
   return {uint32_t(largest)};
 }
 
+// The sum of term(x / unit), where term(0) is 0.
+template <class Term>
+inline float scaled_sum(const float* x, size_t count, BlockRange range, Term term) {
+  const Lanes inverse_unit = splat(range.inverse_unit());
+  Lanes sum = splat(0);
+  for_each_eight(x, count, [&](size_t, Lanes value) { sum = sum + term(value * inverse_unit); });
+  return total(sum);
+}
+
 }  // namespace psrt::PSRT_LEVEL

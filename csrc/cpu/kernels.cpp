@@ -1,4 +1,5 @@
 // Built once per instruction set, with PSRT_LEVEL as its namespace.
+#include "low_rank.h"
 #include "reduce.h"
 #include "transcode.h"
 
@@ -7,6 +8,7 @@
 
 namespace psrt::PSRT_LEVEL {
 
-const Kernels kernels = {PSRT_NAME(PSRT_LEVEL), reduce, transcode, all_finite};
+const Kernels kernels = {PSRT_NAME(PSRT_LEVEL), reduce, transcode, all_finite, grid_ranges, low_rank::multiply,
+                         low_rank::orthonormalise};
 
 }

@@ -1,5 +1,6 @@
 // The Python face of the kernels: checks every length, picks the instruction set, releases the GIL.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -60,6 +61,13 @@ class Buffers {
     return data;
   }
 
+  // Null for None.
+  float* floats(nb::handle object, size_t count, int flags = PyBUF_SIMPLE) {
+    uint8_t* data = object.is_none() ? nullptr : exactly(object, 4 * count, flags);
+    require(!count || reinterpret_cast<uintptr_t>(data) % alignof(float) == 0, "an fp32 array is not aligned");
+    return reinterpret_cast<float*>(data);
+  }
+
  private:
   std::vector<Py_buffer> views_;
 };
@@ -71,15 +79,31 @@ auto without_gil(size_t elements, Work work) {
   return work();
 }
 
-Format make_format(Kind kind, size_t block, int bits, int passes, size_t keep, size_t row_width) {
-  const Format format{kind, block, bits, passes, keep, row_width};
-  const size_t least = kind == Kind::rotate ? kMinRotation : 1;
-  const size_t most = format.dense() ? 1 : kind == Kind::topk ? kMaxSparseBlock : kMaxScaledBlock;
+Format make_format(Kind kind, size_t block, int bits, int passes, size_t keep, size_t row_width, int levels, Norm norm,
+                   bool geometric, bool stochastic, bool rescaled, float threshold) {
+  const Format format{kind, block, bits, passes, keep, row_width, levels, norm, geometric, stochastic, rescaled, threshold};
+  const size_t least = kind == Kind::rotate || kind == Kind::grid ? kMinRotation : 1;
+  const size_t most = format.dense() ? 1 : kind >= Kind::topk ? kMaxSparseBlock : kMaxScaledBlock;
   require(least <= block && block <= most && !(block & (block - 1)), "unsupported block length");
-  require(1 <= bits && bits <= 4 && 1 <= passes && passes <= 2, "unsupported bits or passes");
-  require(kind != Kind::topk || (1 <= keep && keep <= block), "a block keeps between one and all of its elements");
+  const bool few_bits = 1 + format.sparse() <= bits && bits <= (kind == Kind::rotate ? 4 : 8);
+  require(few_bits || (format.sparse() && (bits == 16 || bits == 32)), "unsupported bits");
+  require(1 <= passes && passes <= 2 && 1 <= levels && levels <= (geometric ? 127 : 32767), "unsupported passes or levels");
+  const bool keeps = kind == Kind::topk || kind == Kind::randomk || kind == Kind::blocks;
+  require(!keeps || (1 <= keep && keep <= block), "a block keeps between one and all of its elements");
+  require(keep <= 1 << 20 && (keep || kind != Kind::grid), "unsupported largest header");
   require(row_width <= kMaxElements, "the rows are too wide");
   return format;
+}
+
+constexpr const char* kCorruptPayload = "the payload is truncated, or a count or index in it lies outside its block";
+
+size_t measure(const Format& format, nb::handle payload, size_t count) {
+  Buffers buffers(1);
+  const auto [data, bytes] = buffers.any(payload, PyBUF_SIMPLE);
+  BlockReader reader(format, data, bytes);
+  for (size_t done = 0; done < count; done += format.block)
+    require(reader.next(std::min(format.block, count - done)).body, kCorruptPayload);
+  return bytes - reader.left();
 }
 
 size_t item_size(Dtype dtype) {
@@ -94,46 +118,87 @@ void reduce(Dtype dtype, Op op, const std::vector<std::tuple<nb::object, float>>
   Buffers buffers(inputs.size() + 1);
   const auto [target, bytes] = buffers.any(out, PyBUF_WRITABLE);
   require(bytes % item_size(dtype) == 0, "the output holds a fraction of an element");
-  std::vector<Source> sources;
+  std::vector<Operand> sources;
   for (const auto& [data, weight] : inputs) {
     require(scalable || (weight == 1 && divisor == 1), "only floating-point sums take weights");
-    sources.push_back({buffers.exactly(data, bytes), weight, nullptr, 0});
+    sources.push_back({buffers.exactly(data, bytes), weight});
   }
   const Reduction task{dtype, op, sources.data(), sources.size(), divisor, target, bytes / item_size(dtype)};
   without_gil(task.count * sources.size(), [&] { active->reduce(task); });
 }
 
-void transcode(const std::vector<std::tuple<nb::object, float, Format, uint64_t>>& inputs, float divisor, nb::handle out,
-               const Format& format, uint64_t stream, size_t first, size_t count, nb::handle residual,
-               nb::handle next_residual) {
+using MemoryFields = std::tuple<nb::handle, nb::handle, float, nb::handle, nb::handle, float, float, float, bool>;
+
+Memory memory_from(const MemoryFields& fields, size_t count, Buffers& buffers) {
+  const auto& [residual, next_residual, residual_factor, momentum, next_momentum, momentum_factor, look_ahead, gain, clears] = fields;
+  return {buffers.floats(residual, count), buffers.floats(next_residual, count, PyBUF_WRITABLE), residual_factor,
+          buffers.floats(momentum, count), buffers.floats(next_momentum, count, PyBUF_WRITABLE), momentum_factor,
+          look_ahead, gain, clears};
+}
+
+size_t transcode(const std::vector<std::tuple<nb::object, float, Format, uint64_t>>& inputs, float divisor, nb::handle out,
+                 const Format& format, uint64_t stream, size_t first, size_t count, uint64_t shared_stream,
+                 nb::handle ranges, float loss_scale, const std::optional<MemoryFields>& memory) {
   require(!inputs.empty(), "nothing to transcode");
   require(first <= kMaxElements && count <= kMaxElements, "the range is too long");
-  require(first % format.block == 0, "the range starts inside a block");
-  Buffers buffers(inputs.size() + 3);
+  Buffers buffers(inputs.size() + 6);
+  const auto [range_data, range_bytes] = ranges.is_none() ? std::pair<uint8_t*, size_t>() : buffers.any(ranges, PyBUF_SIMPLE);
+  const auto check = [&, data = range_data, bytes = range_bytes](const Format& used) {
+    require(first % used.block == 0, "the range starts inside a block");
+    require(used.kind != Kind::opaque, "only a plug-in can read or write its payloads");
+    require(used.kind != Kind::grid || !data || bytes / 4 * used.block >= first + count, "a block has no shared range");
+  };
+  check(format);
   std::vector<Source> sources;
-  for (const auto& [data, weight, source_format, source_stream] : inputs) {
-    require(first % source_format.block == 0, "the range starts inside a block");
-    sources.push_back({buffers.exactly(data, source_format.payload_bytes(count)), weight, &source_format, source_stream});
+  for (const auto& [data, weight, from, source_stream] : inputs) {
+    check(from);
+    const size_t fixed = from.payload_bytes(count);
+    const auto view = from.framed() ? buffers.any(data, PyBUF_SIMPLE) : std::pair(buffers.exactly(data, fixed), fixed);
+    sources.push_back({BlockReader(from, view.first, view.second), weight, source_stream});
   }
   uint8_t* target = buffers.exactly(out, format.payload_bytes(count), PyBUF_WRITABLE);
-  Transcoding task{sources.data(), sources.size(), divisor, &format, stream, target, first, count, nullptr, nullptr};
-  if (!residual.is_none()) {
-    task.residual = buffers.exactly(residual, 4 * count);
-    task.next_residual = buffers.exactly(next_residual, 4 * count, PyBUF_WRITABLE);
-  }
+  const Transcoding task{sources.data(), sources.size(), divisor, &format, stream, target, first, count,
+                         {shared_stream, range_data, loss_scale}, memory ? memory_from(*memory, count, buffers) : Memory()};
   struct alignas(64) Line { float values[16]; };
-  const std::unique_ptr<Line[]> scratch(new Line[kScratchTiles * tile_length(task) / 16]);
-  const bool sound = without_gil(count * sources.size(), [&] {
-    return active->transcode(task, reinterpret_cast<float*>(scratch.get()));
+  const std::unique_ptr<Line[]> floats(new Line[kScratchFloats * tile_length(task) / 16]);
+  const std::unique_ptr<uint16_t[]> places(new uint16_t[kScratchPlaces * tile_length(task)]);
+  const size_t written = without_gil(count * sources.size(), [&] {
+    return active->transcode(task, {reinterpret_cast<float*>(floats.get()), places.get()});
   });
-  require(sound, "an index in the payload lies outside its block");
+  require(written != kCorrupt, kCorruptPayload);
+  for (const Source& source : sources) require(!source.reader.left(), "the payload is longer than its blocks");
+  return written;
+}
+
+void grid_ranges(const Format& format, nb::handle values, size_t count, uint64_t shared_stream, nb::handle out) {
+  require(format.kind == Kind::grid && count <= kMaxElements, "only a grid has ranges");
+  Buffers buffers(2);
+  const float* x = buffers.floats(values, count);
+  float* ranges = buffers.floats(out, (count + format.block - 1) / format.block, PyBUF_WRITABLE);
+  without_gil(count, [&] { active->grid_ranges(format, x, count, shared_stream, ranges); });
+}
+
+void multiply(Product product, nb::handle matrix, nb::handle left, nb::handle right, uint32_t rows, uint32_t columns, uint16_t rank) {
+  require(size_t(rows) * columns <= kMaxElements, "the matrix is too large");
+  Buffers buffers(3);
+  const auto access = [&](Product part) { return part == product ? PyBUF_WRITABLE : PyBUF_SIMPLE; };
+  const Factors factors{buffers.floats(matrix, size_t(rows) * columns, access(Product::matrix)),
+                        buffers.floats(left, size_t(rank) * rows, access(Product::left)),
+                        buffers.floats(right, size_t(rank) * columns, access(Product::right)), rows, columns, rank};
+  without_gil(size_t(rows) * columns, [&] { active->multiply(product, factors); });
+}
+
+void orthonormalise(nb::handle vectors, uint16_t rank, uint32_t length) {
+  Buffers buffers(1);
+  float* data = buffers.floats(vectors, size_t(rank) * length, PyBUF_WRITABLE);
+  without_gil(size_t(rank) * rank * length, [&] { active->orthonormalise(data, rank, length); });
 }
 
 bool all_finite(const Format& format, nb::handle values) {
   require(format.dense(), "only dense formats can be checked");
   Buffers buffers(1);
   const auto view = buffers.any(values, PyBUF_SIMPLE);
-  const size_t count = view.second / format.body_bytes(1);
+  const size_t count = view.second / format.payload_bytes(1);
   return without_gil(count / 8, [&] { return active->all_finite(format.kind, view.first, count); });
 }
 
@@ -152,7 +217,13 @@ NB_MODULE(_native, m) {
   nb::enum_<Kind>(m, "Kind")
       .value("float16", Kind::float16).value("bfloat16", Kind::bfloat16)
       .value("float32", Kind::float32).value("float64", Kind::float64)
-      .value("rotate", Kind::rotate).value("onebit", Kind::onebit).value("topk", Kind::topk);
+      .value("rotate", Kind::rotate).value("grid", Kind::grid).value("levels", Kind::levels)
+      .value("onebit", Kind::onebit).value("sign", Kind::sign).value("vote", Kind::vote)
+      .value("topk", Kind::topk).value("randomk", Kind::randomk).value("threshold", Kind::threshold)
+      .value("blocks", Kind::blocks).value("opaque", Kind::opaque);
+  nb::enum_<Norm>(m, "Norm")
+      .value("max", Norm::max).value("l2", Norm::l2).value("clipped", Norm::clipped).value("power_of_two", Norm::power_of_two);
+  nb::enum_<Product>(m, "Product").value("left", Product::left).value("right", Product::right).value("matrix", Product::matrix);
   nb::enum_<Dtype>(m, "Dtype")
       .value("float16", Dtype::float16).value("bfloat16", Dtype::bfloat16)
       .value("float32", Dtype::float32).value("float64", Dtype::float64)
@@ -163,13 +234,23 @@ NB_MODULE(_native, m) {
       .value("band", Op::band).value("bor", Op::bor).value("bxor", Op::bxor);
 
   nb::class_<Format>(m, "Format")
-      .def(nb::new_(&make_format), "kind"_a, "block"_a = 1, "bits"_a = 1, "passes"_a = 1, "keep"_a = 0, "row_width"_a = 0)
-      .def_ro("block", &Format::block)
-      .def("payload_bytes", &Format::payload_bytes, "count"_a);
+      .def(nb::new_(&make_format), "kind"_a, "block"_a = 1, "bits"_a = 1, "passes"_a = 1, "keep"_a = 0, "row_width"_a = 0,
+           "levels"_a = 1, "norm"_a = Norm::max, "geometric"_a = false, "stochastic"_a = false, "rescaled"_a = false,
+           "threshold"_a = 0.0f)
+      .def_ro("kind", &Format::kind).def_ro("block", &Format::block).def_ro("bits", &Format::bits)
+      .def_ro("passes", &Format::passes).def_ro("keep", &Format::keep).def_ro("row_width", &Format::row_width)
+      .def_ro("levels", &Format::levels).def_ro("norm", &Format::norm).def_ro("geometric", &Format::geometric)
+      .def_ro("stochastic", &Format::stochastic).def_ro("rescaled", &Format::rescaled).def_ro("threshold", &Format::threshold)
+      .def_prop_ro("framed", &Format::framed)
+      .def("payload_bytes", &Format::payload_bytes, "count"_a)
+      .def("measure", &measure, "payload"_a, "count"_a);
 
   m.def("reduce", &reduce, "dtype"_a, "op"_a, "sources"_a, "divisor"_a, "out"_a);
   m.def("transcode", &transcode, "sources"_a, "divisor"_a, "out"_a, "format"_a, "stream"_a, "first"_a, "count"_a,
-        "residual"_a = nb::none(), "next_residual"_a = nb::none());
+        "shared_stream"_a = 0, "ranges"_a = nb::none(), "loss_scale"_a = 1.0f, "memory"_a = nb::none());
+  m.def("grid_ranges", &grid_ranges, "format"_a, "values"_a, "count"_a, "shared_stream"_a, "out"_a);
+  m.def("multiply", &multiply, "product"_a, "matrix"_a, "left"_a, "right"_a, "rows"_a, "columns"_a, "rank"_a);
+  m.def("orthonormalise", &orthonormalise, "vectors"_a, "rank"_a, "length"_a);
   m.def("all_finite", &all_finite, "format"_a, "values"_a);
   m.def("copy", &copy, "source"_a, "out"_a);
 

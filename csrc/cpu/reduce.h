@@ -50,7 +50,7 @@ inline void reduce_tiles(const Reduction& task, Fetch fetch, Deliver deliver) {
 template <class T>
 inline void reduce_as(const Reduction& task) {
   reduce_tiles<T>(
-      task, [](const Source& source, size_t done, size_t) { return source.data + sizeof(T) * done; },
+      task, [](const Operand& source, size_t done, size_t) { return source.data + sizeof(T) * done; },
       [&](const T* tile, size_t done, size_t count) { std::memcpy(task.out + sizeof(T) * done, tile, sizeof(T) * count); });
 }
 
@@ -58,7 +58,7 @@ inline void reduce_halves(const Reduction& task, Kind kind) {
   alignas(32) float widened[kTile];
   reduce_tiles<float>(
       task,
-      [&](const Source& source, size_t done, size_t count) {
+      [&](const Operand& source, size_t done, size_t count) {
         widen(kind, source.data + 2 * done, widened, count);
         return reinterpret_cast<const uint8_t*>(widened);
       },

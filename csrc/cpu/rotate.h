@@ -1,6 +1,7 @@
 // rotate: random sign flips, a Walsh-Hadamard transform, and Lloyd-Max levels with an unbiasing scale.
 #pragma once
 
+#include "../shared/draws.h"
 #include "block_range.h"
 #include "format.h"
 
@@ -19,12 +20,8 @@ struct Flips {
   uint8_t bytes[kMaxScaledBlock / 8];
 
   Flips(uint64_t stream, int pass, size_t first, size_t count) {
-    for (size_t done = 0; done < count; done += 64) {
-      uint64_t z = stream + (2 * ((first + done) / 64) + pass + 1) * 0x9e3779b97f4a7c15ull;
-      z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
-      z = (z ^ z >> 27) * 0x94d049bb133111ebull;
-      write(bytes + done / 8, (z ^ z >> 31) >> first % 64);
-    }
+    for (size_t done = 0; done < count; done += 64)
+      write(bytes + done / 8, splitmix(stream, 2 * ((first + done) / 64) + pass) >> first % 64);
   }
 
   Lanes at(size_t element) const { return signs_from(bytes[element / 8]); }

@@ -119,6 +119,17 @@ inline float total(Lanes a) {
   return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
 }
 
+// Calls visit(number, lanes) for each eight elements, the last padded with zeros.
+template <class Visit>
+inline void for_each_eight(const float* x, size_t count, Visit visit) {
+  for (size_t number = 0; number < count / 8; ++number) visit(number, load(x + 8 * number));
+  if (count % 8) {
+    float padded[8] = {};
+    std::memcpy(padded, x + count / 8 * 8, count % 8 * 4);
+    visit(count / 8, load(padded));
+  }
+}
+
 struct alignas(32) SignTable { uint32_t lanes[256][8]; };
 
 constexpr SignTable make_sign_table() {

@@ -1,69 +1,128 @@
-"""What a codec is: a name, checked settings, and a payload format."""
+"""What a codec is: a name, checked settings, a payload format for each direction, and the state that it keeps."""
 
-import contextlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
 from psrt._native import Format
+from psrt.compression.settings import COMMON, Setting
 
-_WORDS = {"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0}
+# The phases of a warm-up. A codec numbers any of its own from 1.
+STEADY, DENSE = 0, -1
 
-
-@dataclass(frozen=True)
-class Setting:
-    default: int | float | None
-    kind: type[int] | type[float]
-    allows: Callable[[Any], bool]
-    expected: str
-
-    def parse(self, text: str) -> int | float:
-        with contextlib.suppress(ValueError):
-            if self.kind is float:
-                value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-            else:
-                value = _WORDS[text] if text in _WORDS else int(text)
-            if self.allows(value):
-                return value
-        raise ValueError(self.expected)
+RESIDUAL, MOMENTUM, WARM_START = "residual", "momentum", "warm_start"
 
 
-def whole(default: int | None, least: int, most: int) -> Setting:
-    return Setting(default, int, lambda n: least <= n <= most, f"a whole number from {least} to {most}")
+class Use(NamedTuple):
+    """One direction of one tensor."""
 
+    dtype: str
+    shape: tuple[int, ...]
+    phase: int
+    feedback: bool
+    downlink: bool
 
-def switch(default: bool) -> Setting:
-    return Setting(int(default), int, lambda n: n in (0, 1), "0 or 1")
-
-
-def power_of_two(default: int, least: int, most: int) -> Setting:
-    expected = f"a power of two from {least} to {most}"
-    return Setting(default, int, lambda n: least <= n <= most and not n & (n - 1), expected)
-
-
-def fraction(default: float) -> Setting:
-    return Setting(default, float, lambda x: 0 < x <= 1, "a fraction above 0 and at most 1")
+    @property
+    def row_width(self) -> int:
+        return math.prod(self.shape[1:]) if len(self.shape) > 1 else 0
 
 
 class Codec:
     name: ClassVar[str]
-    settings: ClassVar[Mapping[str, Setting]] = {}
+    advice: ClassVar[str] = ""
+    settings: ClassVar[Mapping[str, Setting]] = {}  # beyond the common ones, whose defaults it may also change
+    feedback_by_default: ClassVar[bool] = False
+    default_downlink: ClassVar[str] = "same"
+    serves_as_downlink: ClassVar[bool] = True
+    takes_downlink: ClassVar[bool] = True
+    per_rank: ClassVar[bool] = False  # it takes several rounds, so each rank keeps its own state, not each machine
+    clears_sent_momentum: ClassVar[bool] = False
 
-    def __init__(self, given: Mapping[str, int | float]) -> None:
+    def __init__(self, given: Mapping[str, Any], downlink: "Codec | None" = None) -> None:
         """Raises ValueError for settings that are sound alone but not together."""
-        self.values: dict[str, Any] = {key: given.get(key, s.default) for key, s in self.settings.items()}
-        changed = [f"{key}={value}" for key, value in self.values.items() if value != self.settings[key].default]
+        known = self.known_settings()
+        self.values: dict[str, Any] = {key: given.get(key, setting.default) for key, setting in known.items()}
+        self.downlink = downlink or self
+        self.check(given)
+        self.worker_feedback, self.server_feedback = self._sides(self.values["feedback"])
+        if (self.worker_feedback, self.server_feedback) == self._sides("auto"):
+            self.values["feedback"] = "auto"
+        self._check_feedback()
         # Canonical, so that ranks that spell one codec differently still agree.
-        self.spec = f"{self.name}:{','.join(changed)}" if changed else self.name
+        self.changed = {key: value for key, value in self.values.items() if value != known[key].default}
+        named = downlink.name if downlink else "same"
+        if named != self.default_downlink or (downlink and downlink.changed):
+            self.changed["downlink"] = named
+            self.changed |= {f"downlink.{key}": value for key, value in downlink.changed.items()} if downlink else {}
+        self.spec = spec_of(self.name, self.changed)
+
+    @classmethod
+    def known_settings(cls) -> Mapping[str, Setting]:
+        return {**cls.settings, **{key: setting for key, setting in COMMON.items() if key not in cls.settings}}
+
+    def check(self, given: Mapping[str, Any]) -> None:
+        """Raises ValueError with the reason."""
+
+    def format(self, use: Use) -> Format | None:
+        """None for values that travel in the tensor's own dtype."""
+        raise NotImplementedError
+
+    def drops_values(self, downlink: bool) -> bool:
+        """Whether that direction's sender would have anything to feed back."""
+        return True
+
+    def objection_to_feedback(self) -> str | None:
+        """Feedback needs an error smaller than the input, or the residual grows without bound."""
+        return None
+
+    @property
+    def unbiased(self) -> bool:
+        return False
+
+    @property
+    def gain(self) -> float:
+        return float(self.values["gamma"])
+
+    def phase(self, step: int) -> int:
+        return DENSE if step < self.values["dense_warmup"] else STEADY
+
+    def state_lengths(self, shape: tuple[int, ...], phase: int) -> dict[str, int]:
+        """The fp32 arrays that a worker's round leaves."""
+        slots = [RESIDUAL] * (self.worker_feedback and phase != DENSE) + [MOMENTUM] * bool(self.values["momentum"])
+        return dict.fromkeys(slots, math.prod(shape))
 
     @property
     def feedback(self) -> bool:
-        return bool(self.values.get("feedback"))
+        return self.worker_feedback or self.server_feedback
 
     @property
-    def seed(self) -> int:
-        return int(self.values.get("seed", 0))
+    def stateful(self) -> bool:
+        return self.feedback or bool(self.values["momentum"]) or self.gain != 1
 
-    def format(self, row_width: int) -> Format | None:
-        """None for tensors that travel in their own dtype."""
-        raise NotImplementedError
+    @property
+    def exact_spec(self) -> str:
+        """For tensors that are not worth compressing. Momentum and clipping are part of the training, so they stay."""
+        values = {**self.values, "gamma": self.gain}
+        keys = ["gamma", "momentum", *["nesterov"] * bool(values["momentum"]), "clip"]
+        return spec_of("none", {key: values[key] for key in keys if values[key] != COMMON[key].default})
+
+    def _sides(self, feedback: str) -> tuple[bool, bool]:
+        def on(side: str, codec: Codec) -> bool:
+            wanted = feedback in ("1", side) or (feedback == "auto" and codec.feedback_by_default)
+            return wanted and codec.drops_values(downlink=side == "server")
+
+        return on("worker", self), on("server", self.downlink)
+
+    def _check_feedback(self) -> None:
+        for used, codec, side in (
+            (self.worker_feedback, self, "workers"),
+            (self.server_feedback, self.downlink, "servers"),
+        ):
+            if used and (objection := codec.objection_to_feedback()):
+                raise ValueError(f"error feedback on the {side} is unsound with {codec.name}: {objection}")
+        if self.values["beta"] != 1 and not self.worker_feedback:
+            raise ValueError("beta weighs the workers' residual, so it needs feedback there")
+
+
+def spec_of(name: str, settings: Mapping[str, Any]) -> str:
+    return f"{name}:{','.join(f'{key}={value}' for key, value in settings.items())}" if settings else name

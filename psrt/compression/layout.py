@@ -5,14 +5,23 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from psrt import _native
-from psrt.compression.feedback import Residual
+from psrt.compression.codec import DENSE, MOMENTUM, RESIDUAL, STEADY, Use
+from psrt.compression.direction import FLOAT32, Coded, Direction, Memory, Shared, bytes_of, transcode
+from psrt.compression.plugin import Floats
 from psrt.compression.spec import parse_spec
-from psrt.compression.streams import SERVER, stream_key
+from psrt.compression.state import RoundState
+from psrt.compression.streams import EVERYONE, SERVER, stream_key
+from psrt.compression.summable import PowerSgd
 
 CHUNK_ELEMENTS = 4096
 COPY_CHUNK_BYTES = 16384
 MAX_TENSOR_BYTES = 1 << 37
+
+# These two move a tensor's residual from and to the servers that own its chunks, as fp32.
+FETCH, STORE = "fetch", "store"
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -33,6 +42,9 @@ class Run(NamedTuple):
     step: int
     first: int
     end: int
+    state: RoundState | None = None  # the sender's
+    loss_scale: float = 1.0
+    ranges: Floats | None = None  # thc's
 
 
 class Contribution(NamedTuple):
@@ -45,6 +57,8 @@ def _carrier(dtype: str, op: str) -> tuple[str, int, str]:
     """The native dtype that carries `dtype`, how many of it make an element, and the native operation."""
     if op == "copy" and dtype == "bytes":
         return "uint8", 1, "bor"
+    if op in (FETCH, STORE) and dtype in FLOATS:
+        return "float32", 1, "sum"
     for names, carrier, parts, ops in (
         (FLOATS, dtype, 1, _FLOAT_OPS),
         (_INTEGERS, dtype, 1, _INTEGER_OPS),
@@ -57,34 +71,58 @@ def _carrier(dtype: str, op: str) -> tuple[str, int, str]:
 
 
 class Layout:
-    def __init__(self, dtype: str, shape: tuple[int, ...], op: str, spec: str) -> None:
+    def __init__(self, dtype: str, shape: tuple[int, ...], op: str, spec: str, phase: int = STEADY) -> None:
         carrier, parts, native_op = _carrier(dtype, op)
         self.item_bytes = _ITEM_BYTES[carrier]
         if min(shape, default=0) < 0 or math.prod(shape) * parts * self.item_bytes > MAX_TENSOR_BYTES:
             raise ValueError(f"a tensor of shape {shape} exceeds the limit of {MAX_TENSOR_BYTES >> 30} GiB")
         self.length = math.prod(shape) * parts
         self.dense_bytes = self.length * self.item_bytes
-        self.codec = parse_spec(spec)
-        self._format = self.codec.format(self.length // shape[0] if len(shape) > 1 and self.length else 0)
-        self.lossy = self._format is not None
-        if self.lossy and (dtype not in FLOATS or native_op != "sum"):
+        self.codec, self.phase = parse_spec(spec), phase
+        self.carries_floats = dtype in FLOATS and native_op == "sum"
+        self.counts_steps = self.codec.spec != "none"
+        if self.counts_steps and not self.carries_floats:
             raise ValueError(f"only sums and means of real floating-point tensors can be compressed with {spec}")
+        self._key = dtype, shape, op, spec
         self._dense_format = _native.Format(_native.Kind[carrier]) if carrier in FLOATS else None
         self._dtype, self._op = _native.Dtype[carrier], _native.Op[native_op]
-        self._averages = op == "mean"
+        self._averages, self.moves_state = op == "mean", op in (FETCH, STORE)
 
-        block = self._format.block if self._format else 1
-        self.chunk_length = COPY_CHUNK_BYTES if op == "copy" else max(CHUNK_ELEMENTS, block)
+        # Chunks and their owners are those of the steady phase throughout, so that no residual has to move.
+        steady = self._formats(STEADY)
+        blocks = [format.block for format in steady if format]
+        self.chunk_length = COPY_CHUNK_BYTES if op == "copy" else max([CHUNK_ELEMENTS, *blocks])
+        self.placement_bytes = steady[0].payload_bytes(self.chunk_length) if steady[0] else 4 * CHUNK_ELEMENTS
         # An empty tensor has a chunk too, so that ranks that disagree about it still meet.
         self.chunks = max(1, -(-self.length // self.chunk_length))
-        self.chunk_bytes = self._encoded_bytes(self.chunk_length)
-        self.total_bytes = self._encoded_bytes(self.length)
 
-    def _encoded_bytes(self, elements: int) -> int:
-        return self._format.payload_bytes(elements) if self._format else elements * self.item_bytes
+        up, down = self._formats(DENSE if self.moves_state else phase)
+        sizes = self.item_bytes, self.length, self.chunk_length
+        self._plain, self._wide = Direction(self._dense_format, *sizes), Direction(FLOAT32, *sizes)
+        self.up = Direction(up, *sizes, self.codec) if up else self._plain
+        self.down = Direction(down, *sizes, self.codec.downlink) if down else self._plain
+        self._wider = max(self.up, self.down, key=lambda direction: direction.chunk_bytes)
+        self.chunk_bytes = self._wider.chunk_bytes
+        factored = isinstance(self.codec, PowerSgd) and phase != DENSE and self.codec.matrix(shape)
+        self.lossy = bool(up or down or factored)
+        self.total_bytes = 4 * factored[2] * (factored[0] + factored[1]) if factored else self.up.total_bytes
+
+    def _formats(self, phase: int) -> tuple[_native.Format | None, _native.Format | None]:
+        if phase == DENSE:
+            return None, None
+        codec, (dtype, shape, *_) = self.codec, self._key
+        up = codec.format(Use(dtype, shape, phase, codec.worker_feedback, downlink=False))
+        return up, codec.downlink.format(Use(dtype, shape, phase, codec.server_feedback, downlink=True))
+
+    def in_phase(self, phase: int) -> "Layout":
+        return self if phase == self.phase or not self.counts_steps else layout_of(*self._key, phase)
+
+    def at(self, step: int) -> "Layout":
+        return self.in_phase(self.codec.phase(step))
 
     def payload_bytes(self, first: int, end: int) -> int:
-        return (self.total_bytes if end == self.chunks else end * self.chunk_bytes) - first * self.chunk_bytes
+        """The most that these chunks weigh in either direction, which is what windows count."""
+        return self._wider.most_bytes(first, end)
 
     def dense(self, values: memoryview, first: int, end: int) -> memoryview:
         """The bytes of a whole dense tensor that chunks `first` to `end` cover."""
@@ -106,61 +144,93 @@ class Layout:
             divisor = len(sources) if self._averages else 1
             _native.reduce(self._dtype, self._op, [(source, 1.0) for source in sources], divisor, out)
 
-    def encode(
-        self, run: Run, sources: Sequence[memoryview], machine: int, residual: Residual | None, out: memoryview
-    ) -> None:
-        """Combines the dense values of a machine's ranks into that machine's payload."""
-        if self._format is None:
-            return self.reduce(sources, out)
-        assert self._dense_format is not None
-        inputs = [(source, 1.0, self._dense_format, 0) for source in sources]
-        self._compress(run, inputs, len(sources), machine, residual, out)
+    def encode(self, run: Run, sources: Sequence[memoryview], machine: int, out: memoryview) -> int:
+        """Combines the dense values of a machine's ranks into that machine's payload, and returns its length."""
+        if self.up is self._plain and run.state is None:
+            self.reduce(sources, out)
+            return len(out)
+        inputs, divisor = [Coded(source, self._plain) for source in sources], len(sources) if self._averages else 1
+        target = Coded(out, self.up, self.stream(run, machine))
+        return transcode(inputs, divisor, target, self._shared(run), self._worker_memory(run))
 
-    def fold(
-        self, run: Run, parts: Sequence[Contribution], ranks: int, residual: Residual | None, out: memoryview
-    ) -> None:
-        """Combines the machines' payloads, in the order given, into the result's payload."""
-        weighted = self._averages
-        if not parts:
-            out[:] = bytes(len(out))
-        elif self._format is None:
-            sources = [(part.payload, part.ranks if weighted else 1) for part in parts]
-            _native.reduce(self._dtype, self._op, sources, ranks if weighted else 1, out)
-        else:
+    def fold(self, run: Run, parts: Sequence[Contribution], ranks: int, out: memoryview) -> int:
+        """Combines the machines' payloads, in the order given, into the result's payload, and returns its length."""
+        weights = [float(part.ranks) if self._averages else 1.0 for part in parts]
+        divisor = ranks if self._averages else 1
+        if self.moves_state:
+            self._move_state(run, parts, out)
+        elif self.lossy:
             inputs = [
-                (part.payload, float(part.ranks if weighted else 1), self._format, self._key(run, part.machine))
-                for part in parts
+                Coded(part.payload, self.up, self.stream(run, part.machine), weight)
+                for part, weight in zip(parts, weights, strict=True)
             ]
-            self._compress(run, inputs, ranks, SERVER, residual, out)
+            target = Coded(out, self.down, self.stream(run, SERVER))
+            return transcode(inputs, divisor, target, self._shared(run), self._feedback(run))
+        elif parts:
+            _native.reduce(
+                self._dtype, self._op, list(zip((p.payload for p in parts), weights, strict=True)), divisor, out
+            )
+        else:
+            out[:] = bytes(len(out))
+        return len(out)
 
     def decode(self, run: Run, payload: memoryview, out: memoryview) -> None:
-        if self._format is None:
+        if self.down is self._plain:
             return _native.copy(payload, out)
-        assert self._dense_format is not None
-        inputs = [(payload, 1.0, self._format, self._key(run, SERVER))]
-        _native.transcode(inputs, 1.0, out, self._dense_format, 0, *self._elements(run))
+        transcode([Coded(payload, self.down, self.stream(run, SERVER))], 1, Coded(out, self._plain), self._shared(run))
 
-    def _compress(
-        self,
-        run: Run,
-        inputs: list[tuple[memoryview, float, _native.Format, int]],
-        ranks: int,
-        sender: int,
-        residual: Residual | None,
-        out: memoryview,
-    ) -> None:
-        assert self._format is not None
-        start, count = self._elements(run)
-        state = [values[4 * start : 4 * (start + count)] for values in residual or ()]
-        divisor = ranks if self._averages else 1
-        _native.transcode(inputs, divisor, out, self._format, self._key(run, sender), start, count, *state)
+    def widened(self, run: Run | None, values: memoryview) -> Floats:
+        """A whole tensor in fp32, with the run's momentum and residual. Whoever sends it writes the next residual."""
+        x, memory = np.empty(self.length, np.float32), run and self._worker_memory(run)
+        memory = memory._replace(next_residual=None) if memory else None
+        transcode([Coded(values, self._plain)], 1, Coded(bytes_of(x), self._wide), self._whole(), memory)
+        return x
 
-    def _elements(self, run: Run) -> tuple[int, int]:
-        start = run.first * self.chunk_length
-        return start, min(run.end * self.chunk_length, self.length) - start
+    def narrow(self, x: Floats, factor: float, out: memoryview) -> None:
+        transcode([Coded(bytes_of(x), self._wide, weight=factor)], 1, Coded(out, self._plain), self._whole())
 
-    def _key(self, run: Run, sender: int) -> int:
-        return stream_key(self.codec.seed, run.name, run.step, sender)
+    def stream(self, run: Run, sender: int) -> int:
+        return stream_key(self.codec.values["seed"], run.name, run.step, sender)
+
+    def elements(self, first: int, end: int) -> slice:
+        return slice(min(first * self.chunk_length, self.length), min(end * self.chunk_length, self.length))
+
+    def _whole(self) -> Shared:
+        return Shared(0, self.length, 0, None, 1.0)
+
+    def _shared(self, run: Run) -> Shared:
+        span = self.elements(run.first, run.end)
+        return Shared(span.start, span.stop - span.start, self.stream(run, EVERYONE), run.ranges, run.loss_scale)
+
+    def _slot(self, run: Run, slot: str) -> tuple[Floats | None, Floats | None]:
+        """The kept and the candidate values. State of another length was another tensor's, under the same name."""
+        assert run.state is not None
+        span, arrays = self.elements(run.first, run.end), (snapshot.arrays.get(slot) for snapshot in run.state)
+        kept, candidate = (None if array is None or len(array) != self.length else array[span] for array in arrays)
+        return kept, candidate
+
+    def _feedback(self, run: Run) -> Memory | None:
+        return Memory(*self._slot(run, RESIDUAL), run.state.residual_factor) if run.state else None
+
+    def _worker_memory(self, run: Run) -> Memory | None:
+        if run.state is None:
+            return None
+        codec, momentum = self.codec, self.codec.values["momentum"]
+        return Memory(
+            *self._slot(run, RESIDUAL),
+            run.state.residual_factor * codec.values["beta"],
+            *self._slot(run, MOMENTUM),
+            momentum * run.state.scale_factor,
+            momentum * codec.values["nesterov"],
+            codec.gain,
+            codec.clears_sent_momentum and self.lossy,
+        )
+
+    def _move_state(self, run: Run, parts: Sequence[Contribution], out: memoryview) -> None:
+        residual, _ = self._slot(run, RESIDUAL)
+        if residual is not None and parts:
+            _native.copy(parts[0].payload, bytes_of(residual))
+        _native.copy(memoryview(bytes(len(out))) if residual is None else bytes_of(residual), out)
 
 
 layout_of = functools.lru_cache(maxsize=4096)(Layout)

@@ -1,14 +1,16 @@
 """Spec strings: `name` or `name:key=value,key=value`, in any letter case, with spaces allowed."""
 
 import functools
+from collections.abc import Mapping
+from typing import Any
 
-from psrt.compression.casts import BrainFloat, Half, Uncompressed
 from psrt.compression.codec import Codec
-from psrt.compression.quantizers import OneBit, Rotate
-from psrt.compression.sparsifiers import TopK
+from psrt.compression.registry import codec_named
+from psrt.compression.settings import COMMON, Setting
+from psrt.compression.sparsifiers import TopK, Union
 from psrt.errors import SetupError
 
-CODECS: dict[str, type[Codec]] = {codec.name: codec for codec in (Uncompressed, Half, BrainFloat, Rotate, OneBit, TopK)}
+_DOWNLINK = "downlink."
 
 
 @functools.lru_cache(maxsize=256)
@@ -22,22 +24,46 @@ def parse_spec(spec: str, source: str = "compression") -> Codec:
 
 def _parse(spec: str) -> Codec:
     name, _, rest = (part.strip() for part in spec.partition(":"))
-    codec = CODECS.get(name or ("" if rest else "none"))
-    if codec is None:
-        hint = "; settings follow a colon, as in rotate:bits=2" if "=" in name else ""
-        raise ValueError(f"unknown codec {name!r}; the codecs are {', '.join(CODECS)}{hint}")
-    given: dict[str, int | float] = {}
+    kind = codec_named(name or ("" if rest else "none"))
+    texts: dict[str, str] = {}
     for item in filter(str.strip, rest.split(",")):
-        key, equals, text = (part.strip() for part in item.partition("="))
-        if key not in codec.settings:
-            known = f"its settings are {', '.join(codec.settings)}" if codec.settings else "it takes none"
-            raise ValueError(f"{codec.name} has no setting {key!r}; {known}")
-        if not equals:
-            raise ValueError(f"{key} needs a value, as in {key}=1")
-        if key in given:
+        key, _, text = (part.strip() for part in item.partition("="))
+        key = "dense_warmup" if key == "warmup" and key not in kind.settings else key
+        if key in texts:
             raise ValueError(f"{key} is given twice")
+        texts[key] = text
+    of_downlink = {key.removeprefix(_DOWNLINK): texts.pop(key) for key in list(texts) if key.startswith(_DOWNLINK)}
+    downlink = _downlink(kind, texts.pop("downlink", kind.default_downlink), of_downlink)
+    given = _read(kind.name, kind.known_settings(), texts, also=["downlink"] * kind.takes_downlink)
+    if isinstance(downlink, Union) and issubclass(kind, TopK):
+        downlink.block = given.get("block", kind.settings["block"].default)
+    return kind(given, downlink)
+
+
+def _downlink(uplink: type[Codec], name: str, texts: Mapping[str, str]) -> Codec | None:
+    if name == "same" and not texts:
+        return None
+    if not uplink.takes_downlink:
+        raise ValueError(f"servers add {uplink.name}'s payloads without decoding them, so it takes no other downlink")
+    if name == "same":
+        raise ValueError(f"name the downlink to give it settings, as in downlink={uplink.name}")
+    kind = Union if name == "union" else codec_named("none" if name == "dense" else name)
+    if not kind.serves_as_downlink:
+        raise ValueError(f"{kind.name} works only from the workers on, so it cannot be a downlink")
+    own = {key: setting for key, setting in kind.settings.items() if key not in COMMON}
+    return kind(_read(f"the downlink {kind.name}", own, texts, also=[]))
+
+
+def _read(owner: str, settings: Mapping[str, Setting], texts: Mapping[str, str], also: list[str]) -> dict[str, Any]:
+    given = {}
+    for key, text in texts.items():
+        if key not in settings:
+            known = f"its settings are {', '.join([*settings, *also])}" if settings else "it takes none"
+            raise ValueError(f"{owner} has no setting {key!r}; {known}")
+        if not text:
+            raise ValueError(f"{key} needs a value, as in {key}=1")
         try:
-            given[key] = codec.settings[key].parse(text)
+            given[key] = settings[key].parse(text)
         except ValueError as expected:
             raise ValueError(f"{key} is {text!r}, but must be {expected}") from None
-    return codec(given)
+    return given

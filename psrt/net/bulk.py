@@ -26,6 +26,9 @@ class Payload(NamedTuple):
     data: memoryview
     location: Location | None = None
 
+    def shortened(self, length: int) -> "Payload":
+        return Payload(self.data[:length], self.location and self.location._replace(length=length))
+
 
 def new_buffer(length: int) -> memoryview:
     return np.empty(length, np.uint8).data
@@ -66,7 +69,6 @@ class Channel:
             return None
         outbox[slot] = _BUSY
         self._lent.append(slot)
-        self.shared_bytes_sent += length
         offset = slot + ALIGNMENT
         return Payload(outbox[offset : offset + length], Location(offset, length))
 
@@ -77,6 +79,7 @@ class Channel:
             _native.copy(data, shared.data)
             location = shared.location
         header = wire.pack(message, location)
+        self.shared_bytes_sent += len(data) if location else 0
         logger.debug("sending %s with %d bytes", type(message).__name__, len(data))
         try:
             if self._peer is not None:

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
+
+SERVER_RESIDUAL = " (server residual)"
 
 
 class Tensor(NamedTuple):
@@ -15,6 +17,11 @@ class Tensor(NamedTuple):
     codec: str = "none"
     ranks: tuple[int, ...] = ()  # who takes part, rising; empty for everyone
     label: str = ""  # anything else to agree on, such as a broadcast's root
+
+    @property
+    def owner(self) -> str:
+        """The name that decides placement. A residual that is being moved goes where its tensor does."""
+        return self.name.partition(SERVER_RESIDUAL)[0]
 
 
 class SharedRegion(NamedTuple):
@@ -118,6 +125,8 @@ class Demand(NamedTuple):
     tensor: bytes
     round: int
     step: int
+    rate: float = 1.0
+    scale: float = 1.0
 
 
 class Demands(NamedTuple):
@@ -177,6 +186,8 @@ class Offer(NamedTuple):
     end: int
     gives: bool  # whether the machine contributes values
     wants: bool  # whether it needs the result's
+    rate: float = 1.0  # the step's learning rate and loss scale, by which a server corrects its residual
+    scale: float = 1.0
 
 
 class Push(NamedTuple):

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from psrt.compression.feedback import Residual
 from psrt.compression.layout import Layout
+from psrt.compression.state import RoundState, Units
 from psrt.net import chunk_sets
 from psrt.net.messages import Offer, Tensor
 
@@ -27,7 +27,8 @@ class Round:
     ) -> None:
         self.opener, self.packed, self.number, self.step = opener, offer.tensor, offer.round, offer.step
         self.tensor, self.layout, self.machines = tensor, layout, machines
-        self.residual: Residual | None = None
+        self.units = Units(offer.rate, offer.scale)
+        self.state: RoundState | None = None
         self.folded = 0
         self.granted = 0
         self.pushed = dict.fromkeys(machines, 0)  # by machine; a chunk leaves when it is folded

@@ -1,12 +1,16 @@
 """The server as a state machine: pushes in; folds and grants out."""
 
+import math
 from collections import OrderedDict
 from typing import NamedTuple
 
-from psrt.compression.feedback import Residual, ResidualStore
-from psrt.compression.layout import Contribution, Layout, Run, layout_of
+import numpy as np
+
+from psrt.compression.codec import RESIDUAL
+from psrt.compression.layout import FETCH, STORE, Contribution, Layout, Run, layout_of
+from psrt.compression.state import RoundState, Snapshot, StateStore
 from psrt.config import MAX_PARTITION_BYTES, MAX_WINDOW_BYTES
-from psrt.errors import ProtocolError
+from psrt.errors import ProtocolError, TensorMismatchError
 from psrt.net import chunk_sets, wire
 from psrt.net.agreement import mismatch
 from psrt.net.messages import Grant, Offer, Push, Span, Tensor
@@ -30,7 +34,6 @@ class Fold(NamedTuple):
     span: Span
     contributions: list[Contribution]  # in rank order
     ranks: int
-    residual: Residual | None
 
 
 class Reply(NamedTuple):
@@ -58,7 +61,7 @@ class ServerState:
         self._granted_bytes = 0
         self._open: dict[str, Round] = {}
         self._closed: OrderedDict[str, tuple[int, int]] = OrderedDict()  # round, and its folded chunks
-        self._residuals = ResidualStore()
+        self._states = StateStore()
         self.held_bytes = [0] * topology.size  # by rank: pushed, and waiting for other machines
         self._held_chunks = [0] * topology.size
         self._queued_chunks: dict[int, int] = {}  # by rank: announced, and not yet pushed
@@ -76,11 +79,14 @@ class ServerState:
         offset = 0
         for offer in push.pushed:
             tensor, layout = self._check(offer)
-            length = layout.payload_bytes(offer.first, offer.end) if offer.gives else 0
+            length = self._measure(tensor, layout, offer, payload[offset:])
             if offset + length > len(payload):
                 raise ProtocolError(f"the payload for {tensor.name!r} is too short")
             if current := self._round(rank, offer, tensor, layout):
-                self._accept(current, rank, offer, payload[offset : offset + length], replies)
+                try:
+                    self._accept(current, rank, offer, payload[offset : offset + length], replies)
+                except ValueError:
+                    raise ProtocolError(f"a payload of {tensor.name!r} changed after it had arrived") from None
                 self._close_if_idle(current)
             offset += length
         if offset != len(payload):
@@ -97,13 +103,23 @@ class ServerState:
     def _check(self, offer: Offer) -> tuple[Tensor, Layout]:
         tensor = wire.unpack_tensor(offer.tensor)
         try:
-            layout = layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec)
+            layout = layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec).at(offer.step)
             self._topology.machines_of(tensor.ranks)
         except ValueError as error:
             raise ProtocolError(f"cannot aggregate {tensor.name!r}: {error}") from None
         if not 0 <= offer.first < offer.end <= layout.chunks:
             raise ProtocolError(f"{tensor.name!r} has no chunks {offer.first} to {offer.end}")
+        if not (0 <= offer.rate < math.inf and 0 < offer.scale < math.inf):
+            raise ProtocolError(
+                f"{tensor.name!r} has a learning rate of {offer.rate} and a loss scale of {offer.scale}"
+            )
         return tensor, layout
+
+    def _measure(self, tensor: Tensor, layout: Layout, offer: Offer, payload: memoryview) -> int:
+        try:
+            return layout.up.measure(payload, offer.first, offer.end) if offer.gives else 0
+        except ValueError as error:
+            raise ProtocolError(f"a payload of {tensor.name!r} is corrupt: {error}") from None
 
     def _round(self, rank: int, offer: Offer, tensor: Tensor, layout: Layout) -> Round | None:
         """None for a repeat from an earlier round."""
@@ -114,6 +130,11 @@ class ServerState:
             raise mismatch((current.opener, current.tensor, current.step), (rank, tensor, offer.step))
         if offer.round > current.number or self._topology.machine_of[rank] not in current.machines:
             raise ProtocolError(f"round {offer.round} of {tensor.name!r} is out of turn")
+        if current.state and current.units != (offer.rate, offer.scale):
+            raise TensorMismatchError(
+                f"ranks disagree about {tensor.name!r}: rank {current.opener} has (learning rate, loss scale) "
+                f"{tuple(current.units)}, but rank {rank} has {offer.rate, offer.scale}"
+            )
         return current
 
     def _reopen(self, rank: int, offer: Offer, tensor: Tensor, layout: Layout) -> Round | None:
@@ -124,10 +145,24 @@ class ServerState:
             raise ProtocolError(f"more than {MAX_OPEN_ROUNDS} tensors are in flight")
         opened = Round(rank, offer, tensor, layout, self._topology.machines_of(tensor.ranks))
         opened.folded = folded if offer.round == last_round else 0
-        if layout.codec.feedback:
-            opened.residual = self._residuals.begin(tensor.name, layout.length, offer.step)
+        opened.state = self._state_for(opened)
         self._open[tensor.name] = opened
         return opened
+
+    def _state_for(self, opened: Round) -> RoundState | None:
+        tensor, layout = opened.tensor, opened.layout
+        name, lineage = tensor.owner, f"{tensor.codec} {tensor.label}"
+        if tensor.op == FETCH:
+            return RoundState(self._states.kept(name, opened.step, lineage), Snapshot())
+        if tensor.op == STORE:
+            kept = self._states.settled(name, opened.step, lineage)
+            kept.arrays.setdefault(RESIDUAL, np.zeros(layout.length, np.float32))
+            kept.units = opened.units
+            return RoundState(kept, Snapshot())
+        if layout.codec.server_feedback and layout.lossy:
+            return self._states.begin(name, opened.step, opened.units, {RESIDUAL: layout.length}, lineage)
+        self._states.forget(name)
+        return None
 
     def _close_if_idle(self, current: Round) -> None:
         if current.idle:
@@ -162,10 +197,9 @@ class ServerState:
         if rank in current.announced:
             self._set_announced(current, rank, current.announced[rank] & ~fresh)
         for first, end in chunk_sets.runs(fresh):
-            start, length = (first - offer.first) * layout.chunk_bytes, layout.payload_bytes(first, end)
-            values = payload[start : start + length] if offer.gives else None
+            values = layout.up.cut(payload, offer.first, first, end) if offer.gives else None
             current.pieces.setdefault(machine, []).append(Piece(rank, first, end, values, offer.wants, end - first))
-            self.held_bytes[rank] += length
+            self.held_bytes[rank] += layout.payload_bytes(first, end)
             self._held_chunks[rank] += end - first
         if complete := current.complete(fresh):
             self._granted_bytes -= current.payload_bytes(complete & current.granted)
@@ -182,12 +216,12 @@ class ServerState:
             self.held_bytes[piece.rank] -= length
             self._held_chunks[piece.rank] -= end - first
             if piece.payload is not None:
-                start = (first - piece.first) * layout.chunk_bytes
-                values = piece.payload[start : start + length]
+                values = layout.up.cut(piece.payload, piece.first, first, end)
                 contributions.append(Contribution(values, len(current.machines[machine]), machine))
-        run, span = Run(name, current.step, first, end), Span(name, current.number, first, end, length)
+        run = Run(name, current.step, first, end, current.state, current.units.scale)
+        span = Span(name, current.number, first, end)
         ranks = len(current.tensor.ranks) or self._topology.size
-        return Fold(layout, run, span, contributions, ranks, current.residual)
+        return Fold(layout, run, span, contributions, ranks)
 
     def _grants(self) -> list[Action]:
         """Breaks the deadlock of windows that are full of different chunks.

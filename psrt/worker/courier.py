@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
-from psrt.compression.feedback import ResidualStore
-from psrt.errors import ProtocolError
+from psrt import _native
+from psrt.errors import ProtocolError, PsrtError
 from psrt.net.bulk import Payload
 from psrt.net.messages import Grant, Message, Result
 from psrt.worker.exchange import Exchange, Part
@@ -22,15 +22,23 @@ class Link(Protocol):
     def send(self, message: Message, payload: Payload | None = None) -> int: ...
 
 
+def _close_gaps(data: memoryview, gaps: list[tuple[int, int]]) -> int:
+    """Parts of variable length are given room for their worst case. Returns the length without what they left."""
+    length = gaps[0][0]
+    for (_, start), (end, _) in zip(gaps, [*gaps[1:], (len(data), 0)], strict=True):
+        _native.copy(data[start:end], data[length : length + end - start])
+        length += end - start
+    return length
+
+
 class Courier:
     def __init__(self, exchange: Exchange, links: Sequence[Link], machine: int, stats: Stats, threads: int = 1) -> None:
         self.exchange = exchange
         self._links, self._machine, self._stats = links, machine, stats
-        self._residuals = ResidualStore()
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads, "psrt-codec") if threads > 1 else None
 
-    def _work_on(self, parts: list[Part], work: Callable[[Part], None]) -> float:
+    def _work_on(self, parts: list[Part], work: Callable[[Part], None], upwards: bool) -> float:
         """Returns the CPU seconds spent."""
 
         def timed(share: list[Part]) -> float:
@@ -41,7 +49,10 @@ class Courier:
 
         if not self._pool or sum(part.end - part.first for part in parts) < _POOL_CHUNKS:
             return timed(parts)
-        pieces = [part.split(self._threads) for part in parts]
+        layouts = [part.transfer.operation.layout for part in parts]
+        pieces = [
+            part.split(self._threads, way.up if upwards else way.down) for part, way in zip(parts, layouts, strict=True)
+        ]
         shares = [[piece[i] for piece in pieces if i < len(piece)] for i in range(self._threads)]
         return sum(self._pool.map(timed, shares))
 
@@ -50,10 +61,6 @@ class Courier:
             self._pool.shutdown()
 
     def submit(self, transfer: Transfer) -> None:
-        operation = transfer.operation
-        if operation.layout.codec.feedback:
-            name, length = operation.tensor.name, operation.layout.length
-            transfer.residual = self._residuals.begin(name, length, operation.step or 0)
         self.exchange.submit(transfer)
 
     def send(self) -> None:
@@ -62,18 +69,25 @@ class Courier:
             self._stats.bytes_sent += link.send(push, self._encode(link, parts) if parts else None)
 
     def _encode(self, link: Link, parts: list[Part]) -> Payload:
+        for transfer, first, end, *_ in parts:
+            dense = transfer.operation.layout.dense(transfer.sources[0], first, end)
+            self._stats.dense_bytes_sent += round(len(dense) * transfer.operation.dense_ratio)
         if len(parts) == 1 and (ready := parts[0].transfer.ready_payload(parts[0].first, parts[0].end)):
-            self._stats.dense_bytes_sent += len(ready)
             return Payload(ready)
-        payload = link.reserve(parts[-1].end_byte)
+        payload, gaps = link.reserve(parts[-1].end_byte), []
 
         def encode(part: Part) -> None:
-            part.transfer.encode(part.first, part.end, self._machine, payload.data[part.start_byte : part.end_byte])
+            try:
+                length = part.transfer.encode(
+                    part.first, part.end, self._machine, payload.data[part.start_byte : part.end_byte]
+                )
+            except ValueError as error:
+                raise PsrtError(f"cannot encode {part.transfer.operation.tensor.name!r}: {error}") from None
+            if part.start_byte + length < part.end_byte:
+                gaps.append((part.start_byte + length, part.end_byte))
 
-        self._stats.encode_seconds += self._work_on(parts, encode)
-        for transfer, first, end, *_ in parts:
-            self._stats.dense_bytes_sent += len(transfer.operation.layout.dense(transfer.sources[0], first, end))
-        return payload
+        self._stats.encode_seconds += self._work_on(parts, encode, upwards=True)
+        return payload.shortened(_close_gaps(payload.data, sorted(gaps))) if gaps else payload
 
     def receive(self, server: int, message: Message, payload: memoryview, now: float) -> list[Transfer]:
         """Returns the transfers that the message completed."""
@@ -91,5 +105,5 @@ class Courier:
                 name = part.transfer.operation.tensor.name
                 raise ProtocolError(f"server {server} sent a corrupt result for {name!r}: {error}") from None
 
-        self._stats.decode_seconds += self._work_on(parts, decode)
+        self._stats.decode_seconds += self._work_on(parts, decode, upwards=False)
         return complete

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from psrt.compression.direction import Direction
 from psrt.errors import ProtocolError
 from psrt.net import chunk_sets
 from psrt.net.messages import Grant, Offer, Push, Result, Span
@@ -24,11 +25,12 @@ class Part(NamedTuple):
     start_byte: int
     end_byte: int
 
-    def split(self, count: int) -> list["Part"]:
+    def split(self, count: int, direction: Direction) -> list["Part"]:
         """Into at most `count` parts of about one size."""
-        layout, stride = self.transfer.operation.layout, -(-(self.end - self.first) // count)
-        cuts = [*range(self.first, self.end, stride), self.end]
-        offsets = [self.start_byte + layout.payload_bytes(self.first, cut) for cut in cuts]
+        if direction.framed:
+            return [self]
+        cuts = [*range(self.first, self.end, -(-(self.end - self.first) // count)), self.end]
+        offsets = [self.start_byte + direction.most_bytes(self.first, cut) for cut in cuts]
         return [Part(self.transfer, cuts[i], cuts[i + 1], offsets[i], offsets[i + 1]) for i in range(len(cuts) - 1)]
 
 
@@ -49,7 +51,9 @@ class _Segment:
 
     def offer(self, first: int, end: int) -> Offer:
         operation = self.transfer.operation
-        return Offer(operation.packed, operation.round, operation.step or 0, first, end, self.gives, self.wants)
+        return Offer(
+            operation.packed, operation.round, operation.step or 0, first, end, self.gives, self.wants, *operation.units
+        )
 
 
 @dataclass(eq=False)
@@ -83,7 +87,9 @@ class Exchange:
                 for giving, wanting in itertools.product((True, False), repeat=2)
             ]
         segments = []
-        for server, first, end in self._placement.stripes(operation.tensor.name, layout.chunks, layout.chunk_bytes):
+        for server, first, end in self._placement.stripes(
+            operation.tensor.owner, layout.chunks, layout.placement_bytes
+        ):
             lane, stripe = self._lanes[server], chunk_sets.span(first, end)
             for chunks, giving, wanting in kinds:
                 if chunks & stripe:
@@ -137,8 +143,10 @@ class Exchange:
             size += length + len(transfer.operation.packed)
             pushed.append(segment.offer(first, end))
             if segment.gives:
-                parts.append(Part(transfer, first, end, payload_bytes, payload_bytes + length))
-                payload_bytes += length
+                parts.append(
+                    Part(transfer, first, end, payload_bytes, payload_bytes + layout.up.most_bytes(first, end))
+                )
+                payload_bytes = parts[-1].end_byte
         announced: tuple[Offer, ...] = ()
         if segment is None and lane.unannounced:
             announced = tuple(

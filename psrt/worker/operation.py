@@ -4,7 +4,9 @@ import threading
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 
-from psrt.compression.layout import layout_of
+from psrt.compression.layout import Run, layout_of
+from psrt.compression.plugin import Floats
+from psrt.compression.state import RoundState, Units
 from psrt.errors import PsrtError
 from psrt.net import wire
 from psrt.net.messages import Tensor
@@ -27,12 +29,17 @@ class Operation:
     _: KW_ONLY
     priority: int = 0  # higher travels first
     step: int | None = None  # kept steps; by default, the earlier rounds of this name that were finite
+    units: Units = Units()  # noqa: RUF009
     gives: tuple[int, int] | None = None
     wants: tuple[int, int] | None = None
     checks_finite: bool = False
     timeout: float | None = None
     on_done: Callable[["Operation"], None] | None = None  # runs on the engine's thread, so it must not block
 
+    state: RoundState | None = None
+    ranges: Floats | None = None
+
+    dense_ratio: float = field(default=1.0, init=False)  # how many bytes of gradient each of its dense bytes stands for
     round: int = field(default=0, init=False)
     submitted_at: float = field(default=0.0, init=False)
     finite: bool = field(default=True, init=False)
@@ -43,7 +50,7 @@ class Operation:
         tensor = self.tensor
         self.layout = layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec)
         self.packed = wire.pack_tensor(tensor)
-        self.checks_finite |= self.layout.lossy
+        self.checks_finite |= self.layout.counts_steps
         self.given_chunks = self._chunks(self.source, self.gives)
         self.wanted_chunks = self._chunks(self.target, self.wants)
         self._pending = threading.Lock()
@@ -56,12 +63,30 @@ class Operation:
             raise ValueError(f"{self.tensor.name!r} has {len(values)} bytes, not {self.layout.dense_bytes}")
         return self.layout.chunks_covering(*byte_range or (0, len(values)))
 
+    def run(self, first: int, end: int) -> Run:
+        return Run(self.tensor.name, self.step or 0, first, end, self.state, self.units.scale, self.ranges)
+
+    def stage(
+        self,
+        tensor: Tensor,
+        source: memoryview,
+        target: memoryview,
+        state: RoundState | None = None,
+        ranges: Floats | None = None,
+    ) -> "Operation":
+        """One of the rounds that carry out this operation."""
+        stage = Operation(
+            tensor, source, target, priority=self.priority, step=self.step, units=self.units, state=state, ranges=ranges
+        )
+        stage.layout = stage.layout.in_phase(self.layout.phase)
+        return stage
+
     def finish(self, error: PsrtError | None = None) -> None:
         if self.done:
             return
         on_done, self.on_done = self.on_done, None
         self.error, self.done = error, True
-        self.source = self.target = None
+        self.source = self.target = self.state = None
         self._pending.release()
         if on_done:
             on_done(self)

@@ -4,15 +4,19 @@ import collections
 import itertools
 from collections.abc import Iterator
 
+from psrt.compression.codec import DENSE
+from psrt.compression.state import StateStore
 from psrt.errors import PsrtError
 from psrt.net.messages import Barrier, Demand, Join, LocalOrder, Message, RoundCount, Settled, Staged, Tensor
 from psrt.net.topology import Topology
 from psrt.worker.courier import Courier
 from psrt.worker.operation import BARRIER, JOIN, Operation
+from psrt.worker.stages import has_stages, stages
 from psrt.worker.staging import LocalReducer
 from psrt.worker.transfer import Transfer
 
 _NAMES_REPORTED_ON_LEAVING = 20_000
+_ROUNDS_PER_OPERATION = 4  # numbers set aside for its stages
 
 
 class Pipeline:
@@ -25,6 +29,8 @@ class Pipeline:
         self._kept_steps: dict[str, int] = {}
         self._turns: dict[str, collections.deque[Operation]] = {}  # the first of each is under way
         self._due: collections.deque[Operation] = collections.deque()
+        self._stages: dict[str, tuple[Iterator[Operation], Operation]] = {}  # with the one that is under way
+        self.states = StateStore()
         self.staged: list[Staged] = []
         self.reduced: list[Settled] = []
         self.for_scheduler: list[Message] = []
@@ -45,7 +51,7 @@ class Pipeline:
     def submit(self, operation: Operation) -> None:
         name = operation.tensor.name
         operation.round = self._rounds.pop(name, 0)
-        self._rounds[name] = operation.round + 1
+        self._rounds[name] = operation.round + _ROUNDS_PER_OPERATION
         turns = self._turns.setdefault(name, collections.deque())
         turns.append(operation)
         if len(turns) == 1:
@@ -68,17 +74,62 @@ class Pipeline:
             self.for_scheduler.append(Barrier(operation.round) if operation.tensor is BARRIER else Join())
             return
         self._demand(operation)
+        if not operation.layout.moves_state and self._prepare_codec(operation):
+            self._advance(
+                operation, stages(operation, len(operation.tensor.ranks) or self._topology.size), operation.round
+            )
+        else:
+            self._start_round(operation)
+
+    def _leaves_machine(self, operation: Operation) -> bool:
+        ranks = operation.tensor.ranks
+        shared = not ranks or len(self._topology.machines_of(ranks)) > 1 or operation.layout.moves_state
+        return shared and self._courier is not None
+
+    def _prepare_codec(self, operation: Operation) -> bool:
+        """Picks the warm-up phase and the state. Returns whether the operation has stages."""
+        name, step, layout = operation.tensor.name, operation.step or 0, operation.layout
+        if not layout.counts_steps and name not in self.states:
+            return False
+        operation.layout = layout = layout.at(step) if self._leaves_machine(operation) else layout.in_phase(DENSE)
+        # A residual that an earlier codec left goes out with this round.
+        owes = layout.carries_floats and self.states.kept(name, step).arrays
+        if layout.codec.stateful or layout.codec.per_rank or owes:
+            lengths = layout.codec.state_lengths(operation.tensor.shape, layout.phase)
+            operation.state = self.states.begin(name, step, operation.units, lengths)
+            operation.checks_finite = True
+        else:
+            self.states.forget(name)
+        return has_stages(operation)
+
+    def _advance(self, operation: Operation, remaining: Iterator[Operation], round: int) -> None:
+        name, stage = operation.tensor.name, next(remaining, None)
+        if stage is None:
+            del self._stages[name]
+            return self._finish(operation, operation.finite)
+        stage.round, self._stages[name] = round, (remaining, stage)
+        self._start_round(stage)
+
+    def _current(self, name: str) -> Operation:
+        return self._stages[name][1] if name in self._stages else self._turns[name][0]
+
+    def _start_round(self, operation: Operation) -> None:
         if self._reducer and len(self._members(operation)) > 1:
-            self.staged.append(Staged(operation.packed, operation.step, self._reducer.stage(operation)))
+            self.staged.append(Staged(operation.packed, operation.step or 0, self._reducer.stage(operation)))
         else:
             self._carry(Transfer.alone(operation))
 
+    def _finish_round(self, operation: Operation, finite: bool) -> None:
+        name = operation.tensor.name
+        if name not in self._stages:
+            return self._finish(operation, finite)
+        operation.finite = finite
+        self._advance(self._turns[name][0], self._stages[name][0], operation.round + 1)
+
     def _carry(self, transfer: Transfer) -> None:
-        ranks = transfer.operation.tensor.ranks
-        leaves_machine = not ranks or len(self._topology.machines_of(ranks)) > 1
         if transfer.share[0] == transfer.share[1]:
             self.on_carried(transfer)
-        elif self._courier and leaves_machine:
+        elif self._courier and self._leaves_machine(transfer.operation):
             self._courier.submit(transfer)
         else:
             transfer.reduce_in_place()
@@ -89,15 +140,15 @@ class Pipeline:
         if len(self._members(operation)) > 1:
             self.reduced.append(Settled(operation.tensor.name, transfer.finite))
         else:
-            self._finish(operation, transfer.finite)
+            self._finish_round(operation, transfer.finite)
 
     def on_order(self, order: LocalOrder) -> None:
         assert self._reducer is not None
         for name, finite in order.gather:
-            self._reducer.all_gather(self._turns[name][0])
-            self._finish(self._turns[name][0], finite)
+            self._reducer.all_gather(self._current(name))
+            self._finish_round(self._current(name), finite)
         for name, slots in order.reduce:
-            operation = self._turns[name][0]
+            operation = self._current(name)
             self._carry(self._reducer.reduce_scatter(operation, self._members(operation), slots))
 
     def release(self, meeting: Tensor) -> None:
@@ -112,7 +163,7 @@ class Pipeline:
 
     def _demand(self, operation: Operation) -> None:
         if self.demands is not None:
-            self.demands.append(Demand(operation.packed, operation.round, operation.step or 0))
+            self.demands.append(Demand(operation.packed, operation.round, operation.step or 0, *operation.units))
 
     def next_round(self, name: str) -> int:
         return self._rounds.get(name, 0)
@@ -125,7 +176,7 @@ class Pipeline:
             self._due.append(turns[0])
         else:
             del self._turns[name]
-        if operation.layout.lossy:
+        if operation.layout.counts_steps or operation.state:
             self._kept_steps[name] = (operation.step or 0) + finite
         self.completed += 1
         operation.finite = finite

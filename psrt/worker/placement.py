@@ -9,7 +9,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from psrt.compression.layout import Layout
+
 MIN_STRIPE_BYTES = 4096
+_SHARE_ELEMENTS = 65536  # the longest chunk, so that no change of codec moves state between ranks
 
 
 class Stripe(NamedTuple):
@@ -76,7 +79,13 @@ class Placement:
         return stripes
 
 
-def local_share(name: str, chunks: int, member: int, members: int) -> tuple[int, int]:
-    """The chunks that one of a machine's ranks reduces and pushes. The name spreads the small tensors."""
-    turn = (member + int(name_point(name) * 2**32)) % members
-    return chunks * turn // members, chunks * (turn + 1) // members
+def local_elements(name: str, length: int, member: int, members: int) -> slice:
+    """The elements that one of a machine's ranks pushes and keeps state for. The name spreads small tensors."""
+    turn, units = (member + int(name_point(name) * 2**32)) % members, -(-length // _SHARE_ELEMENTS)
+    return slice(*(min(length, units * edge // members * _SHARE_ELEMENTS) for edge in (turn, turn + 1)))
+
+
+def local_share(name: str, layout: Layout, member: int, members: int) -> tuple[int, int]:
+    """The same, as chunks. Even an empty tensor has one."""
+    elements = local_elements(name, max(1, layout.length), member, members)
+    return -(-elements.start // layout.chunk_length), -(-elements.stop // layout.chunk_length)

@@ -72,7 +72,7 @@ class SharedMemoryReducer:
             operation,
             sources=[copy for copy, slot in zip(copies, slots, strict=True) if slot.gives_end],
             targets=[copy for copy, slot in zip(copies, slots, strict=True) if slot.wants_end],
-            share=local_share(operation.tensor.name, operation.layout.chunks, position, len(members)),
+            share=local_share(operation.tensor.name, operation.layout, position, len(members)),
             gives=_hull((slot.gives_first, slot.gives_end) for slot in slots),
             wants=_hull((slot.wants_first, slot.wants_end) for slot in slots),
         )

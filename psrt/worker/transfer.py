@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from psrt import _native
-from psrt.compression.feedback import Residual
-from psrt.compression.layout import Run
 from psrt.worker.operation import Operation
 
 
@@ -19,7 +17,6 @@ class Transfer:
     share: tuple[int, int]
     gives: tuple[int, int]
     wants: tuple[int, int]
-    residual: Residual | None = None
     finite: bool = True
     in_flight: int = 0  # chunks pushed and not yet answered
     unanswered: dict[int, int] = field(default_factory=dict)  # by server: chunks queued or in flight
@@ -31,30 +28,27 @@ class Transfer:
         share = 0, operation.layout.chunks
         return cls(operation, sources, targets, share, operation.given_chunks, operation.wanted_chunks)
 
-    def _run(self, first: int, end: int) -> Run:
-        return Run(self.operation.tensor.name, self.operation.step or 0, first, end)
-
     def ready_payload(self, first: int, end: int) -> memoryview | None:
         """The source's own bytes, where they need no work."""
         layout = self.operation.layout
-        return layout.dense(self.sources[0], first, end) if len(self.sources) == 1 and not layout.lossy else None
+        untouched = len(self.sources) == 1 and not layout.lossy and self.operation.state is None
+        return layout.dense(self.sources[0], first, end) if untouched else None
 
-    def encode(self, first: int, end: int, machine: int, out: memoryview) -> None:
+    def encode(self, first: int, end: int, machine: int, out: memoryview) -> int:
         layout = self.operation.layout
         sources = [layout.dense(source, first, end) for source in self.sources]
-        layout.encode(self._run(first, end), sources, machine, self.residual, out)
+        return layout.encode(self.operation.run(first, end), sources, machine, out)
 
     def decode(self, first: int, end: int, payload: memoryview) -> None:
         layout = self.operation.layout
-        layout.decode(self._run(first, end), payload, layout.dense(self.targets[0], first, end))
+        layout.decode(self.operation.run(first, end), payload, layout.dense(self.targets[0], first, end))
         self._spread(first, end)
 
     def reduce_in_place(self) -> None:
         """For a round that never leaves the machine, and so is exact."""
         layout = self.operation.layout
         if self.sources and self.targets:
-            sources = [layout.dense(source, *self.share) for source in self.sources]
-            layout.reduce(sources, layout.dense(self.targets[0], *self.share))
+            self.encode(*self.share, 0, layout.dense(self.targets[0], *self.share))
             self._spread(*self.share)
 
     def _spread(self, first: int, end: int) -> None:

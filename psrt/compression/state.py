@@ -1,0 +1,99 @@
+"""Codec state in two phases, because a loss scaler may skip a step after its rounds have run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from psrt.compression.plugin import Floats
+
+
+class Units(NamedTuple):
+    """What a step's gradients are measured in."""
+
+    rate: float = 1.0  # the learning rate
+    scale: float = 1.0  # the loss scale
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """Arrays span the whole tensor. Untouched pages cost nothing, so a process pays only for its own chunks."""
+
+    arrays: dict[str, Floats] = field(default_factory=dict)
+    units: Units = Units(rate=0.0)  # noqa: RUF009
+
+
+class RoundState(NamedTuple):
+    """A round reads what was kept, and writes the candidate."""
+
+    kept: Snapshot
+    candidate: Snapshot
+
+    @property
+    def scale_factor(self) -> float:
+        return self.candidate.units.scale / self.kept.units.scale
+
+    @property
+    def residual_factor(self) -> float:
+        """A residual is owed at the old learning rate and loss scale."""
+        rate = self.candidate.units.rate
+        return self.scale_factor * (self.kept.units.rate / rate if rate else 1.0)
+
+
+@dataclass(eq=False)
+class _Entry:
+    lineage: str
+    step: int
+    kept: Snapshot
+    candidate: Snapshot | None = None
+
+
+class StateStore:
+    """Each tensor's state. A round with another step count says that the last round was kept.
+
+    A server's state belongs to a lineage, which changes when the workers have taken it over or replaced it.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[str, _Entry] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def kept(self, name: str, step: int, lineage: str = "") -> Snapshot:
+        """What a round of that step would read."""
+        entry = self._entries.get(name)
+        if entry is None or entry.lineage != lineage:
+            return Snapshot()
+        return entry.candidate if entry.candidate and step != entry.step else entry.kept
+
+    def replace(self, name: str, step: int, kept: Snapshot, lineage: str = "") -> None:
+        self._entries[name] = _Entry(lineage, step, kept)
+
+    def forget(self, name: str) -> None:
+        self._entries.pop(name, None)
+
+    def settled(self, name: str, step: int, lineage: str = "") -> Snapshot:
+        """As `kept`, but changes to it last."""
+        kept, entry = self.kept(name, step, lineage), self._entries.get(name)
+        if entry is None or entry.lineage != lineage:
+            self.replace(name, step, kept, lineage)
+        elif entry.step != step:
+            # The old arrays serve as the next candidate's.
+            entry.step, entry.candidate, entry.kept = step, entry.kept if entry.candidate else None, kept
+        return kept
+
+    def begin(self, name: str, step: int, units: Units, lengths: Mapping[str, int], lineage: str = "") -> RoundState:
+        kept, entry = self.settled(name, step, lineage), self._entries[name]
+        spare = entry.candidate.arrays if entry.candidate else {}
+        arrays = {
+            slot: spare[slot] if slot in spare and len(spare[slot]) == length else np.zeros(length, np.float32)
+            for slot, length in lengths.items()
+        }
+        # A step at a rate of zero pays nothing off, so the debt stays as it was.
+        entry.candidate = Snapshot(arrays, Units(units.rate or kept.units.rate, units.scale))
+        return RoundState(kept, entry.candidate)
