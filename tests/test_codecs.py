@@ -104,7 +104,7 @@ def test_awkward_values_stay_finite_and_in_proportion(spec, simd_level):
             decoded = round_trip(
                 f"{spec}{',' if ':' in spec else ':'}feedback=1".replace("feedback=1,", ""), x.astype(np.float32)
             )
-            assert np.linalg.norm(decoded - x) <= 1.001 * np.linalg.norm(x.astype(float))
+            assert np.linalg.norm(decoded.astype(float) - x) <= 1.001 * np.linalg.norm(x.astype(float))
 
 
 @pytest.mark.parametrize("spec", SPECS)

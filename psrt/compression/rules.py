@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from psrt.compression.codec import Codec
+from psrt.compression.layout import FLOATS
 from psrt.compression.spec import parse_spec
 from psrt.errors import SetupError
 
@@ -68,3 +69,12 @@ def parse_rules(text: str, source: str = "compression") -> Rules:
     """A lone spec is a rule for every tensor."""
     items = (item.rpartition("->") for item in re.split(r"[;\n]", text) if item.strip())
     return ordered((rule(conditions, spec, source) for conditions, _, spec in items), source)
+
+
+def applied_spec(codec: Codec, dtype: str, length: int, min_bytes: float) -> str:
+    """Small tensors stay exact, and so do those that are not real floating point."""
+    if dtype not in FLOATS:
+        return "none"
+    item_bytes = int(dtype[-2:]) // 8
+    gains_nothing = codec.name in ("fp16", "bf16") and item_bytes == 2
+    return codec.exact_spec if length * item_bytes < min_bytes or gains_nothing else codec.spec
