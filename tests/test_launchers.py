@@ -132,7 +132,6 @@ def test_a_byteps_job_runs_unchanged(tmp_path):
     assert all("gradient 1.0, total 2.0, size 2" in worker.output for worker in workers)
 
 
-def test_byteps_server_refuses_the_worker_role(launcher):
-    prefix, variables, _ = launcher
-    done = run([*prefix, *python("import byteps.server")], check=False, **variables)
+def test_byteps_server_refuses_the_worker_role():
+    done = run([BIN / "bpslaunch", *python("import byteps.server")], check=False, **ONE_MACHINE)
     assert done.returncode == 1 and "psrt: error: DMLC_ROLE is worker" in done.stderr

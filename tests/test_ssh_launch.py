@@ -120,6 +120,12 @@ def test_a_host_without_psrt_says_what_to_do(launch, tmp_path):
     assert done.returncode == 1 and "--python" in done.stderr and "Traceback" not in done.stderr
 
 
+def test_a_scheduler_on_loopback_is_refused_for_other_hosts(tmp_path):
+    (tmp_path / "hosts").write_text("localhost\nelsewhere\n")
+    done = run([BIN / "psrt", "launch", "--ssh", "false", "-WH", tmp_path / "hosts", "true"], check=False)
+    assert done.returncode == 1 and "elsewhere cannot reach a scheduler at localhost" in done.stderr
+
+
 @pytest.mark.parametrize(
     "flags, words",
     [

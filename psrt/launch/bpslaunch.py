@@ -12,6 +12,7 @@ DMLC_WORKER_ID too. With DMLC_NUM_WORKER=1 a worker needs nothing else. Roles ma
 
 import os
 import secrets
+import signal
 import sys
 
 from psrt import config, log
@@ -33,6 +34,7 @@ def _launch(words: list[str]) -> int:
     parse_spec(settings.compression, "PSRT_COMPRESSION")
     arguments = command_line(words)
     if LAUNCHED in os.environ:  # as in `psrt launch ... bpslaunch python train.py`, the habit from dist_launcher.py
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that
         try:
             os.execvp(arguments[0], arguments)
         except OSError as error:

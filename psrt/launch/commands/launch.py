@@ -11,6 +11,7 @@ from psrt.launch.commands import count
 from psrt.launch.hostfile import Host, parse_host, read_hostfile
 from psrt.launch.remote_job import Ssh, run_remote_job
 from psrt.launch.workers import command_line
+from psrt.net.addresses import is_loopback
 
 _FORWARDED = ("BYTEPS_", "PSRT_", "PS_", "OMP_NUM_THREADS", "KMP_AFFINITY")
 _SET_BY_LAUNCHER = {
@@ -64,6 +65,8 @@ def _scheduler(options: argparse.Namespace, hosts: list[Host]) -> Host:
         raise SetupError(f"--scheduler-ip: {error}") from None
     if options.scheduler_ip and host.ssh_port:
         raise SetupError("--scheduler-ip takes no port: use --scheduler-port or --scheduler-ssh-port")
+    if is_loopback(host.name) and (far := [other.name for other in hosts if not is_loopback(other.name)]):
+        raise SetupError(f"{far[0]} cannot reach a scheduler at {host.name}: give its real address as --scheduler-ip")
     listed = next((other for other in hosts if other.name == host.name), host)
     return Host(host.name, options.scheduler_ssh_port or listed.ssh_port, host.user or listed.user)
 
