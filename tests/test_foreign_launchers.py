@@ -35,7 +35,7 @@ def assert_job(output, places, services):
     assert all(report["totals"] == [size * (size + 1) / 2] for report in found)
     assert [tuple(report["local"]) for report in found] == places
     assert [len(report["services"]) for report in found] == services
-    assert "psrt: error" not in output
+    assert "psrt: error" not in output and "TCPStore" not in output
     assert_nothing_left(found)
 
 
@@ -146,6 +146,14 @@ def test_the_sbatch_script(on_slurm, tmp_path):
     smaller = ["--nodes=2", "--ntasks-per-node=1", "--cpus-per-task=1"]
     on_slurm("sbatch", "--wait", f"--output={log}", *smaller, recipe, *script("self_hosted.py", "backend"))
     assert_job(log.read_text(), [(0, 1), (0, 1)], [2, 1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank, words", [(0, "waiting for rank 1"), (1, "waiting for rank 0 at 127.0.0.1:")])
+def test_a_rank_that_never_starts_is_named_in_one_line(rank, words):
+    place = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    done = run(script("self_hosted.py", "init"), check=False, PSRT_START_TIMEOUT=1, **place)
+    assert done.returncode == 1 and words in done.stderr and done.stderr.count("\n") == 1
 
 
 SLURM_STEP = {

@@ -135,3 +135,9 @@ def test_a_byteps_job_runs_unchanged(tmp_path):
 def test_byteps_server_refuses_the_worker_role():
     done = run([BIN / "bpslaunch", *python("import byteps.server")], check=False, **ONE_MACHINE)
     assert done.returncode == 1 and "psrt: error: DMLC_ROLE is worker" in done.stderr
+
+
+def test_the_byteps_package_is_importable_under_the_launchers(launcher):
+    prefix, variables, tag = launcher
+    done = run([*prefix, *python("import byteps; print(byteps.__path__[0])")], **variables)
+    assert f"[{tag}] {SHIM_FOLDER}/byteps" in done.stdout.splitlines()

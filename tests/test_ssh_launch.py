@@ -62,7 +62,7 @@ def test_a_job_runs_with_dist_launchers_flags(launch, server, tmp_path):
 def test_arguments_and_variables_stay_text_and_off_command_lines(launch, tmp_path):
     text = 'it\'s $HOME; `id` a:b=c "é"\nline two'
     program = (
-        "import json, os, psutil, sys\n"
+        "import byteps, json, os, psutil, sys\n"
         "lines = [' '.join(process.info['cmdline'] or []) for process in psutil.process_iter(['cmdline'])]\n"
         "values = [os.environ[name] for name in ('A', 'B', 'COPIED', 'PSRT_TIMEOUT')]\n"
         "print(json.dumps([sys.argv[1:], values, os.getcwd(), sys.prefix, any(values[2] in line for line in lines)]))"

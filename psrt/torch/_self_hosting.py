@@ -1,6 +1,7 @@
 """A job under another launcher: the ranks meet in a torch store, and start the scheduler and servers themselves."""
 
 import dataclasses
+import datetime
 import itertools
 import json
 import os
@@ -16,12 +17,15 @@ import torch.distributed as dist
 
 from psrt.config import Config
 from psrt.errors import SetupError
+from psrt.foreign_launchers import Launch
 from psrt.log import listing, logger
 from psrt.net import addresses
 from psrt.net.control import FIRST_REMINDER_SECONDS, REMINDER_SECONDS, start_timeout
 from psrt.service_process import ServiceProcess
 
 _LOOK_AGAIN_SECONDS = 0.02  # a store can only block on keys that are absent, and stale ones are present
+_DIAL_SECONDS = 5.0
+_REDIAL_SECONDS = 0.2
 
 
 def _host_identity() -> str:
@@ -34,6 +38,46 @@ def _store_host(store: Any) -> str:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return str(store.host) if isinstance(store, dist.TCPStore) else socket.gethostname()
+
+
+def _wait_for(look: Callable[[], str], config: Config, deadline: float, pause: float = _LOOK_AGAIN_SECONDS) -> None:
+    """`look` says who is still missing."""
+    reminder = time.monotonic() + FIRST_REMINDER_SECONDS
+    while missing := look():
+        if time.monotonic() >= deadline:
+            raise start_timeout(config.start_timeout, missing)
+        if time.monotonic() >= reminder:
+            logger.warning("waiting for %s", missing)
+            reminder += REMINDER_SECONDS
+        threading.Event().wait(pause)
+
+
+def open_store(launch: Launch, config: Config) -> dist.Store:
+    where = f"{addresses.host_port(launch.host, launch.port)} (set MASTER_ADDR and MASTER_PORT to change that)"
+    serves = launch.rank == 0 and not launch.serves_store
+
+    def missing() -> str:
+        try:
+            socket.create_connection((launch.host, launch.port), min(_DIAL_SECONDS, config.start_timeout)).close()
+        except OSError as error:
+            return f"rank 0 at {where}: {error.strerror or error}"
+        return ""
+
+    if not serves:  # torch would wait in silence, for twice as long as it is told, and then print C++ stacks
+        _wait_for(missing, config, time.monotonic() + config.start_timeout, _REDIAL_SECONDS)
+    try:
+        return dist.TCPStore(
+            launch.host,
+            launch.port,
+            is_master=serves,
+            timeout=datetime.timedelta(seconds=config.start_timeout),
+            wait_for_workers=False,
+            multi_tenant=True,
+        )
+    except dist.DistError as error:
+        raise SetupError(
+            f"rank {launch.rank} cannot meet the others at {where}: {str(error).splitlines()[0]}"
+        ) from None
 
 
 class Hosting:
@@ -49,17 +93,9 @@ class Hosting:
         self._card = [secrets.token_hex(8), _host_identity(), os.environ.get("GROUP_RANK", "")]
         self.config = self._follow_plan(self._lead() if rank == 0 else self._await_plan())
 
-    def _wait_for(self, look: Callable[[], str]) -> None:
-        """`look` says who is still missing."""
-        reminder = time.monotonic() + FIRST_REMINDER_SECONDS
+    def _watch_store(self, look: Callable[[], str]) -> None:
         try:
-            while missing := look():
-                if time.monotonic() >= self._deadline:
-                    raise start_timeout(self._config.start_timeout, missing)
-                if time.monotonic() >= reminder:
-                    logger.warning("waiting for %s", missing)
-                    reminder += REMINDER_SECONDS
-                threading.Event().wait(_LOOK_AGAIN_SECONDS)
+            _wait_for(look, self._config, self._deadline)
         except dist.DistError as error:
             raise SetupError(f"lost the launcher's store at {self._store_host}: {str(error).splitlines()[0]}") from None
 
@@ -76,7 +112,7 @@ class Hosting:
             absent = set(range(self._size)) - set(cards)
             return f"{listing('rank', absent)} to start psrt" if absent else ""
 
-        self._wait_for(missing)
+        self._watch_store(missing)
         places = [tuple(cards[rank][1:]) for rank in range(self._size)]
         plan: dict[str, Any] = {"job": attempt, "address": "", "port": 0}
         plan["one_host"] = len({host for host, _ in places}) == 1
@@ -107,7 +143,7 @@ class Hosting:
                 self._store.set(f"{self._store.get('attempt').decode()}/{self._rank}", json.dumps(self._card))
             return "rank 0 to gather every rank; its log says who is missing"
 
-        self._wait_for(missing)
+        self._watch_store(missing)
         plan: dict[str, Any] = json.loads(self._store.get(f"{self._store.get(admission).decode()}/plan"))
         return plan
 

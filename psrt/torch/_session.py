@@ -2,7 +2,6 @@
 
 import atexit
 import dataclasses
-import datetime
 import os
 import sys
 import threading
@@ -15,9 +14,9 @@ import torch.distributed as dist
 from psrt import config, log
 from psrt.compression.spec import parse_spec
 from psrt.errors import PsrtError, SetupError
-from psrt.foreign_launchers import Launch, detect
+from psrt.foreign_launchers import detect
 from psrt.service_process import ServiceProcess
-from psrt.torch._self_hosting import Hosting
+from psrt.torch._self_hosting import Hosting, open_store
 from psrt.torch._store import SchedulerStore
 from psrt.worker import engine
 
@@ -62,7 +61,7 @@ class Session:
                 return dataclasses.replace(
                     settings, local_rank=launch.rank, local_size=launch.size, job_id=launch.one_machine_job
                 )
-            meeting = _connect(launch, settings), launch.rank, launch.size
+            meeting = open_store(launch, settings), launch.rank, launch.size
         return self._host(settings, meeting)
 
     def _host(self, settings: config.Config, meeting: Meeting) -> config.Config:
@@ -93,23 +92,6 @@ class Session:
     def _stop_services(self, finished: bool) -> None:
         for service in self._services:
             service.stop(finished)
-
-
-def _connect(launch: Launch, settings: config.Config) -> dist.Store:
-    try:
-        return dist.TCPStore(
-            launch.host,
-            launch.port,
-            is_master=launch.rank == 0 and not launch.serves_store,
-            timeout=datetime.timedelta(seconds=settings.start_timeout),
-            wait_for_workers=False,
-            multi_tenant=True,
-        )
-    except dist.DistError as error:
-        raise SetupError(
-            f"rank {launch.rank} cannot meet the others at {launch.host}:{launch.port} "
-            f"(set MASTER_ADDR and MASTER_PORT to change that): {str(error).splitlines()[0]}"
-        ) from None
 
 
 _lock = threading.RLock()
