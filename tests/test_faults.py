@@ -149,8 +149,9 @@ def test_strangers_are_refused_while_the_job_goes_on(tmp_path):
 
 @pytest.mark.parametrize("enabled", [1, 0])
 def test_shared_memory_carries_payloads_to_a_server_on_the_same_host(enabled):
-    output = psrt_run(ONCE, BYTEPS_ENABLE_IPC=enabled).stdout
-    assert f"rank 0 of 2, {400_000 * enabled} shared" in output
+    # Whole chunks, since a short last one may travel alone, and then goes by TCP.
+    output = psrt_run(ONCE, BYTEPS_ENABLE_IPC=enabled, LENGTH=1 << 17).stdout
+    assert f"rank 0 of 2, {(4 << 17) * enabled} shared" in output
 
 
 def test_a_machine_of_its_own_needs_no_scheduler_and_two_such_jobs_do_not_collide(tmp_path):
