@@ -3,6 +3,7 @@
 import numpy as np
 
 from psrt.compression.layout import layout_of
+from psrt.compression.state import Units
 from psrt.errors import PsrtError
 from psrt.net import wire
 from psrt.net.messages import Demand
@@ -13,8 +14,9 @@ def stand_in(demand: Demand, rank: int) -> Operation:
     tensor = wire.unpack_tensor(demand.tensor)
     if tensor.label.startswith(f"a copy from rank {rank} "):
         raise PsrtError(f"rank {rank} has called join(), so it cannot be the root of {tensor.name!r}")
+    units = Units(demand.rate, demand.scale)
     if tensor.op != "mean":
-        return Operation(tensor, None, None, step=demand.step)
+        return Operation(tensor, None, None, step=demand.step, units=units)
     # A mean counts every rank, and a codec's residual goes on draining.
     zeros = np.zeros(layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec).dense_bytes, np.uint8).data
-    return Operation(tensor, zeros, zeros, step=demand.step, checks_finite=True)
+    return Operation(tensor, zeros, zeros, step=demand.step, units=units, checks_finite=True)
