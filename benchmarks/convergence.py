@@ -97,7 +97,7 @@ def _print_table(outcomes: Outcomes, tasks: list[str], contenders: list[str]) ->
 
 
 def _plot(outcomes: Outcomes, tasks: list[str], contenders: list[str], path: Path) -> None:
-    from matplotlib.figure import Figure  # type: ignore[import-not-found,unused-ignore]
+    from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6.5 * len(tasks), 5.5), layout="constrained")
     for column, task in enumerate(tasks, 1):
@@ -113,13 +113,13 @@ def _plot(outcomes: Outcomes, tasks: list[str], contenders: list[str], path: Pat
         last = -math.inf
         for bits, loss, contender in points:  # labels stand upright, and move right until they are clear
             last = max(math.log(bits), last + 0.095)
-            place = {
+            place: dict[str, Any] = {
                 "xytext": (math.exp(last), loss + 0.02 * axes.viewLim.height),
                 "arrowprops": {"arrowstyle": "-", "lw": 0.3},
             }
             axes.annotate(
                 contender.partition("@")[0], (bits, loss), rotation=90, fontsize=8, ha="center", va="bottom", **place
-            )  # type: ignore[arg-type]
+            )
         axes.set_xticks([0.5, 1, 2, 4, 8, 16, 32], ["0.5", "1", "2", "4", "8", "16", "32"])
     figure.savefig(path, dpi=100)
 

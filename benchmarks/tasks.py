@@ -50,7 +50,7 @@ class Digits:
     steps = 200
 
     def __init__(self) -> None:
-        from sklearn.datasets import load_digits  # type: ignore[import-untyped,import-not-found,unused-ignore]
+        from sklearn.datasets import load_digits
 
         digits = load_digits()
         images, labels = (

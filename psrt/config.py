@@ -111,6 +111,7 @@ class Config:
     compression: str = _variable("PSRT_COMPRESSION", str, "none")
     start_timeout: float = _variable("PSRT_START_TIMEOUT", _seconds, 300.0)
     timeout: float = _variable("PSRT_TIMEOUT", _seconds, 1800.0)
+    min_workers: int = _variable("PSRT_MIN_WORKERS", _integer(0, MAX_MEMBERS), 0)
     job_id: str = _variable("PSRT_JOB_ID", str, "")
     given: frozenset[str] = frozenset()  # the names of the variables that were set
     unused: tuple[str, ...] = ()  # BytePS's variables that are set, and do nothing here

@@ -301,7 +301,8 @@ def round_trip(spec, x, name="x", step=0, sender=0):
 class Job:
     """One tensor's rounds, on machines of one rank: each compresses, and the server compresses the mean."""
 
-    def __init__(self, spec, name):
+    def __init__(self, spec, name, exact=False):
+        self.exact = exact
         self.codec, self.settings = parse(spec)
         self.name, self.step = name, 0
         self.residuals, self.momenta, self.right = {}, {}, None
@@ -357,7 +358,9 @@ class Job:
         return left @ self.right.T
 
     def _exchange(self, inputs, rows):
-        if self.step < self.settings.get("dense_warmup", 0 if self.codec == "dgc" else self.settings.get("warmup", 0)):
+        if self.exact or self.step < self.settings.get(
+            "dense_warmup", 0 if self.codec == "dgc" else self.settings.get("warmup", 0)
+        ):
             return np.mean(inputs, 0)
         up = down = self.codec, self._own_settings()
         if self.codec == "powersgd":

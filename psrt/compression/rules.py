@@ -78,3 +78,8 @@ def applied_spec(codec: Codec, dtype: str, length: int, min_bytes: float) -> str
     item_bytes = int(dtype[-2:]) // 8
     gains_nothing = codec.name in ("fp16", "bf16") and item_bytes == 2
     return codec.exact_spec if length * item_bytes < min_bytes or gains_nothing else codec.spec
+
+
+def check_setting(text: str, source: str = "PSRT_COMPRESSION") -> None:
+    """Lets a launcher refuse a mistake before it starts any process."""
+    parse_rules(text, source)

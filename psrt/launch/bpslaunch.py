@@ -16,7 +16,7 @@ import signal
 import sys
 
 from psrt import config, log
-from psrt.compression.spec import parse_spec
+from psrt.compression.rules import check_setting
 from psrt.launch import devices
 from psrt.launch.entry import exit_code_of
 from psrt.launch.pinning import core_shares
@@ -31,7 +31,7 @@ def _launch(words: list[str]) -> int:
         run_service(settings)
         return 0
     log.configure(settings.log_level)
-    parse_spec(settings.compression, "PSRT_COMPRESSION")
+    check_setting(settings.compression)
     arguments = command_line(words)
     if LAUNCHED in os.environ:  # as in `psrt launch ... bpslaunch python train.py`, the habit from dist_launcher.py
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that

@@ -14,6 +14,7 @@ _COMMANDS = {
     "run": "run a whole job on this machine",
     "launch": "run a whole job on other hosts, over ssh",
     "demo": "train a small transformer with compressed gradients",
+    "codecs": "list the codecs, with their settings and sizes",
     "doctor": "check this machine's installation and variables",
 }
 

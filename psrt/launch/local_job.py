@@ -5,7 +5,7 @@ import socket
 from collections.abc import Mapping, Sequence
 
 from psrt import config, log
-from psrt.compression.spec import parse_spec
+from psrt.compression.rules import check_setting
 from psrt.launch.pinning import core_shares
 from psrt.launch.supervisor import Command, supervise
 from psrt.launch.workers import worker_command
@@ -29,7 +29,7 @@ def run_local_job(
             "BYTEPS_FORCE_DISTRIBUTED": "1",
         }
         settings = config.parse(shared)
-        parse_spec(settings.compression, "PSRT_COMPRESSION")
+        check_setting(settings.compression)
         descriptor = listener.detach()
     log.configure(settings.log_level)
     size = workers * local_size

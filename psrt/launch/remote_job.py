@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from psrt import config
-from psrt.compression.spec import parse_spec
+from psrt.compression.rules import check_setting
 from psrt.launch import agent
 from psrt.launch.hostfile import Host
 from psrt.launch.supervisor import Command, Remote, supervise
@@ -58,7 +58,7 @@ def run_remote_job(
         "DMLC_PS_ROOT_URI": scheduler.name,
     }
     settings = config.parse(shared)
-    parse_spec(settings.compression, "PSRT_COMPRESSION")
+    check_setting(settings.compression)
     silence = _SILENT_HEARTBEAT_TIMEOUTS * settings.heartbeat_timeout
 
     def command(role: str, host: Host, machine: int | None = None) -> Command:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 PROTOCOL_VERSION = 2
 
 SERVER_RESIDUAL = " (server residual)"
+CODEC_STATE = "codec state"  # the label of what engines send without their programs
 
 
 class Tensor(NamedTuple):
@@ -115,6 +116,24 @@ class Leave(NamedTuple):
 
 class Goodbye(NamedTuple):
     """A leaving worker has all its results; from the scheduler, the receiver may exit."""
+
+    lingers: bool = False  # it has codec state, which a rank that is still running may want to save
+
+
+class StatePart(NamedTuple):
+    name: str
+    step: int
+    slot: str
+    start: int
+    end: int
+
+
+class StateRequest(NamedTuple):
+    """The scheduler passes it on to the holder."""
+
+    holder: int
+    collector: int
+    parts: tuple[StatePart, ...]
 
 
 class Join(NamedTuple):
@@ -245,6 +264,7 @@ class Ordered(NamedTuple):
 class Settled(NamedTuple):
     name: str
     finite: bool
+    whole: bool = True  # no rank that the result needed has died
 
 
 class LocalReport(NamedTuple):
@@ -260,7 +280,7 @@ class LocalOrder(NamedTuple):
 
 Message = (
     Abort | Register | Missing | Roster | Ping | Barrier | Waiting | Notice | Leave | Goodbye
-    | Join | Demands | Joined | StoreRequest | StoreAnswer
+    | Join | Demands | Joined | StoreRequest | StoreAnswer | StateRequest
     | Hello | Welcome | Attached | Push | Result | Grant
     | LocalReport | LocalOrder
 )  # fmt: skip

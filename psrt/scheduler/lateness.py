@@ -2,7 +2,7 @@
 
 from psrt.errors import PeerLostError, PeerTimeoutError
 from psrt.log import listing
-from psrt.net.messages import Leave, Stall
+from psrt.net.messages import CODEC_STATE, Leave, Stall
 
 WARN_SECONDS = 60.0
 _REPORT_LIFETIME_SECONDS = 5.0
@@ -26,7 +26,7 @@ class Lateness:
         """Returns a warning that is due. Raises if the wait cannot end or has gone on too long."""
         self._reports[rank] = now, {(stall.name, stall.round) for stall in stalls}
         for stall in stalls:
-            for leaver, (who, rounds) in self._leavers.items():
+            for leaver, (who, rounds) in self._leavers.items() if stall.label != CODEC_STATE else ():
                 if (not stall.ranks or leaver in stall.ranks) and rounds.get(stall.name, 0) <= stall.round:
                     raise PeerLostError(
                         f"{who} finished without submitting {_subject(stall)}, which rank {rank} awaits"

@@ -18,6 +18,7 @@ from psrt.net.messages import (
     Notice,
     Ping,
     Register,
+    StateRequest,
     StoreRequest,
     Waiting,
 )
@@ -156,7 +157,9 @@ class SchedulerState:
                 replies = joining.join(rank, message) if isinstance(message, Join) else joining.demand(message)
                 return [Send(self._workers[member], reply) for member, reply in replies]
             if isinstance(message, Goodbye):
-                return self._dismiss(peer)
+                return self._dismiss(peer, message.lingers)
+            if isinstance(message, StateRequest) and 0 <= message.holder < len(self._workers):
+                return [Send(self._workers[message.holder], message)]
         raise ProtocolError(f"{self._who(peer)} sent an unexpected {type(message).__name__} message")
 
     def _register(self, peer: bytes, member: Register) -> list[Action]:
@@ -187,15 +190,15 @@ class SchedulerState:
         self._at_barrier.clear()
         return [Send(peer, barrier) for peer in self._workers]
 
-    def _dismiss(self, peer: bytes) -> list[Action]:
+    def _dismiss(self, peer: bytes, lingers: bool) -> list[Action]:
         if peer in self._finished:
             return []
         self._finished.add(peer)
         member = self._members[peer]
-        self._working[member.machine] -= 1
-        leaving = [peer]
+        self._working[member.machine] -= not lingers
+        leaving = [] if lingers else [peer]
         # Local rank 0 orders its machine's reductions, so it goes last.
-        if member.local_rank == 0:
+        if member.local_rank == 0 and leaving:
             self._held_back[member.machine] = leaving.pop()
         if not self._working[member.machine]:
             leaving.append(self._held_back.pop(member.machine))

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -28,17 +27,25 @@ class Plan(NamedTuple):
     deliver: Callable[[], object]
 
 
-@dataclass(frozen=True)
 class Group:
-    """Some of the job's ranks, in the order in which gathers list them."""
+    """Some of the job's ranks, in the order in which gathers list them. A group of all follows the job's changes."""
 
-    engine: Engine
-    members: tuple[int, ...]
-    timeout: float | None = None
+    def __init__(self, engine: Engine, members: tuple[int, ...], timeout: float | None = None) -> None:
+        self.engine, self.timeout = engine, timeout
+        self._subset = None if members == tuple(range(engine.size)) else members
 
     @classmethod
     def everyone(cls, engine: Engine) -> "Group":
         return cls(engine, tuple(range(engine.size)))
+
+    @property
+    def members(self) -> Sequence[int]:
+        return self._subset or range(self.engine.size)
+
+    @property
+    def counted_ranks(self) -> tuple[int, ...]:
+        """For a result that would be wrong without one of them. Ranks that are named cannot drop out unnoticed."""
+        return tuple(sorted(self.members)) if self.engine.config.min_workers else self.ranks
 
     @property
     def position(self) -> int:
@@ -89,7 +96,15 @@ class Group:
             row_bytes = source.nbytes // max(1, len(source))
             wants = rows.start * row_bytes, rows.stop * row_bytes
         operation = Operation(
-            Tensor(name, dtype_name(source), tuple(source.shape), op, codec, self.ranks, label),
+            Tensor(
+                name,
+                dtype_name(source),
+                tuple(source.shape),
+                op,
+                codec,
+                self.counted_ranks if floors else self.ranks,
+                label,
+            ),
             bytes_of(source),
             None if target is None else bytes_of(target),
             priority=priority,
@@ -112,7 +127,9 @@ class Group:
         target: torch.Tensor | None,
         gives: tuple[int, int] | None = None,
     ) -> Operation:
-        tensor = Tensor(name, "bytes", (length,), "copy", ranks=self.ranks, label=label)
+        tensor = Tensor(
+            name, "bytes", (length,), "copy", ranks=self.counted_ranks if gives else self.ranks, label=label
+        )
         source_bytes, target_bytes = (None if values is None else bytes_of(values) for values in (source, target))
         return Operation(tensor, source_bytes, target_bytes, gives=gives)
 

@@ -1,14 +1,22 @@
 """One model's gradients: their names, codecs and priorities, and which steps were kept."""
 
+import math
 import weakref
+from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
+from psrt.compression.codec import Codec
 from psrt.compression.layout import layout_of
+from psrt.compression.rules import applied_spec, parse_rules
+from psrt.compression.state import Snapshot
+from psrt.errors import SetupError
 from psrt.log import logger
 from psrt.net.messages import Tensor
 from psrt.torch import _session
+from psrt.torch._attachment import Attachment
 from psrt.torch._buffers import bytes_of, dtype_name, on_host, write_back
 from psrt.torch._codec_choice import Choice
 from psrt.torch._collectives import Group, Plan
@@ -31,7 +39,12 @@ class Gradients:
         if group.ranks:
             self.prefix += f" of {group.tag}"
         self.names: dict[torch.Tensor, str] = {}
-        self._kept_steps = session.kept_steps
+        self.kept_steps = session.kept_steps
+        self.lineages: Counter[torch.Tensor] = Counter()  # how often the servers' state for each was taken or replaced
+        self.sent_as: dict[torch.Tensor, tuple[str, tuple[int, ...]]] = {}  # dtype, and shape in memory order
+        self._attachment = Attachment(session.kept_steps)
+        self._tensors: dict[torch.Tensor, Tensor] = {}
+        self._counts_steps = choice.rules.text != "none"
         self._step: dict[torch.Tensor, Operation] = {}
 
     def add(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -44,23 +57,80 @@ class Gradients:
     def in_this_step(self, parameter: torch.Tensor) -> bool:
         return parameter in self._step
 
-    def _tensor(self, parameter: torch.Tensor, values: torch.Tensor) -> Tensor:
-        codec = "none"
-        if parameter.dim() > 1 and not parameter.is_complex():
-            codec = self.choice.spec_for(values.dtype, values.numel(), self.group.engine.config)
-        return Tensor(self.names[parameter], dtype_name(values), tuple(values.shape), "mean", codec, self.group.ranks)
+    def own_name(self, parameter: torch.Tensor) -> str:
+        return self.names[parameter].removeprefix(f"{self.prefix}/")
+
+    def codec_of(self, parameter: torch.Tensor, choice: Choice | None = None) -> Codec:
+        return (choice or self.choice).rules.codec_for(self.own_name(parameter), parameter.numel())
+
+    @property
+    def crosses_servers(self) -> bool:
+        engine, ranks = self.group.engine, self.group.ranks
+        return engine.config.uses_servers and (not ranks or len(engine.topology.machines_of(ranks)) > 1)
+
+    def tensor(self, parameter: torch.Tensor) -> Tensor:
+        """How the gradient travels."""
+        dtype, shape = self.sent_as.get(parameter) or (dtype_name(parameter), tuple(parameter.shape))
+        config, lineage = self.group.engine.config, self.lineages[parameter]
+        least = config.min_compress_bytes if config.uses_servers and parameter.dim() > 1 else math.inf
+        spec = applied_spec(self.codec_of(parameter), dtype, math.prod(shape), least)
+        return Tensor(
+            self.names[parameter], dtype, shape, "mean", spec, self.group.ranks, f"state {lineage}" if lineage else ""
+        )
+
+    def snapshot(self, parameter: torch.Tensor) -> Snapshot:
+        """This rank's codec state, as the next step will find it."""
+        return self.group.engine.states.kept(self.names[parameter], self.kept_steps[self.names[parameter]])
+
+    def attach(self, optimizer: torch.optim.Optimizer | None, scaler: Any) -> None:
+        self._attachment.attach(optimizer, scaler)
+        self.use(self.vetted(self.choice))
+
+    def vetted(self, choice: Choice) -> Choice:
+        """Momentum belongs before the codec or after it, never both."""
+        if choice.takes_momentum and (groups := [g for g in self._attachment.groups() if g.get("momentum")]):
+            spec = choice.rules.text.replace("momentum=0.9", f"momentum={groups[0]['momentum']}")
+            choice = Choice(parse_rules(spec))
+            for group in groups:
+                group.update(momentum=0, **{"nesterov": False} if "nesterov" in group else {})
+        self._attachment.read()
+        for parameter in self.names:
+            if (codec := self.codec_of(parameter, choice)).values["momentum"] and self._attachment.momentum(parameter):
+                raise SetupError(
+                    f"{codec.spec} and the optimizer would both apply momentum to {self.own_name(parameter)!r}: "
+                    "use SGD without momentum, or give the codec momentum=0"
+                )
+        return choice
+
+    def use(self, choice: Choice) -> None:
+        self.choice = choice
+        self._counts_steps |= choice.rules.text != "none"
+
+    def settled(self) -> "Gradients":
+        """Between steps, with the last one counted if it was kept."""
+        self.end_step()
+        self._attachment.ledger.settle()
+        self._tensors.clear()
+        return self
 
     def operation(self, parameter: torch.Tensor, values: torch.Tensor, memory: memoryview) -> Operation:
         """Averages a gradient in `memory`. `values` gives its dtype and its shape there."""
-        tensor = self._tensor(parameter, values)
+        if not self._step and self._counts_steps:
+            self._attachment.ledger.begin(self.prefix)
+            self._attachment.read()
+        tensor, form = self._tensors.get(parameter), (dtype_name(values), tuple(values.shape))
+        if tensor is None or tensor[1:3] != form:
+            self.sent_as[parameter] = form
+            tensor = self._tensors[parameter] = self.tensor(parameter)
         operation = Operation(
             tensor,
             memory,
             memory,
             # What backward reaches last, the next forward pass needs first.
             priority=len(self._step),
-            step=self._kept_steps[tensor.name],
-            checks_finite=self.choice.codec.name != "none",
+            step=self.kept_steps[tensor.name],
+            units=self._attachment.units(parameter),
+            checks_finite=self._counts_steps,
             timeout=self.group.timeout,
         )
         self._step[parameter] = operation
@@ -95,26 +165,35 @@ class Gradients:
         self.group.engine.wait(operations)
         if operations:
             self.group.engine.stats.steps += 1
-        if all(operation.finite for operation in operations):
-            self._kept_steps.update(operation.tensor.name for operation in operations if operation.layout.lossy)
+            self._attachment.ledger.finish(self.prefix, operations)
 
     def log_summary(self) -> None:
         if self.group.position == 0:
             logger.warning("%s: %s", self.prefix, self._summary())
+            sizes = {self.own_name(parameter): parameter.numel() for parameter in self.names}
+            for rule in self.choice.rules.rules:
+                if rule.patterns and not any(rule.matches(*item) for item in sizes.items()):
+                    logger.warning(
+                        "%s: the rule %r matches no parameter; names look like %r",
+                        self.prefix,
+                        rule.text,
+                        next(iter(sizes), ""),
+                    )
 
     def _summary(self) -> str:
-        config, spec, compressor = self.group.engine.config, self.choice.codec.spec, self.choice.compressor
+        config, spec, compressor = self.group.engine.config, self.choice.rules.text, self.choice.compressor
         if compressor:
             return f"compressing every gradient with {getattr(compressor, '__name__', type(compressor).__name__)}"
         if spec == "none":
             return "gradients are exact; pass compression= or set PSRT_COMPRESSION to compress them"
         if not config.uses_servers:
             return f"gradients stay on this machine, so they are exact and {spec} is not applied"
-        tensors = [self._tensor(parameter, parameter) for parameter in self.names if parameter.requires_grad]
+        tensors = [self.tensor(parameter) for parameter in self.names if parameter.requires_grad]
         layouts = [layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec) for tensor in tensors]
         dense, sent = sum(layout.dense_bytes for layout in layouts), sum(layout.total_bytes for layout in layouts)
+        bound = "at most " * any(layout.up.framed and not layout.codec.per_rank for layout in layouts)
         return (
             f"compressing {sum(layout.lossy for layout in layouts)} of {len(layouts)} gradients with {spec}, "
-            f"{dense / 1e6:.3g} MB to {sent / 1e6:.3g} MB a step; "
+            f"{dense / 1e6:.3g} MB to {bound}{sent / 1e6:.3g} MB a step; "
             f"1-D tensors and those under {config.min_compress_bytes} bytes stay exact"
         )

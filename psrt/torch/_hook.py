@@ -11,6 +11,7 @@ from psrt.torch._backend import psrt_group_for
 from psrt.torch._buffers import bytes_of, on_host, write_back
 from psrt.torch._codec_choice import choose_for_gradients
 from psrt.torch._collectives import Plan
+from psrt.torch._compression_control import HookControl
 from psrt.torch._gradients import Gradients
 
 
@@ -81,10 +82,14 @@ def gradients_of(model: torch.nn.parallel.DistributedDataParallel, compression: 
     return gradients
 
 
-def register_hook(model: torch.nn.parallel.DistributedDataParallel, compression: Any = None) -> None:
-    """Sends a stock DDP model's gradients through psrt, whatever its own backend. Call it before training."""
+def register_hook(model: torch.nn.parallel.DistributedDataParallel, compression: Any = None) -> HookControl:
+    """Sends a stock DDP model's gradients through psrt, whatever its own backend. Call it before training.
+
+    The result has `set_compression`, `attach` and the other methods that psrt's own wrapper adds.
+    """
     if not isinstance(model, torch.nn.parallel.DistributedDataParallel):
         raise TypeError(f"register_hook needs a DistributedDataParallel model, not a {type(model).__name__}")
     gradients = gradients_of(model, compression)
     model.register_comm_hook(HookState(gradients), psrt_hook)
     gradients.log_summary()
+    return HookControl(gradients)

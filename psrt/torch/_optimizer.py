@@ -11,6 +11,7 @@ from psrt.torch import _lifecycle, _session
 from psrt.torch._averager import Averager
 from psrt.torch._codec_choice import choose_for_gradients
 from psrt.torch._collectives import Group
+from psrt.torch._compression_control import CompressionControl
 from psrt.torch._gradients import Gradients, owner_of
 from psrt.torch.ops import push_pull
 
@@ -42,7 +43,7 @@ def _plain_optimizer(kind: type[OptimizerType]) -> OptimizerType:
     return kind.__new__(kind)
 
 
-class Distributed:
+class Distributed(CompressionControl):
     """Mixed into the optimizer's own class."""
 
     param_groups: list[dict[str, Any]]
@@ -53,8 +54,13 @@ class Distributed:
         self._skips_synchronize = False
         self._watch_new_parameters()
         gradients = averager.gradients
+        gradients.attach(cast(torch.optim.Optimizer, self), None)
         if any(owner_of(parameter) is gradients for parameter in gradients.names):
             gradients.log_summary()
+
+    def _idle_gradients(self) -> Gradients:
+        self._averager.before_sending()
+        return self._averager.gradients.settled()
 
     def _watch_new_parameters(self) -> None:
         known = self._averager.gradients.names

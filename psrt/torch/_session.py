@@ -12,7 +12,7 @@ from types import TracebackType
 import torch.distributed as dist
 
 from psrt import config, log
-from psrt.compression.spec import parse_spec
+from psrt.compression.rules import check_setting
 from psrt.errors import PsrtError, SetupError
 from psrt.foreign_launchers import detect
 from psrt.service_process import ServiceProcess
@@ -29,7 +29,7 @@ Meeting = tuple[dist.Store, int, int]  # a store that all ranks share, this rank
 class Session:
     def __init__(self, meeting: Meeting | None) -> None:
         settings = config.for_worker()
-        parse_spec(settings.compression, "PSRT_COMPRESSION")
+        check_setting(settings.compression)
         log.configure(settings.log_level)
         self._services: list[ServiceProcess] = []
         self.local_rank, self.local_size = settings.local_rank, settings.local_size

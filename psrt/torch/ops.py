@@ -1,11 +1,13 @@
 """The push_pull family: sums and averages over all ranks, matched by name."""
 
+import math
 from typing import Any
 
 import torch
 
+from psrt.compression.rules import applied_spec
 from psrt.torch import _session
-from psrt.torch._buffers import check_dense
+from psrt.torch._buffers import check_dense, dtype_name
 from psrt.torch._codec_choice import choose
 from psrt.torch._collectives import Group, Plan
 from psrt.torch._handle import Handle
@@ -35,8 +37,9 @@ def _start(
 ) -> Handle[torch.Tensor]:
     session = _session.current()
     choice = choose(Compression.none if compression is None else compression)
-    if name is None and choice.codec.feedback:
-        raise ValueError(f"{choice.codec.spec} keeps a residual for each tensor, so this call needs a name")
+    codec, config = choice.rules.codec_for(name or "", check_dense(tensor).numel()), session.engine.config
+    if name is None and codec.stateful:
+        raise ValueError(f"{codec.spec} keeps state for each tensor, so this call needs a name")
     if name is not None:
         declare(name)
     source, context = choice.compressor.compress(tensor.detach()) if choice.compressor else (tensor, None)
@@ -48,7 +51,12 @@ def _start(
             source,
             target,
             "mean" if average else "sum",
-            codec=choice.spec_for(check_dense(source).dtype, source.numel(), session.engine.config),
+            codec=applied_spec(
+                codec,
+                dtype_name(source),
+                source.numel(),
+                config.min_compress_bytes if config.uses_servers else math.inf,
+            ),
             priority=int(priority),
         )
     ]

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from psrt.torch import _lifecycle
 from psrt.torch._backend import psrt_group_for
 from psrt.torch._codec_choice import choose
+from psrt.torch._compression_control import CompressionControl
+from psrt.torch._gradients import Gradients
 from psrt.torch._hook import HookState, gradients_of, psrt_hook
 
 __all__ = ["DistributedDataParallel"]
@@ -26,7 +28,7 @@ def _bucket_mb(module: torch.nn.Module) -> float:
     return min(max(total_mb / _BUCKETS, _MIN_BUCKET_MB), _MAX_BUCKET_MB)
 
 
-class DistributedDataParallel(_TorchDDP):
+class DistributedDataParallel(_TorchDDP, CompressionControl):
     """Takes every argument of torch's class, and calls `psrt.torch.init()` if need be.
 
     `compression` is a spec string such as "rotate:bits=2". It defaults to `PSRT_COMPRESSION`, and then to "none".
@@ -61,13 +63,16 @@ class DistributedDataParallel(_TorchDDP):
         super()._register_builtin_comm_hook(comm_hook_type)
         self._hooked = True
 
+    def _idle_gradients(self) -> Gradients:
+        if self._hook_state.gradients is None:
+            self._hook_state.gradients = gradients_of(self, self._compression)
+        return self._hook_state.gradients.settled()
+
     def _install_hook(self) -> None:
         """torch allows one hook, so psrt's waits until training starts, in case the user has their own."""
         if self._hooked or self._delay_all_reduce_all_params:
             return
-        if self._hook_state.gradients is None:
-            self._hook_state.gradients = gradients_of(self, self._compression)
-        self._hook_state.gradients.log_summary()
+        self._idle_gradients().log_summary()
         self.register_comm_hook(self._hook_state, psrt_hook)
 
     @torch.compiler.disable

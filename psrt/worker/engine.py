@@ -5,13 +5,14 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 
+from psrt.compression.state import StateStore
 from psrt.config import Config, log_unused_variables
 from psrt.errors import PeerLostError, PsrtError
 from psrt.log import logger
-from psrt.net.messages import StoreRequest, Tensor
+from psrt.net.messages import Message, StoreRequest, Tensor
 from psrt.net.sockets import Waker
 from psrt.net.topology import Topology
 from psrt.worker.event_loop import EventLoop
@@ -34,6 +35,20 @@ class Engine:
     @property
     def size(self) -> int:
         return self.topology.size
+
+    @property
+    def states(self) -> StateStore:
+        """Other threads may touch a tensor's state while no round of it is under way."""
+        return self._pipeline.states
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        """Runs it on the engine's thread, where it must not block. Raises if the job has already failed."""
+        with self._lock:
+            function()
+            self._pipeline.start_due()
+
+    def tell_scheduler(self, message: Message) -> None:
+        self.call_soon(lambda: self._pipeline.for_scheduler.append(message))
 
     def submit(self, operations: Sequence[Operation]) -> None:
         """Raises if the job has already failed."""
@@ -80,7 +95,9 @@ class NetworkEngine(Engine):
         self._membership = Membership(config, self.stats)
         self.rank, self.topology = self._membership.roster.rank, Topology(self._membership.roster.local_sizes)
         self._loop = EventLoop(config, self._membership, self.stats)
+        self._pipeline = self._loop.pipeline
         self._waker = Waker()
+        self._calls: list[Callable[[], object]] = []
         self._inbox: list[Operation] = []
         self._requests: list[StoreRequest] = []
         self._request_numbers = itertools.count()
@@ -101,6 +118,13 @@ class NetworkEngine(Engine):
             self._inbox += operations
         if asleep:
             self._waker.wake()
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        with self._lock:
+            if self._failure:
+                self._check_running()
+            self._calls.append(function)
+        self._waker.wake()
 
     def _check_running(self) -> None:
         if os.getpid() != self._pid:
@@ -146,9 +170,12 @@ class NetworkEngine(Engine):
             operations, self._inbox = self._inbox, []
             self._loop.pipeline.for_scheduler += self._requests
             self._requests = []
+            calls, self._calls = self._calls, []
             closing, reason = self._closing, self._reason
         for operation in operations:
             self._loop.pipeline.submit(operation)
+        for call in calls:
+            call()
         if reason is not None:
             raise PeerLostError(f"rank {self.rank} failed: {reason}")
         if closing:

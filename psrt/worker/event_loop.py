@@ -10,7 +10,19 @@ import zmq
 from psrt.config import Config
 from psrt.errors import PeerLostError
 from psrt.net import wire
-from psrt.net.messages import Barrier, Demands, Goodbye, Join, Joined, Leave, LocalReport, Stall, StoreAnswer, Waiting
+from psrt.net.messages import (
+    Barrier,
+    Demands,
+    Goodbye,
+    Join,
+    Joined,
+    Leave,
+    LocalReport,
+    Stall,
+    StateRequest,
+    StoreAnswer,
+    Waiting,
+)
 from psrt.net.sockets import Waker
 from psrt.net.topology import Topology
 from psrt.worker.courier import Courier
@@ -21,6 +33,7 @@ from psrt.worker.pipeline import Pipeline
 from psrt.worker.placement import Placement, server_shares
 from psrt.worker.server_links import ServerLink
 from psrt.worker.stand_in import stand_in
+from psrt.worker.state_export import answer
 from psrt.worker.stats import Stats
 from psrt.worker.tuning import Tuner
 
@@ -43,6 +56,7 @@ class EventLoop:
         self.pipeline = Pipeline(Topology(roster.local_sizes), config.machine, self._courier, membership.reducer)
         self.last_to_join = 0
         self.store_askers: dict[int, Future[bytes]] = {}
+        self._state_requests: list[StateRequest] = []
         self._completed_at_last_tick = 0
         self._lost_link: tuple[float, ServerLink] | None = None
         self._leaving = self._said_goodbye = self._dismissed = False
@@ -81,6 +95,7 @@ class EventLoop:
 
     def _advance(self) -> None:
         pipeline, local_group = self.pipeline, self._membership.local_group
+        self._state_requests = [request for request in self._state_requests if not self._answer(request)]
         while pipeline.start_due() or pipeline.staged or pipeline.reduced:
             if local_group and (pipeline.staged or pipeline.reduced):
                 report = LocalReport(self._config.local_rank, tuple(pipeline.staged), tuple(pipeline.reduced))
@@ -96,7 +111,14 @@ class EventLoop:
             self._courier.send()
         if self._leaving and pipeline.idle and not self._said_goodbye:
             self._said_goodbye = True
-            self._control.send(Goodbye())
+            self._control.send(Goodbye(lingers=bool(pipeline.states)))
+
+    def _answer(self, request: StateRequest) -> bool:
+        operations = answer(request, self.pipeline.states, self.pipeline.under_way())
+        for operation in operations or ():
+            operation.submitted_at = time.monotonic()
+            self.pipeline.submit(operation)
+        return operations is not None
 
     def _on_control(self) -> None:
         for message in self._control.receive():
@@ -111,6 +133,8 @@ class EventLoop:
                 self.pipeline.release(JOIN)
             elif isinstance(message, StoreAnswer) and message.number in self.store_askers:
                 self.store_askers.pop(message.number).set_result(message.value)
+            elif isinstance(message, StateRequest):
+                self._state_requests.append(message)
             elif isinstance(message, Goodbye):
                 self._dismissed = True
 

@@ -12,19 +12,22 @@ class LocalOrdering:
     def __init__(self, topology: Topology, machine: int) -> None:
         self._topology, self._machine = topology, machine
         self._staged: dict[str, dict[int, Staged]] = {}
-        self._reducing: dict[str, tuple[tuple[int, ...], list[bool]]] = {}
+        self._reducing: dict[str, tuple[tuple[int, ...], list[Settled]]] = {}
 
     def handle(self, report: LocalReport) -> dict[int, LocalOrder]:
         """The orders for each local rank. Raises TensorMismatchError."""
         reduce: dict[int, list[Ordered]] = defaultdict(list)
         gather: dict[int, list[Settled]] = defaultdict(list)
-        for name, finite in report.reduced:
+        for settled in report.reduced:
+            name = settled.name
             members, outcomes = self._reducing[name]
-            outcomes.append(finite)
+            outcomes.append(settled)
             if len(outcomes) == len(members):
                 del self._reducing[name]
                 for member in members:
-                    gather[member].append(Settled(name, all(outcomes)))
+                    gather[member].append(
+                        Settled(name, all(o.finite for o in outcomes), all(o.whole for o in outcomes))
+                    )
         for staged in report.staged:
             tensor = wire.unpack_tensor(staged.tensor)
             arrived = self._staged.setdefault(tensor.name, {})

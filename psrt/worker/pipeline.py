@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from psrt.compression.codec import DENSE
 from psrt.compression.state import StateStore
-from psrt.errors import PsrtError
+from psrt.errors import PeerLostError, PsrtError
 from psrt.net.messages import Barrier, Demand, Join, LocalOrder, Message, RoundCount, Settled, Staged, Tensor
 from psrt.net.topology import Topology
 from psrt.worker.courier import Courier
@@ -70,7 +70,7 @@ class Pipeline:
     def _start(self, operation: Operation) -> None:
         if operation.step is None:
             operation.step = self._kept_steps.get(operation.tensor.name, 0)
-        if operation.tensor in (BARRIER, JOIN) and self._topology.size > 1:
+        if operation.tensor in (BARRIER, JOIN) and (self._topology.size > 1 or self._courier):
             self.for_scheduler.append(Barrier(operation.round) if operation.tensor is BARRIER else Join())
             return
         self._demand(operation)
@@ -94,8 +94,8 @@ class Pipeline:
         operation.layout = layout = layout.at(step) if self._leaves_machine(operation) else layout.in_phase(DENSE)
         # A residual that an earlier codec left goes out with this round.
         owes = layout.carries_floats and self.states.kept(name, step).arrays
-        if layout.codec.stateful or layout.codec.per_rank or owes:
-            lengths = layout.codec.state_lengths(operation.tensor.shape, layout.phase)
+        lengths = layout.codec.state_lengths(operation.tensor.shape, layout.phase)
+        if lengths or owes or layout.codec.gain != 1 or (layout.lossy and layout.codec.stateful):
             operation.state = self.states.begin(name, step, operation.units, lengths)
             operation.checks_finite = True
         else:
@@ -119,8 +119,12 @@ class Pipeline:
         else:
             self._carry(Transfer.alone(operation))
 
-    def _finish_round(self, operation: Operation, finite: bool) -> None:
+    def _finish_round(self, operation: Operation, finite: bool, whole: bool) -> None:
         name = operation.tensor.name
+        if not whole:
+            self._stages.pop(name, None)
+            lost = PeerLostError(f"{name!r} needed a rank that has left the job; the log names it")
+            return self._finish(self._turns[name][0], False, lost)
         if name not in self._stages:
             return self._finish(operation, finite)
         operation.finite = finite
@@ -138,15 +142,15 @@ class Pipeline:
     def on_carried(self, transfer: Transfer) -> None:
         operation = transfer.operation
         if len(self._members(operation)) > 1:
-            self.reduced.append(Settled(operation.tensor.name, transfer.finite))
+            self.reduced.append(Settled(operation.tensor.name, transfer.finite, transfer.whole))
         else:
-            self._finish_round(operation, transfer.finite)
+            self._finish_round(operation, transfer.finite, transfer.whole)
 
     def on_order(self, order: LocalOrder) -> None:
         assert self._reducer is not None
-        for name, finite in order.gather:
+        for name, finite, whole in order.gather:
             self._reducer.all_gather(self._current(name))
-            self._finish_round(self._current(name), finite)
+            self._finish_round(self._current(name), finite, whole)
         for name, slots in order.reduce:
             operation = self._current(name)
             self._carry(self._reducer.reduce_scatter(operation, self._members(operation), slots))
@@ -168,7 +172,7 @@ class Pipeline:
     def next_round(self, name: str) -> int:
         return self._rounds.get(name, 0)
 
-    def _finish(self, operation: Operation, finite: bool) -> None:
+    def _finish(self, operation: Operation, finite: bool, error: PsrtError | None = None) -> None:
         name = operation.tensor.name
         turns = self._turns[name]
         turns.popleft()
@@ -180,7 +184,7 @@ class Pipeline:
             self._kept_steps[name] = (operation.step or 0) + finite
         self.completed += 1
         operation.finite = finite
-        operation.finish()
+        operation.finish(error)
 
     def fail(self, error: PsrtError) -> None:
         turns, self._turns = self._turns, {}

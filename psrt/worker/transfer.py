@@ -18,6 +18,7 @@ class Transfer:
     gives: tuple[int, int]
     wants: tuple[int, int]
     finite: bool = True
+    whole: bool = True  # no rank that the result needed has died
     in_flight: int = 0  # chunks pushed and not yet answered
     unanswered: dict[int, int] = field(default_factory=dict)  # by server: chunks queued or in flight
 

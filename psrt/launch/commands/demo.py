@@ -5,7 +5,7 @@ import os
 import sys
 
 import psrt
-from psrt.compression.spec import parse_spec
+from psrt.compression.rules import check_setting
 from psrt.launch.commands import add_counts, count
 from psrt.launch.local_job import run_local_job
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     spec = options.compression
     if spec is None:
-        spec = parse_spec(os.environ.get("PSRT_COMPRESSION") or "rotate:bits=2", "PSRT_COMPRESSION").spec
-    parse_spec(spec, "--compression")
+        check_setting(spec := os.environ.get("PSRT_COMPRESSION") or "rotate:bits=2")
+    check_setting(spec, "--compression")
     script = os.path.join(os.path.dirname(psrt.__file__), "demo", "train.py")
     return run_local_job([sys.executable, script, spec, str(options.steps)], options.workers, options.servers)

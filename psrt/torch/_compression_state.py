@@ -1,0 +1,159 @@
+"""Codec state as a dictionary that `torch.load(weights_only=True)` reads. docs/compression.md has the format."""
+
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from psrt.compression.codec import MOMENTUM, RESIDUAL, WARM_START
+from psrt.compression.plugin import Floats
+from psrt.compression.spec import parse_spec
+from psrt.compression.state import Snapshot, Units
+from psrt.errors import SetupError
+from psrt.log import logger
+from psrt.net.messages import StatePart, Tensor
+from psrt.torch import _residuals
+from psrt.torch._gradients import Gradients
+from psrt.worker.operation import Operation
+from psrt.worker.state_export import Collection
+
+FORMAT, VERSION = "psrt compression state", 1
+_SERVER_RESIDUAL = "server_residual"
+
+
+def _pieces(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        for key in sorted(value):
+            yield repr(key).encode()
+            yield from _pieces(value[key])
+    elif isinstance(value, torch.Tensor):
+        yield f"{value.dtype} {list(value.shape)}".encode()
+        yield value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    else:
+        yield repr(list(value) if isinstance(value, tuple) else value).encode()
+
+
+def _checksum(state: Mapping[str, Any]) -> int:
+    total = 0
+    for piece in _pieces({key: value for key, value in state.items() if key != "checksum"}):
+        total = zlib.crc32(piece, total)
+    return total
+
+
+def _holders(per_rank: bool, machines: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """The ranks whose shares make up each row of a residual or momentum."""
+    return [(rank,) for ranks in machines for rank in ranks] if per_rank else machines
+
+
+def save(gradients: Gradients, first_machine_only: bool = False) -> dict[str, Any]:
+    """With `first_machine_only`: what a newcomer starts from, which is that machine's momentum and no debts."""
+    engine, machines = gradients.group.engine, _residuals.machines_of(gradients)[: 1 if first_machine_only else None]
+    collection, entries = Collection(engine.states, engine.rank), {}
+    fetches: list[Operation] = []
+    for parameter in gradients.names:
+        tensor, snapshot = gradients.tensor(parameter), gradients.snapshot(parameter)
+        step, length, per_rank = (
+            gradients.kept_steps[tensor.name],
+            math.prod(tensor.shape),
+            parse_spec(tensor.codec).per_rank,
+        )
+        arrays = {WARM_START: snapshot.arrays[WARM_START].copy()} if WARM_START in snapshot.arrays else {}
+        for slot in (MOMENTUM,) if first_machine_only else (RESIDUAL, MOMENTUM):
+            if slot in snapshot.arrays:
+                holders = _holders(per_rank, machines)
+                arrays[slot] = np.zeros((len(holders), length), np.float32)
+                for row, ranks in zip(arrays[slot], holders, strict=True):
+                    for rank in ranks:
+                        share = _residuals.own_elements(gradients, tensor, rank)
+                        collection.add(rank, StatePart(tensor.name, step, slot, share.start, share.stop), row[share])
+        if step and _residuals.on_servers(gradients, tensor) and not first_machine_only:
+            arrays[_SERVER_RESIDUAL] = np.empty(length, np.float32)
+            fetches.append(_residuals.fetch(tensor, step, (engine.rank,), arrays[_SERVER_RESIDUAL]))
+        entries[gradients.own_name(parameter)] = {
+            "shape": list(parameter.shape),
+            "sent_as": [tensor.dtype, *tensor.shape],
+            "codec": gradients.codec_of(parameter).spec,
+            "per_rank": per_rank,
+            "step": step,
+            "units": list(snapshot.units),
+            **{slot: torch.from_numpy(array) for slot, array in arrays.items()},
+        }
+    for request in collection.requests():
+        engine.tell_scheduler(request)
+    _residuals.run(gradients, [*collection.operations, *fetches])
+    state: dict[str, Any] = {"format": FORMAT, "version": VERSION, "compression": gradients.choice.rules.text}
+    state |= {"local_sizes": [len(ranks) for ranks in machines], "tensors": entries}
+    return {**state, "checksum": _checksum(state)}
+
+
+def _check(gradients: Gradients, state: Mapping[str, Any]) -> None:
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        raise SetupError("this is not what compression_state_dict() returned")
+    if state.get("version") != VERSION:
+        raise SetupError(
+            f"the compression state has version {state.get('version')!r}; this psrt reads version {VERSION}"
+        )
+    try:
+        intact = _checksum(state) == state["checksum"]
+    except (KeyError, TypeError, RuntimeError):
+        intact = False
+    if not intact:
+        raise SetupError("the compression state is damaged: its checksum does not match")
+    saved, own = state["tensors"], {gradients.own_name(parameter): parameter for parameter in gradients.names}
+    for name in sorted(set(saved) ^ set(own)):
+        raise SetupError(f"the compression state {'lacks' if name in own else 'has an unknown tensor,'} {name!r}")
+    for name, parameter in own.items():
+        entry, spec = saved[name], gradients.codec_of(parameter).spec
+        if list(entry["shape"]) != list(parameter.shape):
+            raise SetupError(
+                f"{name!r} has shape {list(parameter.shape)}, but {entry['shape']} in the compression state"
+            )
+        if parse_spec(entry["codec"]).spec != spec:
+            raise SetupError(
+                f"{name!r} is compressed with {spec}, but its state is of {entry['codec']}: "
+                f"call set_compression({state['compression']!r}) before loading"
+            )
+
+
+def _own_row(gradients: Gradients, tensor: Tensor, rows: Floats, per_rank: bool, local_sizes: list[int]) -> Floats:
+    machines = _residuals.machines_of(gradients)
+    if local_sizes == [len(ranks) for ranks in machines] and per_rank == parse_spec(tensor.codec).per_rank:
+        holders = _holders(per_rank, machines)
+        return np.array(rows[next(i for i, ranks in enumerate(holders) if gradients.group.engine.rank in ranks)])
+    return np.asarray(np.average(rows, 0, None if per_rank else local_sizes), np.float32)
+
+
+def load(gradients: Gradients, state: Mapping[str, Any]) -> None:
+    _check(gradients, state)
+    engine, stores, owed = gradients.group.engine, [], False
+    gradients.lineages.update(gradients.names.keys())
+    for parameter in gradients.names:
+        entry = state["tensors"][gradients.own_name(parameter)]
+        gradients.sent_as[parameter] = entry["sent_as"][0], tuple(entry["sent_as"][1:])
+        tensor, step, units = gradients.tensor(parameter), entry["step"], Units(*entry["units"])
+        arrays = {slot: value.cpu().numpy().copy() for slot, value in entry.items() if isinstance(value, torch.Tensor)}
+        for slot in {RESIDUAL, MOMENTUM} & set(arrays):
+            arrays[slot], owed = (
+                _own_row(gradients, tensor, arrays[slot], entry["per_rank"], list(state["local_sizes"])),
+                True,
+            )
+        if (of_servers := arrays.pop(_SERVER_RESIDUAL, None)) is not None:
+            if not _residuals.on_servers(gradients, tensor):
+                arrays[RESIDUAL] = of_servers + arrays.get(RESIDUAL, np.float32(0))
+            elif gradients.group.position == 0:
+                stores.append(_residuals.store(tensor, step, engine.rank, of_servers, units))
+        gradients.kept_steps[tensor.name] = step
+        engine.states.replace(tensor.name, step, Snapshot(arrays, units))
+    _residuals.run(gradients, stores)
+    local_sizes = [len(ranks) for ranks in _residuals.machines_of(gradients)]
+    if owed and local_sizes != list(state["local_sizes"]) and gradients.group.position == 0:
+        logger.warning(
+            "%s: the compression state is of machines with %s ranks, and this job's have %s; every machine starts "
+            "from the mean of the saved residuals and momenta, so nothing that was owed is lost",
+            gradients.prefix,
+            list(state["local_sizes"]),
+            local_sizes,
+        )
