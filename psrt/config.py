@@ -74,8 +74,8 @@ _level = _one_of(
 )
 
 
-def _variable(name: str, parse: Parser, default: Any = None) -> Any:
-    return dataclasses.field(default=default, metadata={"name": name, "parse": parse})
+def _variable(name: str, parse: Parser, default: Any = None, secret: bool = False) -> Any:
+    return dataclasses.field(default=default, repr=not secret, metadata={"name": name, "parse": parse})
 
 
 @dataclass(frozen=True)
@@ -112,13 +112,28 @@ class Config:
     start_timeout: float = _variable("PSRT_START_TIMEOUT", _seconds, 300.0)
     timeout: float = _variable("PSRT_TIMEOUT", _seconds, 1800.0)
     min_workers: int = _variable("PSRT_MIN_WORKERS", _integer(0, MAX_MEMBERS), 0)
+    token: str = _variable("PSRT_TOKEN", str, "", secret=True)
+    encrypts: bool = _variable("PSRT_ENCRYPT", _switch, False)
     job_id: str = _variable("PSRT_JOB_ID", str, "")
+    traces: bool = _variable("BYTEPS_TRACE_ON", _switch, False)
+    trace_start: int | None = _variable("BYTEPS_TRACE_START_STEP", _integer(0, 1 << 50))
+    trace_end: int | None = _variable("BYTEPS_TRACE_END_STEP", _integer(1, 1 << 50))
+    trace_directory: str = _variable("BYTEPS_TRACE_DIR", str, "trace")
+    metrics_port: int = _variable("PSRT_METRICS_PORT", _integer(0, 65535), 0)
+    metrics_host: str = _variable("PSRT_METRICS_HOST", _host, "127.0.0.1")
     given: frozenset[str] = frozenset()  # the names of the variables that were set
     unused: tuple[str, ...] = ()  # BytePS's variables that are set, and do nothing here
 
     @property
     def log_level(self) -> int:
         return min(self.stated_log_level, (logging.CRITICAL, logging.INFO, logging.DEBUG)[min(self.verbosity, 2)])
+
+    @property
+    def trace_steps(self) -> tuple[int, int]:
+        """BytePS starts at step 10, which leaves nothing of a shorter run."""
+        if self.trace_start is None:
+            return 0, self.trace_end or 20
+        return self.trace_start, self.trace_end or max(20, self.trace_start + 10)
 
     @property
     def describes_a_job(self) -> bool:
@@ -136,9 +151,7 @@ VARIABLES = {field.metadata["name"]: field for field in dataclasses.fields(Confi
 WITHOUT_EFFECT = {
     "DMLC_ENABLE_RDMA": "psrt has no RDMA, and uses TCP",
     "DMLC_ENABLE_UCX": "psrt has no UCX, and uses TCP",
-    "BYTEPS_TRACE_ON": "psrt writes no trace; stats() has the totals",
     **dict.fromkeys(["BYTEPS_SERVER_ENABLE_SCHEDULE", "BYTEPS_ENABLE_MIXED_MODE", "BYTEPS_ENABLE_ASYNC"], ""),
-    **dict.fromkeys(["BYTEPS_TRACE_START_STEP", "BYTEPS_TRACE_END_STEP", "BYTEPS_TRACE_DIR"], ""),
     **dict.fromkeys(["BYTEPS_PCIE_SWITCH_SIZE", "BYTEPS_KEY_HASH_FN", "BYTEPS_OMP_THREAD_PER_GPU"], ""),
     **dict.fromkeys(["BYTEPS_SOCKET_PATH", "BYTEPS_NCCL_*", "BYTEPS_RDMA_*", "BYTEPS_UCX_*", "PS_RESEND*"], ""),
 }
@@ -173,7 +186,11 @@ def parse(environ: Mapping[str, str]) -> Config:
         raise SetupError("BYTEPS_ENABLE_ASYNC is set, but psrt trains synchronously only: unset it")
     unused = [name for name, text in environ.items() if has_no_effect(name) and text.strip().lower() not in _OFF]
     fields = {VARIABLES[name].name: value for name, value in values.items()}
-    return Config(**fields, given=frozenset(values), unused=tuple(sorted(unused)))
+    config = Config(**fields, given=frozenset(values), unused=tuple(sorted(unused)))
+    first, end = config.trace_steps
+    if config.traces and first >= end:
+        raise SetupError(f"BYTEPS_TRACE_END_STEP is {end}, but must be above BYTEPS_TRACE_START_STEP={first}")
+    return config
 
 
 def has_no_effect(name: str) -> bool:
@@ -198,6 +215,8 @@ def unknown_variables(environ: Mapping[str, str]) -> dict[str, str | None]:
 
 def shown(name: str, value: object) -> str:
     """A parsed value, as diagnostics may print it."""
+    if name == "PSRT_TOKEN":
+        return "(hidden)" if value else ""
     return str(logging.getLevelName(value) if name == "BYTEPS_LOG_LEVEL" and isinstance(value, int) else value)
 
 
@@ -217,6 +236,8 @@ def _require(config: Config, *names: str) -> None:
 
 
 def check_job(config: Config) -> None:
+    if config.encrypts and not config.token:
+        raise SetupError("PSRT_ENCRYPT is set, but PSRT_TOKEN is not: the keys are made from the token")
     if any(name.startswith("DMLC_") and name in _MEANINGS for name in config.given):
         _require(config, "DMLC_NUM_WORKER")
     if config.role != "worker" or config.uses_servers:

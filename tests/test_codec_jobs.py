@@ -63,18 +63,18 @@ def test_replicas_are_identical_and_all_see_an_overflow(job, spec):
 
 @pytest.mark.parametrize("spec", BITS)
 def test_payloads_weigh_what_the_table_says(job, spec):
-    beside = job[1]["threshold:threshold=1000.0", "ddp"]["sent"]  # headers and the bias, around empty payloads
     elements = math.prod(SHAPES["matrix"]) + math.prod(SHAPES["table"])
-    assert 8 * (job[1][spec, "ddp"]["sent"] - beside) / elements == pytest.approx(BITS[spec], rel=0.05)
+    assert 8 * job[1][spec, "ddp"]["sent"] / elements == pytest.approx(BITS[spec], rel=0.05)
 
 
 def test_variable_payloads_weigh_what_their_content_needs(job):
     def weight(spec):
-        return job[1][spec, "ddp"]["sent"] - job[1]["threshold:threshold=1000.0", "ddp"]["sent"]
+        return job[1][spec, "ddp"]["sent"]
 
     x = np.concatenate([gradient(name, 1, STEPS - 1).ravel() for name in ("matrix", "table")])
     steps = np.abs(np.rint(x / (2 * parse_spec("inceptionn").values["error_bound"])))
     assert weight("threshold:feedback=0") == pytest.approx(6 * (np.abs(x) > 0.01).sum(), rel=0.05)
+    assert weight("threshold:threshold=1000.0") == 4 * (38 + 6)  # a count for each block
     assert weight("inceptionn") == pytest.approx(len(x) / 4 + (steps > 0).sum() + (steps > 127).sum(), rel=0.05)
     assert weight("sparse:block=8") == pytest.approx(4 * np.count_nonzero(x), rel=0.01)
 

@@ -164,6 +164,7 @@ class Layout:
                 Coded(part.payload, self.up, self.stream(run, part.machine), weight)
                 for part, weight in zip(parts, weights, strict=True)
             ]
+            inputs = inputs or [Coded(memoryview(bytes(self._plain.most_bytes(run.first, run.end))), self._plain)]
             target = Coded(out, self.down, self.stream(run, SERVER))
             return transcode(inputs, divisor, target, self._shared(run), self._feedback(run))
         elif parts:

@@ -18,7 +18,7 @@ REMINDER_SECONDS = 30.0
 
 class Control:
     def __init__(self, context: sockets.Context, config: Config, endpoint: str) -> None:
-        self._config = config
+        self._config, self.endpoint = config, endpoint
         self._scheduler = f"the scheduler at {endpoint.removeprefix('tcp://')}"
         if not endpoint.startswith("tcp://"):
             self._scheduler = "local rank 0"

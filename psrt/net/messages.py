@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-PROTOCOL_VERSION = 2
+from psrt.net.progress import Progress, Status, StatusRequest
+
+PROTOCOL_VERSION = 3
 
 SERVER_RESIDUAL = " (server residual)"
 CODEC_STATE = "codec state"  # the label of what engines send without their programs
@@ -215,6 +217,7 @@ class Push(NamedTuple):
     epoch: int
     pushed: tuple[Offer, ...]
     announced: tuple[Offer, ...]
+    trace: int = 0  # its number in the sender's trace, if it is in one
 
 
 class Span(NamedTuple):
@@ -283,4 +286,5 @@ Message = (
     | Join | Demands | Joined | StoreRequest | StoreAnswer | StateRequest
     | Hello | Welcome | Attached | Push | Result | Grant
     | LocalReport | LocalOrder
+    | Progress | StatusRequest | Status
 )  # fmt: skip

@@ -18,6 +18,11 @@ TICK_SECONDS = 0.25
 class Scheduler:
     def __init__(self, config: Config, listener: socket.socket | str) -> None:
         """`listener` is a listening TCP socket, or the ZeroMQ endpoint of a job on one machine."""
+        self._exporter = None
+        if config.metrics_port:
+            from psrt.observe.metrics import Exporter
+
+            self._exporter = Exporter(config)
         self._context = sockets.new_context(config)
         self._router = sockets.control_socket(self._context, zmq.ROUTER, config)
         if isinstance(listener, str):
@@ -49,8 +54,12 @@ class Scheduler:
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + TICK_SECONDS
                     self._apply(TickEvent())
+                    if self._exporter:
+                        self._exporter.status = self._state.status(time.monotonic())
         finally:
             self._context.destroy(sockets.FAREWELL_MS)
+            if self._exporter:
+                self._exporter.close()
 
     def _receive(self) -> None:
         for peer, frame, *_ in sockets.drain(self._router):

@@ -22,6 +22,8 @@ from psrt.net.messages import (
     StoreRequest,
     Waiting,
 )
+from psrt.net.progress import Progress, Status, StatusRequest
+from psrt.scheduler.board import Board
 from psrt.scheduler.joining import Joining
 from psrt.scheduler.lateness import Lateness
 from psrt.scheduler.registration import Registrations, describe
@@ -80,6 +82,11 @@ class SchedulerState:
         self._refusal: PsrtError | None = None
         self._refused = 0
         self._over = False
+        self._board = Board(job, now)
+
+    def status(self, now: float) -> Status:
+        missing = "" if self._ranks else self._registrations.missing()
+        return self._board.status(self._members, self._ranks, EPOCH, missing, now)
 
     def handle(self, event: Event, now: float) -> list[Action]:
         if self._over:
@@ -136,8 +143,13 @@ class SchedulerState:
         raise PeerLostError(f"{who} died or became unreachable")
 
     def _receive(self, peer: bytes, message: Message, now: float) -> list[Action]:
+        if isinstance(message, StatusRequest):
+            return [Send(peer, self.status(now))]
         if peer not in self._members:
             return self._register(peer, message) if isinstance(message, Register) else []
+        if isinstance(message, Progress):
+            self._board.report(peer, message, now)
+            return []
         if isinstance(message, Abort):
             raise wire.error_from(message)
         if self._ranks and self._members[peer].role != "server":

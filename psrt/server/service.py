@@ -17,7 +17,8 @@ from psrt.net.control import Control
 from psrt.net.messages import Attached, Goodbye, Hello, Push, Register, Roster, Welcome
 from psrt.net.shared_memory import OwnedRegion
 from psrt.net.topology import Topology
-from psrt.server.folding import Delivery, elements_folded, run_folds
+from psrt.server.folding import Delivery, elements_folded
+from psrt.server.observer import Observer
 from psrt.server.state import PushEvent, Reply, ServerState
 
 _POOL_ELEMENTS = 1 << 19  # a smaller fold is over sooner than a hand-over to another thread and back
@@ -61,6 +62,7 @@ class _Server:
         self._pool = ThreadPoolExecutor(config.server_threads, "psrt-fold")
         self._folded: collections.deque[Future[list[Delivery]]] = collections.deque()
         self._waker = sockets.Waker()
+        self._observer = Observer(config, roster)
 
     def run(self) -> None:
         poller = zmq.Poller()
@@ -69,6 +71,7 @@ class _Server:
         try:
             while True:
                 ready = dict(poller.poll())
+                self._observer.report(self._control.send)  # the scheduler's pings wake an idle server
                 if any(source in ready for source in self._control.sockets) and any(
                     isinstance(message, Goodbye) for message in self._control.receive()
                 ):
@@ -84,12 +87,13 @@ class _Server:
             raise PsrtError(f"server {self._roster.rank} ran out of memory") from None
         finally:
             self._pool.shutdown(cancel_futures=True)
+            self._observer.close()
             self._waker.close()
             for region in self._regions.values():
                 region.close()
 
     def _receive(self, frames: list[zmq.Frame]) -> None:
-        peer = frames[0].bytes
+        peer, arrived = frames[0].bytes, time.monotonic()
         rank = self._rank_of.get(peer)
         if rank is None:
             return self._greet(peer, frames[1].bytes)
@@ -102,6 +106,7 @@ class _Server:
             actions = self._state.handle(PushEvent(rank, message, payload))
         except ProtocolError as error:
             raise ProtocolError(f"server {self._roster.rank} refused a message from rank {rank}: {error}") from None
+        self._observer.on_push(rank, message, len(payload), arrived)
         for action in actions:
             if isinstance(action, Reply):
                 self._fold(action)
@@ -131,6 +136,7 @@ class _Server:
         channel.send(Welcome(region.reference if region else None))
 
     def _fold(self, reply: Reply) -> None:
+        run_folds = self._observer.folder()
         if elements_folded(reply) < _POOL_ELEMENTS:
             self._deliver(run_folds(reply))
         else:
@@ -145,5 +151,6 @@ class _Server:
             self._deliver(self._folded.popleft().result())
 
     def _deliver(self, deliveries: list[Delivery]) -> None:
+        self._observer.on_deliveries(deliveries)
         for rank, result, payload in deliveries:
             self._channels[rank].send(result, payload)

@@ -161,7 +161,6 @@ class ServerState:
             return RoundState(kept, Snapshot())
         if layout.codec.server_feedback and layout.lossy:
             return self._states.begin(name, opened.step, opened.units, {RESIDUAL: layout.length}, lineage)
-        self._states.forget(name)
         return None
 
     def _close_if_idle(self, current: Round) -> None:

@@ -45,6 +45,7 @@ class Gradients:
         self._attachment = Attachment(session.kept_steps)
         self._tensors: dict[torch.Tensor, Tensor] = {}
         self._counts_steps = choice.rules.text != "none"
+        session.wrappers[self.prefix] = self
         self._step: dict[torch.Tensor, Operation] = {}
 
     def add(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -164,7 +165,7 @@ class Gradients:
         self._step = {}
         self.group.engine.wait(operations)
         if operations:
-            self.group.engine.stats.steps += 1
+            self.group.engine.count_step()
             self._attachment.ledger.finish(self.prefix, operations)
 
     def log_summary(self) -> None:

@@ -6,8 +6,10 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections import Counter
 from types import TracebackType
+from typing import Any
 
 import torch.distributed as dist
 
@@ -44,6 +46,7 @@ class Session:
         self._lock = threading.Lock()
         self.counters: Counter[str] = Counter()
         self.kept_steps: Counter[str] = Counter()
+        self.wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # their Gradients
         self._stores: list[dist.Store] = []  # torch holds no reference to a store that is written in Python
         self.speed_reading = time.time(), 0
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from psrt.torch import _lifecycle
+from psrt.torch import _lifecycle, _session
 from psrt.torch._backend import psrt_group_for
 from psrt.torch._codec_choice import choose
 from psrt.torch._compression_control import CompressionControl
+from psrt.torch._elastic_ddp import AnsweredLocally, copy_from_rank_0
 from psrt.torch._gradients import Gradients
 from psrt.torch._hook import HookState, gradients_of, psrt_hook
 
@@ -47,10 +48,25 @@ class DistributedDataParallel(_TorchDDP, CompressionControl):
             options["bucket_cap_mb"] = _bucket_mb(module)
         self._compression, self._hooked = compression, False
         self._default_ranks = options.get("process_group") in (None, dist.group.WORLD)
-        if options.get("device_mesh") is None:
+        self._elastic = self._default_ranks and bool(_session.current().engine.config.min_workers)
+        if self._elastic:
+            options["process_group"] = AnsweredLocally(bool(options.get("static_graph")))
+        elif options.get("device_mesh") is None:
             options["process_group"] = psrt_group_for(options.get("process_group"))
         _TorchDDP.__init__(*arguments.args, **arguments.kwargs)
         self._hook_state = HookState(gradients_of(self, compression))
+        if self._elastic and options.get("init_sync", True):
+            members = (*module.named_parameters(), *module.named_buffers())
+            self._copy_by_name([(name, value) for name, value in members if name not in self.parameters_to_ignore])
+
+    def _copy_by_name(self, named: list[tuple[str, torch.Tensor]]) -> None:
+        gradients = self._hook_state.gradients or self._idle_gradients()
+        copy_from_rank_0(gradients.group, [(f"{gradients.prefix}/{name} (value)", value) for name, value in named])
+
+    def _sync_module_buffers(self, authoritative_rank: int) -> None:
+        if self._elastic and not hasattr(self, "buffer_hook"):
+            return self._copy_by_name(list(self.named_module_buffers.items()))
+        super()._sync_module_buffers(authoritative_rank)
 
     def synchronize(self) -> None:
         """Does nothing: gradients are final when `backward()` returns. BytePS's class has this method."""

@@ -10,6 +10,7 @@ from psrt.errors import ProtocolError, PsrtError
 from psrt.net.bulk import Payload
 from psrt.net.messages import Grant, Message, Result
 from psrt.worker.exchange import Exchange, Part
+from psrt.worker.observer import Observer
 from psrt.worker.stats import Stats
 from psrt.worker.transfer import Transfer
 
@@ -32,8 +33,16 @@ def _close_gaps(data: memoryview, gaps: list[tuple[int, int]]) -> int:
 
 
 class Courier:
-    def __init__(self, exchange: Exchange, links: Sequence[Link], machine: int, stats: Stats, threads: int = 1) -> None:
-        self.exchange = exchange
+    def __init__(
+        self,
+        exchange: Exchange,
+        links: Sequence[Link],
+        machine: int,
+        stats: Stats,
+        threads: int = 1,
+        observer: Observer | None = None,
+    ) -> None:
+        self.exchange, self._observer = exchange, observer
         self._links, self._machine, self._stats = links, machine, stats
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads, "psrt-codec") if threads > 1 else None
@@ -65,8 +74,11 @@ class Courier:
 
     def send(self) -> None:
         for server, push, parts in self.exchange.partitions():
-            link = self._links[server]
-            self._stats.bytes_sent += link.send(push, self._encode(link, parts) if parts else None)
+            link, started = self._links[server], time.monotonic()
+            payload = self._encode(link, parts) if parts else None
+            if self._observer:
+                push = self._observer.on_push(server, push, len(payload.data) if payload else 0, started)
+            self._stats.bytes_sent += link.send(push, payload)
 
     def _encode(self, link: Link, parts: list[Part]) -> Payload:
         for transfer, first, end, *_ in parts:
@@ -106,4 +118,6 @@ class Courier:
                 raise ProtocolError(f"server {server} sent a corrupt result for {name!r}: {error}") from None
 
         self._stats.decode_seconds += self._work_on(parts, decode, upwards=False)
+        if self._observer:
+            self._observer.on_result(server, message, len(payload), now)
         return complete

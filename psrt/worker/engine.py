@@ -17,6 +17,7 @@ from psrt.net.sockets import Waker
 from psrt.net.topology import Topology
 from psrt.worker.event_loop import EventLoop
 from psrt.worker.membership import Membership
+from psrt.worker.observer import Observer
 from psrt.worker.operation import BARRIER, JOIN, Operation
 from psrt.worker.pipeline import Pipeline
 from psrt.worker.stats import Stats
@@ -29,6 +30,7 @@ class Engine:
         self.config = config
         self.rank, self.topology = 0, Topology([1])
         self.stats = Stats()
+        self.observer = Observer(config, self.stats)
         self._lock = threading.RLock()
         self._pipeline = Pipeline(self.topology, 0, None, None)
 
@@ -63,7 +65,13 @@ class Engine:
             for operation in reversed(operations):  # the last is likely to finish last, so this wakes once
                 operation.wait()
         finally:
-            self.stats.wait_seconds += time.perf_counter() - started
+            seconds = time.perf_counter() - started
+            self.stats.wait_seconds += seconds
+            self.observer.on_wait(seconds)
+
+    def count_step(self) -> None:
+        self.stats.steps += 1
+        self.observer.on_step()
 
     def _meet(self, meeting: Tensor) -> None:
         operations = [Operation(meeting, None, None)]
@@ -94,7 +102,8 @@ class NetworkEngine(Engine):
         super().__init__(config)
         self._membership = Membership(config, self.stats)
         self.rank, self.topology = self._membership.roster.rank, Topology(self._membership.roster.local_sizes)
-        self._loop = EventLoop(config, self._membership, self.stats)
+        self.observer.on_roster(self._membership.roster, self._membership.control.endpoint)
+        self._loop = EventLoop(config, self._membership, self.stats, self.observer)
         self._pipeline = self._loop.pipeline
         self._waker = Waker()
         self._calls: list[Callable[[], object]] = []
@@ -112,6 +121,7 @@ class NetworkEngine(Engine):
         now = time.monotonic()
         for operation in operations:
             operation.submitted_at = now
+        self.observer.on_submit(operations)
         with self._lock:
             self._check_running()
             asleep = not self._inbox
@@ -195,6 +205,7 @@ class NetworkEngine(Engine):
             unsent, self._inbox = self._inbox, []
         self._abandoned = bool(unsent) or not self._loop.pipeline.idle
         try:
+            self.observer.close()
             # Before any caller wakes: it may exit at once, and peers should hear the cause, not see a death.
             self._membership.close(failure)
             self._loop.close()

@@ -28,6 +28,7 @@ from psrt.net.topology import Topology
 from psrt.worker.courier import Courier
 from psrt.worker.exchange import Exchange
 from psrt.worker.membership import Membership
+from psrt.worker.observer import Observer
 from psrt.worker.operation import BARRIER, JOIN
 from psrt.worker.pipeline import Pipeline
 from psrt.worker.placement import Placement, server_shares
@@ -44,7 +45,8 @@ _VERDICT_SECONDS = 3.0  # after a connection ends: time for the scheduler to say
 
 
 class EventLoop:
-    def __init__(self, config: Config, membership: Membership, stats: Stats) -> None:
+    def __init__(self, config: Config, membership: Membership, stats: Stats, observer: Observer) -> None:
+        self._observer = observer
         self._config, self._membership, self._control = config, membership, membership.control
         roster = membership.roster
         self._courier = None
@@ -52,7 +54,7 @@ class EventLoop:
             shares = server_shares(roster.machine_addresses, [server.address for server in roster.servers])
             tuner = Tuner(sum(map(bool, shares)), config.partition_bytes, config.credit, membership.round_trip)
             exchange = Exchange(Placement(shares), tuner, roster.epoch, config.machine)
-            self._courier = Courier(exchange, membership.links, config.machine, stats, config.codec_threads)
+            self._courier = Courier(exchange, membership.links, config.machine, stats, config.codec_threads, observer)
         self.pipeline = Pipeline(Topology(roster.local_sizes), config.machine, self._courier, membership.reducer)
         self.last_to_join = 0
         self.store_askers: dict[int, Future[bytes]] = {}
@@ -83,15 +85,19 @@ class EventLoop:
             poller.register(source, zmq.POLLIN)
         next_tick = time.monotonic() + _TICK_SECONDS
         while True:
-            for source, _ in poller.poll(int(max(0.0, next_tick - time.monotonic()) * 1000) + 1):
+            ready = poller.poll(int(max(0.0, next_tick - time.monotonic()) * 1000) + 1)
+            woke = time.monotonic()
+            for source, _ in ready:
                 handlers[source]()
                 if self._dismissed:
                     return
             self._advance()
+            self._observer.on_turn(woke)
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + _TICK_SECONDS
                 self._check_links(now)
                 self._report_stalls(now)
+                self._control.send(self._observer.progress(self.pipeline.under_way(), now))
 
     def _advance(self) -> None:
         pipeline, local_group = self.pipeline, self._membership.local_group

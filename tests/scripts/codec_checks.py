@@ -4,10 +4,21 @@ import sys
 from pathlib import Path
 
 import torch
-from codec_cases import STEPS, WRAPPERS, Probe, cases
+from codec_cases import SHAPES, STEPS, WRAPPERS, Probe, cases
 
 import psrt.torch as ps
+from psrt.net.bulk import Channel
+from psrt.net.messages import Push
 
+payloads, send = [], Channel.send
+
+
+def weighing(self, message, payload=None):
+    payloads.append(len(payload.data) if payload and isinstance(message, Push) else 0)
+    return send(self, message, payload)
+
+
+Channel.send = weighing
 ps.init()
 outcomes = {}
 for spec in cases():
@@ -16,10 +27,9 @@ for spec in cases():
         for step in range(STEPS):
             probe.backward(step, poisoned=True)
             overflow = not probe.finite
-            before = ps.stats()
+            payloads.clear()
             steps.append(probe.backward(step))
-        moved = ps.stats() - before
-        outcomes[spec, wrapper] = {"steps": steps, "overflow": overflow, "sent": moved.bytes_sent}
+        outcomes[spec, wrapper] = {"steps": steps, "overflow": overflow, "sent": sum(payloads) - 4 * SHAPES["bias"][0]}
         if ps.rank() == 0:
             outcomes[spec, wrapper]["state"] = probe.control.compression_state_dict()
 torch.save(outcomes, Path(sys.argv[1], f"{ps.rank()}.pt"))

@@ -127,9 +127,13 @@ def check_one_rank_saves_while_the_others_are_in_their_next_step():
         if ps.rank() == 1:
             time.sleep(0.3)
             assert probe.control.compression_state_dict()["checksum"] == early["checksum"]
-        probe.backward(1)
+        result = probe.backward(1)["matrix"]
         assert len(set(ps.allgather_object(early["checksum"]))) == 1
-        assert all(0.5 < ratio < 10 for ratio in probe.control.residual_ratios().values())
+        if ps.rank() == 2:
+            owed = probe.control.compression_state_dict()["tensors"]["matrix"]["residual"][-1]
+            assert probe.control.residual_ratios()["matrix"] == pytest.approx(
+                float(owed.norm() / result.norm()), rel=1e-4
+            )
 
 
 def check_a_bad_state_is_refused_and_changes_nothing():

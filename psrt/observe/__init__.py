@@ -1,0 +1,1 @@
+"""Traces, the status of a live job, and metrics."""

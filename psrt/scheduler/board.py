@@ -1,0 +1,37 @@
+"""What the members last reported, for `psrt status` and the metrics."""
+
+import collections
+from collections.abc import Mapping
+
+from psrt.net.messages import Register
+from psrt.net.progress import MemberStatus, Progress, Rates, Status
+
+_REPORTS_KEPT = 20
+_MAX_NAME_LENGTH = 256
+
+
+class Board:
+    def __init__(self, job: str, now: float) -> None:
+        self._job, self._started = job, now
+        self._reports: dict[bytes, collections.deque[tuple[float, Progress]]] = {}
+
+    def report(self, peer: bytes, progress: Progress, now: float) -> None:
+        reports = self._reports.setdefault(peer, collections.deque(maxlen=_REPORTS_KEPT))
+        reports.append((now, progress._replace(oldest=progress.oldest[:_MAX_NAME_LENGTH])))
+
+    def status(
+        self, members: Mapping[bytes, Register], ranks: Mapping[bytes, int], epoch: int, missing: str, now: float
+    ) -> Status:
+        self._reports = {peer: reports for peer, reports in self._reports.items() if peer in members}
+        rows = [self._row(peer, member, ranks.get(peer, -1), now) for peer, member in members.items()]
+        rows.sort(key=lambda row: (row.role == "server", row.rank, row.machine))
+        return Status(self._job, epoch, float(now - self._started), missing, tuple(rows))
+
+    def _row(self, peer: bytes, member: Register, rank: int, now: float) -> MemberStatus:
+        reports = self._reports.get(peer) or [(now, Progress())]
+        (then, first), (when, last) = reports[0], reports[-1]
+        rates = Rates()
+        if when > then:
+            rates = Rates(*((getattr(last, name) - getattr(first, name)) / (when - then) for name in Rates._fields))
+        identity = member.role, rank, member.machine, member.hostname, member.address, member.pid
+        return MemberStatus(*identity, float(now - when), last, rates)
