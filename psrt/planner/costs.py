@@ -1,0 +1,131 @@
+"""The seconds that each way of sending each tensor takes from each part of a machine."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from psrt.compression.layout import layout_of
+from psrt.compression.rules import applied_spec
+from psrt.compression.spec import parse_spec
+from psrt.planner.profile import Cluster, Profile
+from psrt.worker.placement import server_shares
+
+Seconds = NDArray[np.float64]
+
+# What tensors queue for. "cores" is all of a machine's, which its ranks and its server share.
+RESOURCES = ("engine", "local", "link", "server", "cores")
+PAYLOAD_SHARE = 0.93  # of a link's bits, after the headers of Ethernet, IP and TCP and the acknowledgements
+
+
+class Option(NamedTuple):
+    codec: str = "none"
+    on_gpu: bool = False
+    before_reduction: bool = False  # each rank encodes its whole gradient. Modelled only: psrt does not run it
+
+
+class Costs(NamedTuple):
+    """By tensor, or by tensor and option; `queued` has a last axis of RESOURCES."""
+
+    queued: Seconds
+    stall: Seconds  # taken from backward, so it delays every later gradient
+    own: Seconds  # work on the whole tensor, which its own partitions cannot overlap
+    error: Seconds  # its part of the mean over all elements
+
+
+def shares(cluster: Cluster) -> tuple[float, float]:
+    """Of all bytes: those of a worker machine that has a server, and those of a spare one."""
+    machines = [f"machine {index}" for index in range(cluster.machines)]
+    colocated = [machines[index % len(machines)] for index in range(cluster.servers - cluster.spare_servers)]
+    hosts = [*dict.fromkeys(colocated), *(f"spare {index}" for index in range(cluster.spare_servers))]
+    by_host = server_shares(machines, hosts)
+    return by_host[0] if colocated else 0.0, by_host[-1] if cluster.spare_servers else 0.0
+
+
+def link_bytes(cluster: Cluster, up: Seconds, down: Seconds) -> Seconds:
+    """On the busiest link, in its busier direction, for payloads of these sizes."""
+    (colocated, spare), n = shares(cluster), cluster.machines
+    wider, narrower = np.maximum(up, down), np.minimum(up, down)
+    remote, served = 1 - colocated, (n - 1) * colocated
+    loads = [max(remote, served) * wider + min(remote, served) * narrower, n * spare * wider]
+    if cluster.servers - cluster.spare_servers < n:
+        loads.append(wider)
+    return np.maximum.reduce(loads)
+
+
+def _payloads(profile: Profile, spec: str) -> tuple[NDArray[np.bool_], Seconds, Seconds]:
+    """Which tensors the codec applies to, and each one's bytes up and down."""
+    codec, sizes = parse_spec(spec), {}
+    for dtype, shape in {(tensor.dtype, tensor.shape) for tensor in profile.tensors}:
+        applies = len(shape) > 1 and applied_spec(codec, dtype, math.prod(shape), profile.min_compress_bytes) == spec
+        layout = layout_of(dtype, shape, "mean", spec if applies else "none")
+        down = layout.total_bytes if layout.down.total_bytes == layout.up.total_bytes else layout.down.total_bytes
+        sizes[dtype, shape] = layout.lossy, layout.total_bytes, down
+    lossy, up, down_bytes = np.array([sizes[tensor.dtype, tensor.shape] for tensor in profile.tensors], float).T
+    return lossy > 0, up, down_bytes
+
+
+class CostModel:
+    def __init__(self, profile: Profile) -> None:
+        self._profile = profile
+        self._elements = np.array([math.prod(tensor.shape) for tensor in profile.tensors], float)
+        self._payloads = {"none": _payloads(profile, "none")}
+
+    def payloads(self, spec: str) -> tuple[NDArray[np.bool_], Seconds, Seconds]:
+        if spec not in self._payloads:
+            self._payloads[spec] = _payloads(self._profile, spec)
+        return self._payloads[spec]
+
+    def table(self, options: Sequence[Option]) -> Costs:
+        return Costs(*(np.stack(columns, axis=1) for columns in zip(*map(self.of, options), strict=True)))
+
+    def of(self, option: Option, free: bool = False) -> Costs:
+        """Tensors that the codec does not apply to go dense. A `free` codec takes no time."""
+        applies, costs, dense = self.payloads(option.codec)[0], self._of(option, free), self._of(Option(), free)
+        return Costs(*(np.where(applies, ours.T, theirs.T).T for ours, theirs in zip(costs, dense, strict=True)))
+
+    def _of(self, option: Option, free: bool) -> Costs:
+        cluster, hardware, facts = self._profile.cluster, self._profile.hardware, self._profile.codecs
+        codec, ranks, machines = parse_spec(option.codec), cluster.gpus, cluster.machines
+        (_, up, down), dense = self.payloads(option.codec), self.payloads("none")[1]
+        payload, zero = (up + down) / 2, np.zeros_like(up)
+        values = zero if free else 4 * self._elements
+        cpu, on_cuda = facts[option.codec].cpu, hardware.device == "cuda"
+        speed = facts[option.codec].gpu if option.on_gpu else cpu
+        assert speed is not None
+
+        # A rank encodes its share of the machine's sum. Before the reduction, it also encodes the whole of its own
+        # gradient and decodes the whole result, and decodes and encodes again what it passes on.
+        passes = 1.0 if codec.per_rank else 1 / ranks + option.before_reduction
+        coding = passes * values * (1 / speed.encode + 1 / speed.decode)
+        if option.codec == "none":
+            coding = coding / 2  # only the result is copied
+        launches = 0 if free else 2 * (1 + option.before_reduction) * hardware.launch_seconds
+        gpu, engine = (coding + launches, zero) if option.on_gpu else (zero, coding)
+        rounds = 1 + codec.per_rank
+
+        inside = payload if option.before_reduction or codec.per_rank else dense
+        local = 2 * inside * (ranks - 1) / ranks / hardware.local_rate
+        if on_cuda:
+            local = local + 2 * (payload if option.on_gpu else dense) / ranks / hardware.host_rate
+        else:
+            engine = engine + local
+
+        fold = values * (machines / cpu.decode + 1 / cpu.encode)
+        if codec.per_rank or option.codec == "none":
+            fold = machines * payload / facts["none"].cpu.decode * (not free)
+        colocated, spare = shares(cluster)
+        overhead = rounds * hardware.tensor_seconds
+        server = fold + machines * (payload / hardware.transport_rate + overhead)
+        cores = (ranks * (engine + overhead) + payload / hardware.transport_rate + colocated * server) / hardware.cores
+
+        link = link_bytes(cluster, up, down) * 8 / (cluster.bandwidth * PAYLOAD_SHARE)
+        folding = max(colocated, spare) * fold / hardware.server_threads
+        queued = np.stack([engine / hardware.codec_threads + overhead, local, link, folding, cores], axis=-1)
+        crowded = not on_cuda and hardware.training_cores >= hardware.cores
+        error = (
+            facts[option.codec].error * (1 + option.before_reduction) * self._elements / max(1, self._elements.sum())
+        )
+        return Costs(queued, cores if crowded else gpu, gpu + local + rounds * cluster.latency, error)
