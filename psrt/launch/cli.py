@@ -15,6 +15,9 @@ _COMMANDS = {
     "launch": "run a whole job on other hosts, over ssh",
     "demo": "train a small transformer with compressed gradients",
     "codecs": "list the codecs, with their settings and sizes",
+    "plan": "predict a step's time, and choose what to compress, for a cluster of any size",
+    "trace": "merge a job's traces, and show where its time went",
+    "status": "show a running job",
     "doctor": "check this machine's installation and variables",
 }
 

@@ -18,7 +18,7 @@ _MAX_EVENTS = 1_000_000  # a job that never counts a step would otherwise fill t
 _TAIL = b"\n]}\n"
 
 
-def _clock_identity() -> str:
+def clock_identity() -> str:
     """Equal for processes that read the same monotonic clock."""
     try:
         identity = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -41,7 +41,7 @@ class Recorder:
         self._file: BinaryIO | None = None
         header = {
             "version": TRACE_VERSION, "job": job, "role": role, "rank": rank, "host": socket.gethostname(),
-            "clock": _clock_identity(), "started": time.monotonic(), "started_unix": time.time(), **facts,
+            "clock": clock_identity(), "started": time.monotonic(), "started_unix": time.time(), **facts,
         }  # fmt: skip
         name = {"name": "process_name", "ph": "M", "pid": rank, "args": {"name": f"{role} {rank}"}}
         try:
