@@ -72,6 +72,7 @@ class Format:
     rescaled: bool
     threshold: float
     framed: bool
+    mask_bytes: int
     def __init__(
         self,
         kind: Kind,
@@ -88,6 +89,7 @@ class Format:
         threshold: float = 0.0,
     ) -> None: ...
     def payload_bytes(self, count: int) -> int: ...
+    def locate_blocks(self, payload: memoryview, count: int, out: NDArray[np.uint64]) -> None: ...
     def measure(self, payload: memoryview, count: int) -> int: ...
 
 def reduce(

@@ -1,27 +1,12 @@
-// A block's magnitude, so that sums over it neither overflow nor meet denormals.
+// Finding a block's range, and sums in its units.
 #pragma once
 
 #include <algorithm>
 
+#include "../shared/blocks.h"
 #include "simd.h"
 
 namespace psrt::PSRT_LEVEL {
-
-struct BlockRange {
-  uint32_t largest;  // the bits of the largest magnitude; NaN ranks above infinity
-
-  bool finite() const { return largest < kInfinityBits; }
-  // Such a block is sent as zeros, so that decoding never depends on how a device treats denormals.
-  bool negligible() const { return largest < bits_of(0x1p-80f); }
-  bool regular() const { return finite() && !negligible(); }
-  // NaN decodes to NaN everywhere, so every worker sees an overflow.
-  float irregular_scale() const { return finite() ? 0.0f : float_of(0x7fc00000u); }
-
-  // Powers of two, so scaling by them is exact.
-  float unit() const { return float_of(exponent() << 23); }
-  float inverse_unit() const { return float_of((254 - exponent()) << 23); }
-  uint32_t exponent() const { return std::min(largest >> 23, 253u); }
-};
 
 inline BlockRange range_of(const float* x, size_t count) {
   int32_t largest = 0;

@@ -6,28 +6,6 @@
 
 namespace psrt::PSRT_LEVEL {
 
-inline float from_half(uint16_t half) {
-  const uint32_t sign = uint32_t(half & 0x8000) << 16, rest = half & 0x7fff;
-  if (rest >= 0x7c00) return float_of(sign | kInfinityBits | rest << 13 | (rest > 0x7c00 ? 0x400000 : 0));
-  if (rest < 0x400) return float_of(sign | bits_of(float(int(rest)) * 0x1p-24f));
-  return float_of(sign | ((rest << 13) + (112u << 23)));
-}
-
-inline uint16_t to_half(float value) {
-  const uint32_t sign = bits_of(value) >> 16 & 0x8000, rest = bits_of(value) & ~kSignBit;
-  if (rest > kInfinityBits) return uint16_t(sign | 0x7e00 | (rest >> 13 & 0x3ff));
-  if (rest >= bits_of(65520.0f)) return uint16_t(sign | 0x7c00);
-  // Floats near 0.5 are 2^-24 apart, as subnormal halves are, so the addition does the rounding.
-  if (rest < bits_of(0x1p-14f)) return uint16_t(sign | (bits_of(float_of(rest) + 0.5f) - bits_of(0.5f)));
-  return uint16_t(sign | (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13);
-}
-
-inline uint16_t to_bfloat(float value) {
-  const uint32_t bits = bits_of(value);
-  const bool nan = int32_t(bits & ~kSignBit) > int32_t(kInfinityBits);
-  return uint16_t((nan ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-}
-
 inline void widen(Kind kind, const uint8_t* __restrict from, float* __restrict to, size_t count) {
   size_t i = 0;
   switch (kind) {
@@ -38,7 +16,7 @@ inline void widen(Kind kind, const uint8_t* __restrict from, float* __restrict t
       for (; i < count; ++i) to[i] = from_half(read<uint16_t>(from + 2 * i));
       break;
     case Kind::bfloat16:
-      for (; i < count; ++i) to[i] = float_of(uint32_t(read<uint16_t>(from + 2 * i)) << 16);
+      for (; i < count; ++i) to[i] = from_bfloat(read<uint16_t>(from + 2 * i));
       break;
     case Kind::float64:
       for (; i < count; ++i) to[i] = float(read<double>(from + 8 * i));

@@ -7,25 +7,14 @@
 #include <cstdint>
 #include <cstring>
 
+#include "../shared/blocks.h"
+
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "payloads are little-endian");
 
 namespace psrt {
 
-enum class Kind {
-  float16, bfloat16, float32, float64,
-  rotate, grid, levels,
-  onebit, sign, vote,
-  topk, randomk, threshold,
-  blocks,  // the runs of a block that are not zero
-  opaque,  // a plug-in's: only its framing is known here
-};
-
-enum class Norm { max, l2, clipped, power_of_two };
-
-constexpr size_t kMinRotation = 32;  // a shorter rotation is biased, so such tails travel dense
 constexpr size_t kMaxScaledBlock = 4096;
 constexpr size_t kMaxSparseBlock = 65536;  // indices are 16 bits
-constexpr size_t kValueGroup = 256;        // a sparse block's quantised values share a scale in groups of this many
 constexpr uint32_t kNotFinite = ~0u;       // an opaque block's header, with no bytes behind it
 
 constexpr int bit_length(uint64_t value) { return value ? 64 - __builtin_clzll(value) : 0; }

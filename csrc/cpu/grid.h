@@ -34,10 +34,7 @@ inline void encode(const Format& format, const float* x, size_t first, size_t co
   const int32_t top = int32_t(format.top_code());
   const float middle = 0.5f * float(top), gain = middle / range;
   const u64 key = splitmix(stream, first);
-  for (uint32_t i = 0; i < length; ++i) {
-    const float value = y[i] * gain + middle;
-    codes[i] = round_to_level(value > 0 ? value : 0, fraction_of(draw(key, i)), top);
-  }
+  for (uint32_t i = 0; i < length; ++i) codes[i] = grid_code(y[i], gain, middle, draw(key, i), top);
   write(out, uint32_t(1));
   pack(codes, length, format.bits, out + 4);
 }

@@ -106,6 +106,21 @@ size_t measure(const Format& format, nb::handle payload, size_t count) {
   return bytes - reader.left();
 }
 
+// Where each block starts, for a decoder that does not walk them in order.
+void locate_blocks(const Format& format, nb::handle payload, size_t count, nb::handle out) {
+  require(count <= kMaxElements, "the range is too long");
+  Buffers buffers(2);
+  const auto [data, bytes] = buffers.any(payload, PyBUF_SIMPLE);
+  uint8_t* offsets = buffers.exactly(out, (count + format.block - 1) / format.block * 8, PyBUF_WRITABLE);
+  BlockReader reader(format, data, bytes);
+  for (size_t done = 0; done < count; done += format.block, offsets += 8) {
+    const uint64_t offset = bytes - reader.left();
+    std::memcpy(offsets, &offset, 8);
+    require(reader.next(std::min(format.block, count - done)).body, kCorruptPayload);
+  }
+  require(!reader.left(), "the payload is longer than its blocks");
+}
+
 size_t item_size(Dtype dtype) {
   constexpr size_t sizes[] = {2, 2, 4, 8, 1, 2, 4, 8, 1, 2, 4, 8};
   return sizes[int(dtype)];
@@ -242,6 +257,8 @@ NB_MODULE(_native, m) {
       .def_ro("levels", &Format::levels).def_ro("norm", &Format::norm).def_ro("geometric", &Format::geometric)
       .def_ro("stochastic", &Format::stochastic).def_ro("rescaled", &Format::rescaled).def_ro("threshold", &Format::threshold)
       .def_prop_ro("framed", &Format::framed)
+      .def_prop_ro("mask_bytes", &Format::mask_bytes)
+      .def("locate_blocks", &locate_blocks, "payload"_a, "count"_a, "out"_a)
       .def("payload_bytes", &Format::payload_bytes, "count"_a)
       .def("measure", &measure, "payload"_a, "count"_a);
 

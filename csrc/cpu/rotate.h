@@ -1,27 +1,17 @@
 // rotate: random sign flips, a Walsh-Hadamard transform, and Lloyd-Max levels with an unbiasing scale.
 #pragma once
 
-#include "../shared/draws.h"
 #include "block_range.h"
 #include "format.h"
 
 namespace psrt::PSRT_LEVEL::rotate {
 
-// The positive Lloyd-Max levels of a unit Gaussian, for 1 to 4 bits.
-inline constexpr float kLevels[4][8] = {
-    {0.7979f},
-    {0.4528f, 1.5104f},
-    {0.2451f, 0.7560f, 1.3439f, 2.1519f},
-    {0.1284f, 0.3880f, 0.6568f, 0.9423f, 1.2562f, 1.6180f, 2.0690f, 2.7326f},
-};
-
-// Element i of a tensor is flipped by bit i % 64 of SplitMix64's output number 2 * (i / 64) + pass.
 struct Flips {
   uint8_t bytes[kMaxScaledBlock / 8];
 
   Flips(uint64_t stream, int pass, size_t first, size_t count) {
     for (size_t done = 0; done < count; done += 64)
-      write(bytes + done / 8, splitmix(stream, 2 * ((first + done) / 64) + pass) >> first % 64);
+      write(bytes + done / 8, flips_from(stream, pass, first + done));
   }
 
   Lanes at(size_t element) const { return signs_from(bytes[element / 8]); }
@@ -116,10 +106,10 @@ inline void encode_run(const float* x, size_t first, size_t count, int passes, u
 
   const float energy = total(squares);
   const float deviation = std::sqrt(passes == 2 ? energy * float(count) : energy);
-  const float* level = kLevels[Bits - 1];
+  const float* level = kGaussianLevels[Bits - 1];
   Lanes levels[kMagnitudes], bounds[kMagnitudes];
   for (int k = 0; k < kMagnitudes; ++k) levels[k] = splat(level[k]);
-  for (int k = 0; k + 1 < kMagnitudes; ++k) bounds[k] = splat((level[k] + level[k + 1]) * 0.5f * deviation);
+  for (int k = 0; k + 1 < kMagnitudes; ++k) bounds[k] = splat(bound_after(level + k, deviation));
 
   Lanes products[2] = {splat(0), splat(0)};
   for (size_t pair = 0; pair < plane; pair += 2)
@@ -145,7 +135,7 @@ inline void decode_run(const uint8_t* in, size_t first, size_t count, int passes
   }
   const size_t plane = count / 8;
   Lanes levels[kMagnitudes];
-  for (int k = 0; k < kMagnitudes; ++k) levels[k] = splat(kLevels[Bits - 1][k]);
+  for (int k = 0; k < kMagnitudes; ++k) levels[k] = splat(kGaussianLevels[Bits - 1][k]);
 
   alignas(32) float y[kMaxScaledBlock];
   hadamard(y, count, [&](size_t i) {

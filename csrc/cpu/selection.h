@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "../shared/blocks.h"
 #include "simd.h"
 
 namespace psrt::PSRT_LEVEL {
@@ -13,8 +14,6 @@ struct Entries {
   uint16_t* places;
   size_t count;
 };
-
-inline int32_t size_of(float value) { return int32_t(bits_of(value) & ~kSignBit); }
 
 // The largest size that at least `keep` of the values reach. Counting vectorises, and partitioning does not.
 inline int32_t kth_largest(const float* values, size_t count, size_t keep, int lowest_bit) {
@@ -59,7 +58,7 @@ inline void select_beyond(const float* x, size_t count, int32_t size, Entries& e
 }
 
 inline void select_above(const float* x, size_t count, float threshold, Entries& entries) {
-  select_beyond(x, count, std::min(size_of(threshold), int32_t(kInfinityBits - 1)), entries);
+  select_beyond(x, count, size_to_pass(threshold), entries);
 }
 
 // Ties go to the lower place.

@@ -2,7 +2,6 @@
 // to plus or minus its mean magnitude (efsignsgd), or to plus or minus one (the votes).
 #pragma once
 
-#include "../shared/draws.h"
 #include "block_range.h"
 #include "format.h"
 

@@ -10,6 +10,8 @@
 #include <immintrin.h>
 #endif
 
+#include "../shared/floats.h"
+
 namespace psrt::PSRT_LEVEL {
 
 // Payloads arrive at any alignment.
@@ -24,12 +26,6 @@ template <class T>
 inline void write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
-
-inline uint32_t bits_of(float value) { return read<uint32_t>(&value); }
-inline float float_of(uint32_t bits) { return read<float>(&bits); }
-
-constexpr uint32_t kSignBit = 0x80000000u;
-constexpr uint32_t kInfinityBits = 0x7f800000u;
 
 #ifdef __AVX2__
 

@@ -1,14 +1,9 @@
-// Random draws and rounding, as functions of a stream and a position. Needs no standard header, so NVRTC takes it too.
+// Random draws and rounding, as functions of a stream and a position.
 #pragma once
 
-#ifndef PSRT_SHARED
-#define PSRT_SHARED inline
-#endif
+#include "floats.h"
 
 namespace psrt {
-
-using u32 = unsigned;
-using u64 = unsigned long long;
 
 // SplitMix64's output number `number`, counted from 0.
 PSRT_SHARED u64 splitmix(u64 stream, u64 number) {
