@@ -27,3 +27,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION psrt)
+# The GPU kernels ship as source, and are compiled where they run.
+install(DIRECTORY csrc/cuda csrc/shared DESTINATION psrt/csrc)

@@ -110,6 +110,7 @@ class Config:
     heartbeat_timeout: float = _variable("PS_HEARTBEAT_TIMEOUT", _seconds, 5.0)
     compression: str = _variable("PSRT_COMPRESSION", str, "none")
     plan_directory: str = _variable("PSRT_PLAN_DIR", str, "")
+    gpu_pipeline: bool = _variable("PSRT_GPU_PIPELINE", _switch, True)
     start_timeout: float = _variable("PSRT_START_TIMEOUT", _seconds, 300.0)
     timeout: float = _variable("PSRT_TIMEOUT", _seconds, 1800.0)
     min_workers: int = _variable("PSRT_MIN_WORKERS", _integer(0, MAX_MEMBERS), 0)

@@ -20,3 +20,11 @@ def simd_level(request):
     _native.use_simd_level(request.param)
     yield request.param
     _native.use_simd_level(best)
+
+
+@pytest.fixture(scope="session")
+def shim_library(tmp_path_factory):
+    """The CUDA kernels, built for the CPU."""
+    import simulated
+
+    return simulated.build(tmp_path_factory.mktemp("shim"))

@@ -213,18 +213,23 @@ class Layout:
     def _feedback(self, run: Run) -> Memory | None:
         return Memory(*self._slot(run, RESIDUAL), run.state.residual_factor) if run.state else None
 
+    def worker_factors(self, state: RoundState) -> Memory:
+        """Without the arrays."""
+        codec, momentum = self.codec, self.codec.values["momentum"]
+        return Memory(
+            residual_factor=state.residual_factor * codec.values["beta"],
+            momentum_factor=momentum * state.scale_factor,
+            look_ahead=momentum * codec.values["nesterov"],
+            gain=codec.gain,
+            clears_sent=codec.clears_sent_momentum and self.lossy,
+        )
+
     def _worker_memory(self, run: Run) -> Memory | None:
         if run.state is None:
             return None
-        codec, momentum = self.codec, self.codec.values["momentum"]
-        return Memory(
-            *self._slot(run, RESIDUAL),
-            run.state.residual_factor * codec.values["beta"],
-            *self._slot(run, MOMENTUM),
-            momentum * run.state.scale_factor,
-            momentum * codec.values["nesterov"],
-            codec.gain,
-            codec.clears_sent_momentum and self.lossy,
+        (residual, next_residual), (momentum, next_momentum) = self._slot(run, RESIDUAL), self._slot(run, MOMENTUM)
+        return self.worker_factors(run.state)._replace(
+            residual=residual, next_residual=next_residual, momentum=momentum, next_momentum=next_momentum
         )
 
     def _move_state(self, run: Run, parts: Sequence[Contribution], out: memoryview) -> None:

@@ -1,8 +1,8 @@
 """Codec state in two phases, because a loss scaler may skip a step after its rounds have run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,12 +16,30 @@ class Units(NamedTuple):
     scale: float = 1.0  # the loss scale
 
 
-@dataclass(eq=False)
+class Away(Protocol):
+    """Some of an array's values, in a device's memory."""
+
+    def copy_into(self, array: Floats) -> None: ...
+
+
+_NO_DEBT = Units(rate=0.0)
+
+
 class Snapshot:
     """Arrays span the whole tensor. Untouched pages cost nothing, so a process pays only for its own chunks."""
 
-    arrays: dict[str, Floats] = field(default_factory=dict)
-    units: Units = Units(rate=0.0)  # noqa: RUF009
+    def __init__(self, arrays: dict[str, Floats] | None = None, units: Units = _NO_DEBT) -> None:
+        self.on_host = {} if arrays is None else arrays  # out of date where a slot is away
+        self.away: dict[str, Away] = {}
+        self.units = units
+
+    @property
+    def arrays(self) -> dict[str, Floats]:
+        """Brings home what is on a device, so that it may be read and changed. The next round there takes it back."""
+        for slot, away in list(self.away.items()):
+            away.copy_into(self.on_host[slot])
+            self.away.pop(slot, None)
+        return self.on_host
 
 
 class RoundState(NamedTuple):
@@ -89,11 +107,10 @@ class StateStore:
 
     def begin(self, name: str, step: int, units: Units, lengths: Mapping[str, int], lineage: str = "") -> RoundState:
         kept, entry = self.settled(name, step, lineage), self._entries[name]
-        spare = entry.candidate.arrays if entry.candidate else {}
-        arrays = {
-            slot: spare[slot] if slot in spare and len(spare[slot]) == length else np.zeros(length, np.float32)
-            for slot, length in lengths.items()
-        }
+        spare = entry.candidate or Snapshot()
+        reused = {slot: array for slot, array in spare.on_host.items() if len(array) == lengths.get(slot)}
+        arrays = {slot: reused[slot] if slot in reused else np.zeros(n, np.float32) for slot, n in lengths.items()}
         # A step at a rate of zero pays nothing off, so the debt stays as it was.
         entry.candidate = Snapshot(arrays, Units(units.rate or kept.units.rate, units.scale))
+        entry.candidate.away = {slot: away for slot, away in spare.away.items() if slot in reused}
         return RoundState(kept, entry.candidate)

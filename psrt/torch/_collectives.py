@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from psrt.net.messages import Tensor
+from psrt.torch import _residents
 from psrt.torch._buffers import bytes_of, check_dense, dtype_name, is_plain, on_host, write_back
 from psrt.torch._handle import Handle
 from psrt.worker.engine import Engine
@@ -84,6 +85,10 @@ class Group:
         rows: slice | None = None,
     ) -> Plan:
         """`out` gets the result, or its `rows` of the first dimension. A rank that passes None gets nothing."""
+        whole_sum = op in ("sum", "mean") and rows is None
+        if whole_sum and out is not None and (resident := _residents.resident(self.engine, tensor, out)):
+            described = Tensor(name, dtype_name(tensor), tuple(tensor.shape), op, codec, self.ranks, label)
+            return Plan([Operation(described, None, None, resident=resident, priority=priority)], lambda: None)
         source = on_host(tensor)
         floors = op == "mean" and not (source.is_floating_point() or source.is_complex())
         if floors:  # summed wide, so that the mean of small integers does not wrap

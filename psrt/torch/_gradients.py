@@ -15,12 +15,13 @@ from psrt.compression.state import Snapshot
 from psrt.errors import SetupError
 from psrt.log import logger
 from psrt.net.messages import Tensor
-from psrt.torch import _session
+from psrt.torch import _residents, _session
 from psrt.torch._attachment import Attachment
 from psrt.torch._buffers import bytes_of, dtype_name, on_host, write_back
 from psrt.torch._codec_choice import Choice
 from psrt.torch._collectives import Group, Plan
 from psrt.worker.operation import Operation
+from psrt.worker.resident import Resident
 
 # By parameter id: who averages its gradient. Two that did so at once would read each other's half-written results.
 _owners: "weakref.WeakValueDictionary[int, Gradients]" = weakref.WeakValueDictionary()
@@ -114,7 +115,7 @@ class Gradients:
         self._tensors.clear()
         return self
 
-    def operation(self, parameter: torch.Tensor, values: torch.Tensor, memory: memoryview) -> Operation:
+    def operation(self, parameter: torch.Tensor, values: torch.Tensor, memory: memoryview | Resident) -> Operation:
         """Averages a gradient in `memory`. `values` gives its dtype and its shape there."""
         if not self._step and self._counts_steps:
             self._attachment.ledger.begin(self.prefix)
@@ -123,10 +124,12 @@ class Gradients:
         if tensor is None or tensor[1:3] != form:
             self.sent_as[parameter] = form
             tensor = self._tensors[parameter] = self.tensor(parameter)
+        host = memory if isinstance(memory, memoryview) else None
         operation = Operation(
             tensor,
-            memory,
-            memory,
+            host,
+            host,
+            resident=None if isinstance(memory, memoryview) else memory,
             # What backward reaches last, the next forward pass needs first.
             priority=len(self._step),
             step=self.kept_steps[tensor.name],
@@ -141,7 +144,9 @@ class Gradients:
         """Overwrites `gradient`, passing it through the user's compressor if there is one."""
         compressor = self.choice.compressor
         values, context = compressor.compress(gradient) if compressor else (gradient, None)
-        if values.is_floating_point() or values.is_complex():
+        if resident := _residents.resident(self.group.engine, values, values):
+            plan = Plan([self.operation(parameter, values, resident)], lambda: None)
+        elif values.is_floating_point() or values.is_complex():
             host = on_host(values)
             plan = Plan([self.operation(parameter, host, bytes_of(host))], lambda: write_back(host, values))
         else:

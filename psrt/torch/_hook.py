@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from psrt.torch import _residents
 from psrt.torch._backend import psrt_group_for
 from psrt.torch._buffers import bytes_of, on_host, write_back
 from psrt.torch._codec_choice import choose_for_gradients
@@ -44,18 +45,23 @@ def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
-def _plans(gradients: Gradients, bucket: dist.GradBucket) -> list[Plan]:
+def _plans(gradients: Gradients, bucket: dist.GradBucket) -> tuple[list[Plan], bool]:
+    """Also says whether the results need no work once they have arrived."""
     buffer, pairs = bucket.buffer(), list(_gradients_in(bucket))
     if gradients.in_this_step(pairs[0][0]):
         gradients.end_step()
     if gradients.choice.compressor:
-        return [gradients.average(parameter, values) for parameter, values in pairs]
+        return [gradients.average(parameter, values) for parameter, values in pairs], False
+    if resident := _residents.resident(gradients.group.engine, buffer, buffer):
+        parts = zip(pairs, _residents.split(resident, [values.nbytes for _, values in pairs]), strict=True)
+        operations = [gradients.operation(p, _in_memory_order(values), part) for (p, values), part in parts]
+        return [Plan(operations, lambda: None)], True
     host = on_host(buffer)
     memory, operations = bytes_of(host), []
     for parameter, values in pairs:
         operations.append(gradients.operation(parameter, _in_memory_order(values), memory[: values.nbytes]))
         memory = memory[values.nbytes :]
-    return [Plan(operations, lambda: write_back(host, buffer))]
+    return [Plan(operations, lambda: write_back(host, buffer))], buffer.is_cpu
 
 
 def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -64,14 +70,15 @@ def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future
     if state.active_ranks:
         buffer *= len(gradients.group.members) / state.active_ranks()
     if buffer.is_sparse:
-        handle = gradients.group.start([], gradients.average_sparse(bucket.parameters()[0], buffer))
+        handle, inline = gradients.group.start([], gradients.average_sparse(bucket.parameters()[0], buffer)), True
     else:
-        handle = gradients.group.start(_plans(gradients, bucket), buffer)
+        plans, inline = _plans(gradients, bucket)
+        handle = gradients.group.start(plans, buffer)
     if bucket.is_last():
         # Runs just before DDP's own wait, which would hide the error's type and ignore Ctrl-C.
         with contextlib.suppress(RuntimeError):  # a rank that has joined calls the hook outside backward
             torch.autograd.Variable._execution_engine.queue_callback(gradients.end_step)
-    return handle.future(inline=buffer.is_cpu and not gradients.choice.compressor)
+    return handle.future(inline)
 
 
 def gradients_of(model: torch.nn.parallel.DistributedDataParallel, compression: Any) -> Gradients:

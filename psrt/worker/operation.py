@@ -10,6 +10,7 @@ from psrt.compression.state import RoundState, Units
 from psrt.errors import PsrtError
 from psrt.net import wire
 from psrt.net.messages import Tensor
+from psrt.worker.resident import Resident, Then
 
 BARRIER = Tensor("barrier()", "bytes", (0,), "copy")
 JOIN = Tensor("join()", "bytes", (0,), "copy")
@@ -21,12 +22,14 @@ class Operation:
 
     A rank without a source contributes nothing, and one without a target gets no values back.
     `gives` and `wants` narrow those to a range of bytes. Outside `gives`, the source must be zero.
+    A tensor on a device has a `resident` in place of both.
     """
 
     tensor: Tensor
     source: memoryview | None
     target: memoryview | None
     _: KW_ONLY
+    resident: Resident | None = None
     priority: int = 0  # higher travels first
     step: int | None = None  # kept steps; by default, the earlier rounds of this name that were finite
     units: Units = Units()  # noqa: RUF009
@@ -40,6 +43,9 @@ class Operation:
     ranges: Floats | None = None
 
     dense_ratio: float = field(default=1.0, init=False)  # how many bytes of gradient each of its dense bytes stands for
+    # Work on a device before and after its round. Each takes a callback; the second tells it whether all was finite.
+    prologue: Callable[[Then], None] | None = field(default=None, init=False)
+    epilogue: Callable[[Callable[[bool], None]], None] | None = field(default=None, init=False)
     round: int = field(default=0, init=False)
     submitted_at: float = field(default=0.0, init=False)
     finite: bool = field(default=True, init=False)
@@ -57,6 +63,8 @@ class Operation:
         self._pending.acquire()
 
     def _chunks(self, values: memoryview | None, byte_range: tuple[int, int] | None) -> tuple[int, int]:
+        if self.resident:
+            return self.layout.chunks_covering(0, self.layout.dense_bytes)
         if values is None:
             return 0, 0
         if len(values) != self.layout.dense_bytes:
@@ -69,14 +77,23 @@ class Operation:
     def stage(
         self,
         tensor: Tensor,
-        source: memoryview,
-        target: memoryview,
+        source: memoryview | None,
+        target: memoryview | None,
         state: RoundState | None = None,
         ranges: Floats | None = None,
+        resident: Resident | None = None,
     ) -> "Operation":
         """One of the rounds that carry out this operation."""
         stage = Operation(
-            tensor, source, target, priority=self.priority, step=self.step, units=self.units, state=state, ranges=ranges
+            tensor,
+            source,
+            target,
+            priority=self.priority,
+            step=self.step,
+            units=self.units,
+            state=state,
+            ranges=ranges,
+            resident=resident,
         )
         stage.layout = stage.layout.in_phase(self.layout.phase)
         return stage
@@ -86,7 +103,7 @@ class Operation:
             return
         on_done, self.on_done = self.on_done, None
         self.error, self.done = error, True
-        self.source = self.target = self.state = None
+        self.source = self.target = self.state = self.resident = self.epilogue = None
         self._pending.release()
         if on_done:
             on_done(self)

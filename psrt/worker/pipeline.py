@@ -1,16 +1,18 @@
 """An operation's way: its turn under its name, the reduction inside the machine, the servers, and back."""
 
 import collections
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from psrt.compression.codec import DENSE
 from psrt.compression.state import StateStore
 from psrt.errors import PeerLostError, PsrtError
-from psrt.net.messages import Barrier, Demand, Join, LocalOrder, Message, RoundCount, Settled, Staged, Tensor
+from psrt.net.messages import Barrier, Demand, Join, LocalOrder, Message, RoundCount, Settled, Slot, Staged, Tensor
 from psrt.net.topology import Topology
 from psrt.worker.courier import Courier
 from psrt.worker.operation import BARRIER, JOIN, Operation
+from psrt.worker.resident import DeviceRounds, Seat, device_slot, devices_in
 from psrt.worker.stages import has_stages, stages
 from psrt.worker.staging import LocalReducer
 from psrt.worker.transfer import Transfer
@@ -25,6 +27,7 @@ class Pipeline:
     def __init__(self, topology: Topology, machine: int, courier: Courier | None, reducer: LocalReducer | None):
         self._topology, self._machine = topology, machine
         self._courier, self._reducer = courier, reducer
+        self._device: DeviceRounds | None = None  # the first tensor on a device brings it
         self._rounds: dict[str, int] = {}  # most recently used last
         self._kept_steps: dict[str, int] = {}
         self._turns: dict[str, collections.deque[Operation]] = {}  # the first of each is under way
@@ -62,6 +65,8 @@ class Pipeline:
         started = bool(self._due)
         while self._due:
             self._start(self._due.popleft())
+        if self._device:
+            self._device.flush()
         return started
 
     def _members(self, operation: Operation) -> tuple[int, ...]:
@@ -74,12 +79,28 @@ class Pipeline:
             self.for_scheduler.append(Barrier(operation.round) if operation.tensor is BARRIER else Join())
             return
         self._demand(operation)
+        begin = functools.partial(self._start_round, operation)
         if not operation.layout.moves_state and self._prepare_codec(operation):
-            self._advance(
-                operation, stages(operation, len(operation.tensor.ranks) or self._topology.size), operation.round
-            )
-        else:
-            self._start_round(operation)
+            remaining = stages(operation, len(operation.tensor.ranks) or self._topology.size)
+            begin = functools.partial(self._advance, operation, remaining, operation.round)
+        if not operation.resident:
+            return begin()
+        self._device = operation.resident.rounds
+        self._device.fail_job = self._on_device_failure
+        one_or_all = len(self._members(operation)) in (1, len(self._topology.machines_of(())[self._machine]))
+        if one_or_all and self._device.keeps(operation):
+            return begin()
+        self._device.move_to_host(operation, begin)
+
+    def _on_device_failure(self, error: PsrtError) -> None:
+        if self._courier or self._reducer:
+            raise error
+        self.fail(error)  # a job of one has no loop to end
+
+    def _seat(self, operation: Operation) -> Seat:
+        members = len(self._members(operation))
+        position = self._reducer.local_rank if self._reducer and members > 1 else 0
+        return Seat(position, members, self._machine, self._leaves_machine(operation))
 
     def _leaves_machine(self, operation: Operation) -> bool:
         ranks = operation.tensor.ranks
@@ -93,7 +114,7 @@ class Pipeline:
             return False
         operation.layout = layout = layout.at(step) if self._leaves_machine(operation) else layout.in_phase(DENSE)
         # A residual that an earlier codec left goes out with this round.
-        owes = layout.carries_floats and self.states.kept(name, step).arrays
+        owes = layout.carries_floats and self.states.kept(name, step).on_host
         lengths = layout.codec.state_lengths(operation.tensor.shape, layout.phase)
         if lengths or owes or layout.codec.gain != 1 or (layout.lossy and layout.codec.stateful):
             operation.state = self.states.begin(name, step, operation.units, lengths)
@@ -114,10 +135,19 @@ class Pipeline:
         return self._stages[name][1] if name in self._stages else self._turns[name][0]
 
     def _start_round(self, operation: Operation) -> None:
-        if self._reducer and len(self._members(operation)) > 1:
-            self.staged.append(Staged(operation.packed, operation.step or 0, self._reducer.stage(operation)))
+        resident, prologue, operation.prologue = operation.resident, operation.prologue, None
+        if prologue:
+            prologue(functools.partial(self._start_round, operation))
+        elif self._reducer and len(self._members(operation)) > 1:
+            on_device = resident and device_slot(resident.rounds.identity, operation.layout.chunks)
+            self._report_staged(operation, on_device or self._reducer.stage(operation))
+        elif resident:
+            resident.rounds.send(operation, self._seat(operation), self._carry)
         else:
             self._carry(Transfer.alone(operation))
+
+    def _report_staged(self, operation: Operation, slot: Slot) -> None:
+        self.staged.append(Staged(operation.packed, operation.step or 0, slot))
 
     def _finish_round(self, operation: Operation, finite: bool, whole: bool) -> None:
         name = operation.tensor.name
@@ -127,6 +157,9 @@ class Pipeline:
             return self._finish(self._turns[name][0], False, lost)
         if name not in self._stages:
             return self._finish(operation, finite)
+        if epilogue := operation.epilogue:
+            operation.epilogue = None
+            return epilogue(lambda landed: self._finish_round(operation, finite and landed, whole))
         operation.finite = finite
         self._advance(self._turns[name][0], self._stages[name][0], operation.round + 1)
 
@@ -140,6 +173,12 @@ class Pipeline:
             self.on_carried(transfer)
 
     def on_carried(self, transfer: Transfer) -> None:
+        if resident := transfer.operation.resident:
+            resident.rounds.receive(transfer, functools.partial(self._on_decoded, transfer))
+        else:
+            self._on_decoded(transfer)
+
+    def _on_decoded(self, transfer: Transfer) -> None:
         operation = transfer.operation
         if len(self._members(operation)) > 1:
             self.reduced.append(Settled(operation.tensor.name, transfer.finite, transfer.whole))
@@ -149,11 +188,29 @@ class Pipeline:
     def on_order(self, order: LocalOrder) -> None:
         assert self._reducer is not None
         for name, finite, whole in order.gather:
-            self._reducer.all_gather(self._current(name))
-            self._finish_round(self._current(name), finite, whole)
-        for name, slots in order.reduce:
             operation = self._current(name)
-            self._carry(self._reducer.reduce_scatter(operation, self._members(operation), slots))
+            gathered = functools.partial(self._finish_round, operation, finite, whole)
+            if operation.resident:
+                operation.resident.rounds.gather(operation, self._seat(operation), gathered)
+            else:
+                self._reducer.all_gather(operation)
+                gathered()
+        for name, slots in order.reduce:
+            self._reduce(self._current(name), slots, self._reducer)
+        if self._device:
+            self._device.flush()
+
+    def _reduce(self, operation: Operation, slots: Sequence[Slot], reducer: LocalReducer) -> None:
+        """Ranks that cannot all work on devices meet again, in host memory."""
+        members, rounds = self._members(operation), operation.resident and operation.resident.rounds
+        if rounds and rounds.shares_work(slots):
+            rounds.send(operation, self._seat(operation), self._carry)
+        elif rounds:
+            rounds.move_to_host(operation, functools.partial(self._start_round, operation))
+        elif devices_in(slots):
+            self._report_staged(operation, slots[members.index(reducer.local_rank)])
+        else:
+            self._carry(reducer.reduce_scatter(operation, members, slots))
 
     def release(self, meeting: Tensor) -> None:
         """Every rank has reached the barrier, or has joined."""
@@ -173,6 +230,9 @@ class Pipeline:
         return self._rounds.get(name, 0)
 
     def _finish(self, operation: Operation, finite: bool, error: PsrtError | None = None) -> None:
+        if operation.epilogue and not error:
+            epilogue, operation.epilogue = operation.epilogue, None
+            return epilogue(lambda landed: self._finish(operation, finite and landed))
         name = operation.tensor.name
         turns = self._turns[name]
         turns.popleft()
@@ -190,3 +250,5 @@ class Pipeline:
         turns, self._turns = self._turns, {}
         for operation in itertools.chain.from_iterable(turns.values()):
             operation.finish(error)
+        if self._device:
+            self._device.close(failed=True)

@@ -1,5 +1,6 @@
 """Operations that take several rounds. Each is a generator of plain operations, and resumes when the last is done."""
 
+import functools
 import math
 from collections.abc import Generator, Iterator
 
@@ -13,6 +14,7 @@ from psrt.compression.plugin import Floats
 from psrt.compression.streams import EVERYONE
 from psrt.compression.summable import PowerSgd
 from psrt.worker.operation import Operation
+from psrt.worker.resident import Resident
 
 
 def has_stages(operation: Operation) -> bool:
@@ -22,6 +24,9 @@ def has_stages(operation: Operation) -> bool:
 
 def stages(operation: Operation, ranks: int) -> Iterator[Operation]:
     """Sets `operation.finite` when it ends."""
+    if operation.resident:
+        yield from _on_shared_grid_of_device(operation, operation.resident, ranks)
+        return
     layout, source, target = operation.layout, operation.source, operation.target
     assert source is not None and target is not None
     if layout.codec.values["clip"]:
@@ -78,6 +83,20 @@ def _on_shared_grid(operation: Operation, x: Floats) -> Iterator[Operation]:
     yield operation.stage(
         operation.tensor._replace(dtype="float32", op="mean"), bytes_of(x), bytes_of(x), ranges=ranges
     )
+
+
+def _on_shared_grid_of_device(operation: Operation, resident: Resident, ranks: int) -> Iterator[Operation]:
+    """The same two rounds. No other operation with stages stays on a device."""
+    layout, grid = operation.layout, operation.layout.up.format
+    assert grid is not None
+    ranges = np.empty(-(-layout.length // grid.block), np.float32)
+    agreeing = _exact(operation, ranges, "max", "the ranges", 0)
+    agreeing.prologue = functools.partial(resident.rounds.find_ranges, operation, ranges)
+    yield agreeing
+    mean = operation.tensor._replace(dtype="float32", op="mean")
+    scaled = resident.scaled(1 if operation.tensor.op == "mean" else ranks)
+    yield (summing := operation.stage(mean, None, None, ranges=ranges, resident=scaled))
+    operation.finite = summing.finite
 
 
 def _warm_start(operation: Operation, rank: int, columns: int) -> Floats:

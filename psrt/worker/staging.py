@@ -20,7 +20,9 @@ _MAX_STAGING_BYTES = 256 << 30
 
 
 class LocalReducer(Protocol):
-    """The seam for other kinds of memory. The last two calls come in one order on all of a machine's ranks."""
+    """The last two calls come in one order on all of a machine's ranks."""
+
+    local_rank: int
 
     def stage(self, operation: Operation) -> Slot: ...
 
@@ -49,7 +51,7 @@ class SharedMemoryReducer:
             raise SetupError(
                 f"the ranks of one DMLC_WORKER_ID must run in one container as one user, to share memory: {error}"
             ) from None
-        self._local_rank = local_rank
+        self.local_rank = local_rank
         self._allocator = Allocator(len(self._memories[local_rank]))
         self._offsets: dict[Operation, int] = {}
 
@@ -62,12 +64,12 @@ class SharedMemoryReducer:
             raise PsrtError(f"no shared memory is left for {operation.tensor.name!r}: too much is in flight")
         self._offsets[operation] = offset
         if operation.source is not None:
-            _native.copy(operation.source, self._copy_of(operation, self._local_rank, offset))
+            _native.copy(operation.source, self._copy_of(operation, self.local_rank, offset))
         return Slot(offset, *operation.given_chunks, *operation.wanted_chunks)
 
     def reduce_scatter(self, operation: Operation, members: Sequence[int], slots: Sequence[Slot]) -> Transfer:
         copies = [self._copy_of(operation, member, slot.offset) for member, slot in zip(members, slots, strict=True)]
-        position = members.index(self._local_rank)
+        position = members.index(self.local_rank)
         return Transfer(
             operation,
             sources=[copy for copy, slot in zip(copies, slots, strict=True) if slot.gives_end],
@@ -80,6 +82,6 @@ class SharedMemoryReducer:
     def all_gather(self, operation: Operation) -> None:
         offset, layout = self._offsets.pop(operation), operation.layout
         if operation.target is not None:
-            result, wanted = self._copy_of(operation, self._local_rank, offset), operation.wanted_chunks
+            result, wanted = self._copy_of(operation, self.local_rank, offset), operation.wanted_chunks
             _native.copy(layout.dense(result, *wanted), layout.dense(operation.target, *wanted))
         self._allocator.free(offset)

@@ -1,0 +1,35 @@
+"""The reduction among a machine's ranks, through a backend of torch.distributed."""
+
+from typing import Any
+
+import torch
+
+from psrt.cuda.device import Buffer
+
+
+class BackendCollectives:
+    """On torch's current stream. `Work.wait` makes that stream wait for NCCL's, and does not block the host."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def reduce_scatter(self, rows: torch.Tensor, out: torch.Tensor) -> None:
+        self._call(("_reduce_scatter_base", "reduce_scatter_single"), out.view(torch.float32), rows.view(torch.float32))
+
+    def all_gather(self, row: torch.Tensor, out: torch.Tensor) -> None:
+        self._call(("_allgather_base", "all_gather_single"), out, row)
+
+    def _call(self, spellings: tuple[str, str], out: torch.Tensor, source: torch.Tensor) -> None:
+        name = next(name for name in spellings if hasattr(self._backend, name))
+        getattr(self._backend, name)(out, source).wait()
+
+    def close(self, abort: bool) -> None:
+        if abort:
+            self._backend.abort()
+        else:
+            self._backend.shutdown()
+
+
+def buffer_of(tensor: torch.Tensor) -> Buffer:
+    """The memory of a contiguous tensor."""
+    return Buffer(tensor, tensor.data_ptr(), tensor.nbytes)

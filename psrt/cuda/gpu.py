@@ -1,0 +1,106 @@
+"""The device seam on a real GPU. torch owns the memory, the streams and NCCL; CuPy loads and launches the kernels."""
+
+import datetime
+import zlib
+from typing import Any
+
+import cupy
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from psrt.cuda.collectives import BackendCollectives, buffer_of
+from psrt.cuda.device import Buffer, Event
+from psrt.cuda.jobs import KERNELS, THREADS
+from psrt.cuda.source import compiled
+
+
+def _recorded(stream: torch.cuda.Stream) -> Event:
+    event = torch.cuda.Event(blocking=True)  # so that a waiting thread sleeps
+    event.record(stream)
+    return event
+
+
+class GpuStream:
+    def __init__(self, index: int, kernels: dict[str, Any]) -> None:
+        self._index, self._kernels = index, kernels
+        self.torch = torch.cuda.Stream(index, priority=-1)  # ahead of backward, since the network waits for it
+        with cupy.cuda.Device(index):
+            if hasattr(cupy.cuda.Stream, "from_external") and hasattr(self.torch, "__cuda_stream__"):
+                self._cupy = cupy.cuda.Stream.from_external(self.torch)
+            else:
+                self._cupy = cupy.cuda.ExternalStream(self.torch.cuda_stream, index)
+
+    def enter(self) -> None:
+        """Only psrt's own threads come here. Each starts on GPU 0, and would create a context there."""
+        torch.cuda.set_device(self._index)
+        cupy.cuda.runtime.setDevice(self._index)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        self.enter()
+        with torch.cuda.stream(self.torch):
+            return buffer_of(torch.empty(nbytes, dtype=torch.uint8, device=torch.device("cuda", self._index)))
+
+    def copy(self, source: Buffer, out: Buffer) -> None:
+        self.enter()
+        runtime = cupy.cuda.runtime
+        runtime.memcpyAsync(out.address, source.address, source.nbytes, runtime.memcpyDefault, self.torch.cuda_stream)
+
+    def launch(self, kernel: str, thread_blocks: int, *arguments: Buffer) -> None:
+        self.enter()
+        pointers = tuple(np.uint64(argument.address) for argument in arguments)
+        self._kernels[kernel]((thread_blocks,), (THREADS,), pointers, stream=self._cupy)
+
+    def record(self) -> Event:
+        self.enter()
+        return _recorded(self.torch)
+
+    def wait(self, event: Any) -> None:
+        self.enter()
+        self.torch.wait_event(event)
+
+
+class Nccl:
+    def __init__(self, store: dist.Store, rank: int, size: int, seconds: float) -> None:
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options._timeout = datetime.timedelta(seconds=seconds)
+        self._store = store
+        self._collectives = BackendCollectives(dist.ProcessGroupNCCL(store, rank, size, options))
+
+    def reduce_scatter(self, stream: Any, rows: Buffer, out: Buffer) -> None:
+        with torch.cuda.stream(stream.torch):
+            self._collectives.reduce_scatter(rows.owner, out.owner)
+
+    def all_gather(self, stream: Any, row: Buffer, out: Buffer) -> None:
+        with torch.cuda.stream(stream.torch):
+            self._collectives.all_gather(row.owner, out.owner)
+
+    def close(self, abort: bool) -> None:
+        self._collectives.close(abort)
+
+
+class Gpu:
+    def __init__(self, device: torch.device) -> None:
+        """Compiles the kernels, unless they are cached."""
+        self._index = device.index
+        properties = torch.cuda.get_device_properties(device)
+        self.identity = zlib.crc32(str(properties.uuid).encode())
+        image = compiled(f"{properties.major}{properties.minor}")
+        with cupy.cuda.Device(self._index):
+            module = cupy.cuda.Module()
+            module.load(image)
+            self._kernels = {name: module.get_function(name) for name in KERNELS}
+
+    def stream(self) -> GpuStream:
+        return GpuStream(self._index, self._kernels)
+
+    def pinned(self, nbytes: int) -> tuple[Buffer, memoryview]:
+        with torch.cuda.device(self._index):
+            tensor = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return buffer_of(tensor), tensor.numpy().data
+
+    def mark(self) -> Event:
+        return _recorded(torch.cuda.current_stream(self._index))
+
+    def collectives(self, store: dist.Store, rank: int, size: int, seconds: float) -> Nccl:
+        return Nccl(store, rank, size, seconds)

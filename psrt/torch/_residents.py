@@ -1,0 +1,111 @@
+"""Which tensors stay on their GPU, and the one GPU pipeline of a job's process."""
+
+import functools
+import importlib.util
+import threading
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from psrt.config import Config
+from psrt.cuda.collectives import buffer_of
+from psrt.cuda.device import Collectives, Device
+from psrt.cuda.jobs import DENSE
+from psrt.cuda.rounds import Rounds
+from psrt.cuda.shares import DeviceTensor
+from psrt.log import logger
+from psrt.torch._buffers import check_dense, dtype_name
+from psrt.torch._store import SchedulerStore
+from psrt.worker.engine import Engine
+
+DEVICE_TYPE = "cuda"
+_STORE_GENERATION = -1  # torch.distributed's own count up from 0
+_ON_THE_CPU = "%s, so CUDA tensors are copied whole to the host, and reduced and compressed there"
+
+
+def open_device(device: torch.device) -> Device | None:
+    if torch.version.hip or importlib.util.find_spec("cupy") is None:
+        extra = f"pip install 'psrt[cuda{(torch.version.cuda or '').partition('.')[0]}]'"
+        logger.warning(
+            _ON_THE_CPU, "there are no kernels for ROCm" if torch.version.hip else f"CuPy is missing ({extra})"
+        )
+        return None
+    try:
+        from psrt.cuda.gpu import Gpu
+
+        return Gpu(device)
+    except Exception as error:  # CuPy has many ways to say that it does not match the CUDA at hand
+        logger.warning(_ON_THE_CPU, f"CuPy cannot load psrt's kernels ({' '.join(repr(error).split())[:300]})")
+        return None
+
+
+def _connect(config: Config, device: Device, store: dist.Store) -> Collectives:
+    of_machine = dist.PrefixStore(f"GPUs of machine {config.machine}", store)
+    return device.collectives(of_machine, config.local_rank, config.local_size, config.timeout)
+
+
+class _Pipeline:
+    def __init__(self, engine: Engine, place: torch.device) -> None:
+        self.engine, self.place, self.told_of_others = engine, place, False
+        # Kept here, since torch holds no reference to a store that is written in Python.
+        device, self._store = open_device(place), SchedulerStore(engine, _STORE_GENERATION)
+        self.rounds: Rounds | None = None
+        if device:
+            self.rounds = Rounds(
+                device, engine.call_soon, functools.partial(_connect, engine.config, device, self._store)
+            )
+
+
+_lock = threading.Lock()
+_pipeline: _Pipeline | None = None
+
+
+def _rounds_for(engine: Engine, place: torch.device) -> Rounds | None:
+    """The first GPU that a process sends from gets the pipeline."""
+    global _pipeline
+    with _lock:
+        if _pipeline is None or _pipeline.engine is not engine:
+            close(failed=False)
+            _pipeline = _Pipeline(engine, place)
+        if place == _pipeline.place:
+            return _pipeline.rounds
+        if _pipeline.rounds and not _pipeline.told_of_others:
+            _pipeline.told_of_others = True
+            logger.warning(
+                "this rank's kernels run on %s, so tensors on other GPUs go through the host", _pipeline.place
+            )
+        return None
+
+
+def close(failed: bool) -> None:
+    global _pipeline
+    pipeline, _pipeline = _pipeline, None
+    if pipeline and pipeline.rounds:
+        pipeline.rounds.close(failed)
+
+
+def _suits_kernels(tensor: torch.Tensor) -> bool:
+    return dtype_name(tensor) in DENSE and tensor.numel() > 0 and tensor.is_contiguous() and not tensor.is_neg()
+
+
+def resident(engine: Engine, tensor: torch.Tensor, out: torch.Tensor) -> DeviceTensor | None:
+    """As the calling thread's stream will leave it. None if it has to go through the host."""
+    if getattr(tensor, "device", torch.device("meta")).type != DEVICE_TYPE or not engine.config.gpu_pipeline:
+        return None
+    tensor, out = check_dense(tensor), check_dense(out)
+    alike = (out.device, out.dtype, out.numel()) == (tensor.device, tensor.dtype, tensor.numel())
+    if not (alike and _suits_kernels(tensor) and _suits_kernels(out)):
+        return None
+    if not (rounds := _rounds_for(engine, tensor.device)):
+        return None
+    return DeviceTensor(rounds, dtype_name(tensor), buffer_of(tensor), buffer_of(out), rounds.device.mark())
+
+
+def split(whole: DeviceTensor, sizes: Sequence[int]) -> list[DeviceTensor]:
+    """A bucket's tensors, by their bytes."""
+    parts, start = [], 0
+    for size in sizes:
+        parts.append(whole._replace(source=whole.source.part(start, size), target=whole.target.part(start, size)))
+        start += size
+    return parts

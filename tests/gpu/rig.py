@@ -1,0 +1,67 @@
+"""Lets one check run on a real GPU or, given SHIM_LIBRARY, on the simulated one, whose tensors are the CPU's."""
+
+import contextlib
+import os
+
+import torch
+
+from psrt.torch import _residents
+
+
+class RealRig:
+    simulated = False
+
+    def __init__(self, number):
+        self.place = torch.device("cuda", number % torch.cuda.device_count())
+        torch.cuda.set_device(self.place)
+
+    def open(self):
+        from psrt.cuda.gpu import Gpu
+
+        return Gpu(self.place)
+
+    @contextlib.contextmanager
+    def late(self, values):
+        """A tensor that the current stream fills only after about half a second."""
+        tensor = torch.full_like(values, float("nan"))
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(1_000_000_000)
+            yield tensor.copy_(values)
+
+
+class SimulatedRig:
+    simulated, place = True, torch.device("cpu")
+
+    def __init__(self, number, library, gpus):
+        from simulated import SimulatedGpu
+
+        self.device = SimulatedGpu(library, number % gpus)
+
+    def open(self):
+        return self.device
+
+    @contextlib.contextmanager
+    def late(self, values):
+        tensor = torch.full_like(values, float("nan"))
+        self.device.current.queue.append(lambda: tensor.copy_(values))
+        yield tensor
+
+
+def rig_for(number):
+    """`number` counts the GPUs, round and round."""
+    if library := os.environ.get("SHIM_LIBRARY"):
+        rig = SimulatedRig(number, library, int(os.environ.get("SHIM_GPUS", 1 << 20)))
+        _residents.DEVICE_TYPE, _residents.open_device = "cpu", lambda _: rig.device
+        return rig
+    return RealRig(number)
+
+
+@contextlib.contextmanager
+def through_the_host():
+    """As if there were no CuPy."""
+    usual, _residents.DEVICE_TYPE = _residents.DEVICE_TYPE, "nothing"
+    try:
+        yield
+    finally:
+        _residents.DEVICE_TYPE = usual

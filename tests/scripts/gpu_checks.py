@@ -1,0 +1,209 @@
+"""The GPU pipeline against the path through the host, in a job of any shape. tests/gpu/rig.py says on which device."""
+
+import contextlib
+import copy
+import io
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from checks import run_checks
+from models import Layers, assert_same_on_all_ranks, batch, loss_of
+from torch import nn
+
+import psrt.torch as ps
+from psrt.cuda import rounds, steps
+from psrt.cuda.channel import Channel
+from psrt.cuda.shares import Share
+from psrt.net.messages import Tensor
+from psrt.torch import _residents, _session
+from psrt.worker.operation import Operation
+
+sys.path.append(str(Path(__file__).parents[1] / "gpu"))
+from rig import rig_for, through_the_host
+
+# Small, so that every copy goes round the ring and buckets are cut into batches.
+rounds.SLOT_BYTES, rounds.BATCH_ELEMENTS = 30_000, 200_000
+ps.init()
+RANK, ENGINE = ps.rank(), _session.current().engine
+RIG = rig_for(RANK)
+SHAPE = (523, 131)  # enough for two ranks to have a share
+COMPRESSES = ENGINE.config.uses_servers
+LARGEST_MACHINE = max(len(ranks) for ranks in ENGINE.topology.machines_of(()).values())
+PATHS = {"device": contextlib.nullcontext, "host": through_the_host}
+
+
+def gradient(step, dtype=torch.float32, shape=SHAPE):
+    """Its sums are exact in any order."""
+    return (batch(step, None, *shape) * 16).round().div(16).to(RIG.place, dtype)
+
+
+def own_rounds():
+    ps.push_pull(gradient(0, shape=(1,)), name="start the pipeline")
+    assert _residents._pipeline.rounds, "the kernels were not loaded"
+    return _residents._pipeline.rounds
+
+
+def assert_as_through_the_host(name, spec, tensors, average=True, path=contextlib.nullcontext):
+    """What precedes the slash in a name does not change its random streams."""
+    for step, tensor in enumerate(tensors):
+        with through_the_host():
+            expected = ps.push_pull(tensor, average, f"host/{name} {spec}", compression=spec)
+        with path():
+            got = ps.push_pull(tensor, average, f"device/{name} {spec}", compression=spec)
+        torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True, msg=f"{name} {spec}, step {step}")
+    return got
+
+
+def check_every_family_gives_the_hosts_bits_and_keeps_its_state():
+    own_rounds()
+    for spec in ("none", "fp16", "rotate", "qsgd", "thc", "onebit", "signum", "topk:downlink=union", "randomk"):
+        assert_as_through_the_host("x", spec, [gradient(0), gradient(1)])
+    for spec in ("threshold:threshold=2", "dgc:momentum=0.9,warmup=2,dense_warmup=1", "thc:dense_warmup=1"):
+        assert_as_through_the_host("x", spec, map(gradient, range(4)))
+
+
+def check_sixteen_bit_sums():
+    for dtype, spec in ((torch.float16, "none"), (torch.bfloat16, "efsignsgd"), (torch.float16, "thc")):
+        assert_as_through_the_host(dtype, spec, [gradient(step, dtype) for step in range(2)], average=False)
+
+
+def check_codecs_without_a_kernel_run_on_the_cpu_and_say_so_once():
+    with contextlib.redirect_stderr(io.StringIO()) as log:
+        for spec in ("u8bit", "powersgd", "topk:device=cpu", "topk:block=8192"):
+            assert_as_through_the_host("x", spec, [gradient(0), gradient(1)])
+    lines = [line.split(" has no GPU kernel")[0] for line in log.getvalue().splitlines() if "no GPU kernel" in line]
+    assert lines == ["psrt: u8bit", "psrt: powersgd", "psrt: a block of over 4096 elements"] * COMPRESSES
+
+
+def check_an_overflow_reaches_every_rank_and_leaves_no_trace():
+    overflow = gradient(1)
+    overflow[-1, -1] = float("inf") if ps.size() - 1 == RANK else 0
+    assert not assert_as_through_the_host("overflow", "topk", [gradient(0), overflow]).isfinite().all()
+    assert assert_as_through_the_host("overflow", "topk", [gradient(2)]).isfinite().all()
+
+
+def check_a_late_gradient_is_awaited():
+    for spec in ("rotate", "thc", "rotate:device=cpu"):
+        values = gradient(0)
+        with through_the_host():
+            expected = ps.push_pull(values, name=f"host/late {spec}", compression=spec)
+        with RIG.late(values) as tensor:
+            assert torch.equal(ps.push_pull(tensor, name=f"device/late {spec}", compression=spec), expected), spec
+
+
+def check_ranks_may_submit_in_any_order():
+    tensors = {number: gradient(number, shape=(1 + 9001 * number,)) for number in range(12)}
+    with through_the_host():
+        expected = {number: ps.push_pull(tensor, name=f"in order {number}") for number, tensor in tensors.items()}
+    order = torch.randperm(12, generator=torch.Generator().manual_seed(RANK)).tolist()
+    handles = {number: ps.push_pull_async_inplace(tensors[number], name=f"any {number}") for number in order}
+    assert all(torch.equal(ps.synchronize(handle), expected[number]) for number, handle in handles.items())
+
+
+def check_ranks_may_differ_in_where_a_tensor_is_and_state_follows():
+    for spec in ("onebit", "thc"):
+        for step, on_host in enumerate((False, RANK == 0, False, True, False)):
+            assert_as_through_the_host("mixed", spec, [gradient(step)], path=PATHS["host" if on_host else "device"])
+
+
+def check_a_subgroup_with_some_of_a_machines_ranks():
+    members = list(range(min(2, ps.size())))
+    group, tensor = dist.new_group(members), torch.full(SHAPE, RANK + 1.0, device=RIG.place)
+    if RANK in members:
+        dist.all_reduce(tensor, group=group)
+        assert (tensor == sum(members) + len(members)).all()
+
+
+def network():
+    torch.manual_seed(0)
+    layers = nn.Linear(8, 301), nn.Tanh(), nn.Linear(301, 301), nn.Tanh(), nn.Linear(301, 67), nn.Linear(67, 2)
+    return nn.Sequential(*layers).to(RIG.place)
+
+
+def train(model, optimizer, steps):
+    losses = []
+    for step in steps:
+        optimizer.zero_grad()
+        losses.append(loss_of(model(batch(step % 2).to(RIG.place)) - 1))
+        losses[-1].backward()
+        optimizer.step()
+    return torch.stack(losses).detach()
+
+
+def assert_equal_to_rounding(got, expected):
+    """With three ranks or more on a machine, NCCL adds in another order than the host."""
+    torch.testing.assert_close(got, expected, rtol=1e-5 if LARGEST_MACHINE <= 2 else 2e-2, atol=0)
+
+
+def check_ddp_trains_as_through_the_host():
+    losses = {}
+    for name, path in PATHS.items():
+        with path():
+            model = ps.DistributedDataParallel(network(), compression="rotate:bits=4", bucket_cap_mb=0.1)
+            losses[name] = train(model, torch.optim.SGD(model.parameters(), 0.02), range(6))
+            assert_same_on_all_ranks(model.parameters())
+    assert_equal_to_rounding(losses["device"], losses["host"])
+    assert losses["device"][-2:].sum() < 0.7 * losses["device"][:2].sum()
+
+
+def check_the_optimizer_trains_as_through_the_host_and_its_state_is_saved():
+    def wrapped(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.02)
+        return ps.DistributedOptimizer(optimizer, model.named_parameters(), compression="onebit")
+
+    losses = {}
+    for name, path in PATHS.items():
+        with path():
+            train(model := network(), optimizer := wrapped(model), range(2))
+            (twin := network()).load_state_dict(copy.deepcopy(model.state_dict()))
+            state = optimizer.compression_state_dict()
+            losses[name] = train(model, optimizer, range(2, 5))
+            (resumed := wrapped(twin)).load_compression_state_dict(state)
+            assert_equal_to_rounding(train(twin, resumed, range(2, 5)), losses[name])
+    assert_equal_to_rounding(losses["device"], losses["host"])
+
+
+def check_a_rank_that_has_joined_is_stood_in_for():
+    results = {}
+    for name, path in PATHS.items():
+        with path():
+            model = Layers().to(RIG.place)
+            optimizer = ps.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model.named_parameters())
+            train(model, optimizer, range(3 if RANK else 1))
+            ps.join()
+            results[name] = nn.utils.parameters_to_vector(model.parameters())
+    torch.testing.assert_close(results["device"], results["host"])
+
+
+def check_collectives_run_in_a_group_of_one():
+    device, tensor, out = own_rounds().device, gradient(0, torch.float16), gradient(1, torch.float16)
+    resident, channel = _residents.resident(ENGINE, tensor, out), Channel(device, 2, 1 << 16)
+    shares = [Share(Operation(Tensor("x", "float16", SHAPE, "mean"), None, None, resident=resident))]
+    collectives = device.collectives(dist.PrefixStore(f"only {RANK}", _residents._pipeline._store), 0, 1, 60)
+    steps.encode(channel, collectives, shares)
+    steps.all_gather(channel, collectives, shares)
+    channel.stream.record().synchronize()
+    collectives.close(abort=False)
+    assert torch.equal(out, tensor)
+
+
+def check_what_crosses_the_seam():
+    """Only the simulated device counts."""
+    own_rounds()
+    counts = RIG.device.counts if RIG.simulated else {}
+    before = dict(counts)
+    for step in range(3):
+        ps.push_pull(gradient(step), name="counted", compression="onebit")
+    shares_a_gpu = rounds.SHARED_GPU in own_rounds()._said
+    assert (_residents._pipeline.rounds._collectives is None) == (ps.local_size() == 1 or shares_a_gpu)
+    if RIG.simulated and not shares_a_gpu:
+        grown = {key: counts[key] - before.get(key, 0) for key in list(counts)}
+        assert grown["bytes down"] + grown["bytes up"] < 3 * gradient(0).nbytes / 8
+        assert grown["bytes pinned"] == 0
+        assert grown.get("collectives", 0) == 8 * (ps.local_size() > 1)
+
+
+run_checks(globals(), RANK)
+ps.shutdown()

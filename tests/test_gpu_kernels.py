@@ -1,0 +1,102 @@
+"""The CUDA kernels without a GPU: compiled by NVRTC, and run on the CPU under a shim."""
+
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import parity
+import pytest
+import simulated
+from processes import run
+
+from psrt.compression.layout import Layout, Run
+from psrt.cuda import jobs, source
+from psrt.cuda.channel import Channel
+
+
+@pytest.fixture
+def device(shim_library):
+    return simulated.SimulatedGpu(shim_library)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["75", "80", "90"])
+def test_every_kernel_compiles_under_nvrtc(architecture, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
+    image = source.compiled(architecture)
+    assert {name.decode() for name in re.findall(rb"\.text\.((?:en|de|mo)\w+)", image)} == set(jobs.KERNELS)
+    monkeypatch.setattr("cupy.cuda.compiler.compile_using_nvrtc", lambda *_: (b"compiled again", None))
+    assert source.compiled(architecture) == image
+    (cached,) = tmp_path.iterdir()
+    cached.write_bytes(cached.read_bytes()[:-1])
+    assert source.compiled(architecture) == b"compiled again"
+
+
+@pytest.mark.slow
+def test_the_compiled_maths_keeps_denormals_and_fuses_no_multiply_add():
+    from cupy.cuda import nvrtc
+
+    program = nvrtc.createProgram(source.kernel_source(), "psrt.cu", (), ())
+    nvrtc.compileProgram(program, (*source.OPTIONS, "-arch=compute_80"))
+    operations = set(re.findall(r"\b[a-z0-9.]+\.f32\b", nvrtc.getPTX(program).decode()))
+    assert {"add.rn.f32", "mul.rn.f32", "div.rn.f32", "sqrt.rn.f32"} <= operations
+    assert not [name for name in operations if re.search(r"ftz|fma|mad|approx|^(add|sub|mul)\.f32", name)]
+
+
+@pytest.mark.parametrize("spec", parity.SPECS)
+def test_payloads_state_and_results_are_the_cpus_bits(spec, device):
+    parity.compare(device, spec, 24)
+
+
+@pytest.mark.slow
+def test_the_kernels_are_clean_under_the_sanitizers(tmp_path):
+    preloaded = [run(["g++", f"-print-file-name={name}"]).stdout.strip() for name in ("libasan.so", "libstdc++.so")]
+    library = simulated.build(tmp_path, simulated.SANITIZED)
+    command = [sys.executable, Path(parity.__file__), "--library", library]
+    done = run(command, LD_PRELOAD=" ".join(preloaded), ASAN_OPTIONS="detect_leaks=0")
+    assert "cases agree" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "barrier", ["post(x);\n      __syncthreads();", "posted_by(threadIdx.x ^ span);\n      __syncthreads();"]
+)
+def test_the_shim_notices_a_missing_barrier(barrier, tmp_path):
+    broken = source.kernel_source().replace(barrier, barrier.removesuffix("__syncthreads();"))
+    with pytest.raises(AssertionError, match="rotate"):
+        parity.compare(simulated.SimulatedGpu(simulated.build(tmp_path, source=broken)), "rotate:bits=4,block=4096", 24)
+
+
+def test_many_tensors_take_one_launch_for_each_family(device):
+    channel, specs = Channel(device, 2, 1 << 16), ["rotate", "rotate:bits=1,block=32", "topk", "randomk"] * 10
+    cases = [parity.Case(channel, spec, (33,), "gaussian", "float32", n) for n, spec in enumerate(specs)]
+    launched = jobs.launch(channel, [case.encoder() for case in cases])
+    assert device.counts["launches"] == 2
+    for case, job, reports in zip(cases, launched.jobs, launched.read(channel), strict=True):
+        case.check_encoded(job, reports)
+
+
+def test_a_place_outside_its_block_is_reported_and_not_written(device):
+    channel, layout = Channel(device, 2, 1 << 16), Layout("float32", (100,), "mean", "topk")
+    payload = np.empty(layout.up.total_bytes, np.uint8)
+    layout.encode(Run("x", 0, 0, 1), [np.ones(100, np.float32).data.cast("B")], 0, payload.data)
+    payload[-2:] = 100, 0
+    job = jobs.Job(
+        "decode", layout.up.format, "float32", channel.stream.allocate(400), *channel.upload([[payload.data]])
+    )
+    assert jobs.flags(jobs.launch(channel, [job]).read(channel)[0]) == jobs.CORRUPT
+
+
+@pytest.mark.parametrize("payload", [b"", b"\x01\0\0\0", b"\xff" * 700, bytes(5)])
+def test_a_bad_header_never_reaches_a_kernel(payload):
+    with pytest.raises(ValueError, match="the payload is"):
+        jobs.block_offsets(Layout("float32", (100,), "mean", "threshold").down.format, memoryview(payload), 100)
+
+
+def test_a_small_ring_of_pinned_buffers_carries_any_amount(device):
+    channel, random = Channel(device, 2, 100), np.random.default_rng(0)
+    items = [[random.bytes(length) for length in lengths] for lengths in ([1, 0, 250], [], [100], [99, 1000, 3])]
+    buffers = channel.upload([[memoryview(piece) for piece in pieces] for pieces in items])
+    assert [bytes(channel.download(buffer)) for buffer in buffers] == [b"".join(pieces) for pieces in items]
+    assert device.counts["bytes pinned"] == 200
