@@ -1,6 +1,7 @@
 """Which codec each tensor gets: rules such as `*embed* -> sparse; size>=1M -> rotate:bits=1; rotate`."""
 
 import operator
+import os
 import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
@@ -82,4 +83,12 @@ def applied_spec(codec: Codec, dtype: str, length: int, min_bytes: float) -> str
 
 def check_setting(text: str, source: str = "PSRT_COMPRESSION") -> None:
     """Lets a launcher refuse a mistake before it starts any process."""
-    parse_rules(text, source)
+    from psrt.planner.goal import is_auto, parse_goal  # the planner builds on this module
+    from psrt.planner.plan import is_plan_path, load_plan
+
+    if is_auto(text):
+        parse_goal(text, source)
+    elif not is_plan_path(text):
+        parse_rules(text, source)
+    elif os.path.exists(text):  # it may be on the workers' machines only
+        load_plan(text)

@@ -1,10 +1,18 @@
 """What a `compression=` argument means."""
 
+import glob
+import os
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from psrt.compression import foreign
+from psrt.compression.codec import Codec
 from psrt.compression.rules import Rules, ordered, parse_rules, rule
+from psrt.compression.spec import parse_spec
+from psrt.errors import SetupError
+from psrt.planner.goal import Goal, is_auto, parse_goal
+from psrt.planner.plan import Plan, is_plan_path, load_plan
 from psrt.torch import _session
 from psrt.torch.compression import FP16Compressor, NoneCompressor
 
@@ -15,10 +23,51 @@ class Choice(NamedTuple):
     rules: Rules
     compressor: Any = None  # the user's own, which runs before the codec
     takes_momentum: bool = False  # as in BytePS, the optimizer's momentum moves into the codec
+    goal: Goal | None = None  # auto's, whose latest plan the rules are
+    replay: tuple[Plan, str] | None = None  # with its path
+
+
+class _RulesByName(Rules):
+    """Looks names up, since a plan has too many to match one by one."""
+
+    def __init__(self, codecs: Mapping[str, str]) -> None:
+        self._codecs, patterns = dict(codecs), dict[str, list[str]]()
+        for name, spec in codecs.items():
+            patterns.setdefault(spec, []).append(re.sub(r"[\s,;<>=]", "?", glob.escape(name)))
+        super().__init__(rule(" ".join(names), spec) for spec, names in patterns.items() if spec != "none")
+
+    def codec_for(self, name: str, length: int) -> Codec:
+        return parse_spec(self._codecs.get(name, "none"))
+
+
+def rules_by_name(codecs: Mapping[str, str]) -> Rules:
+    return _RulesByName(codecs)
+
+
+def _is_planned(compression: Any) -> bool:
+    planned_text = isinstance(compression, str) and (is_auto(compression) or is_plan_path(compression))
+    return planned_text or isinstance(compression, os.PathLike)
+
+
+def choose_for_model(compression: Any) -> Choice:
+    """Also takes `auto` and the path of a plan."""
+    _session.install_exit_hooks()
+    if not _is_planned(compression):
+        return choose(compression)
+    if isinstance(compression, str) and is_auto(compression):
+        return Choice(parse_rules("none"), goal=parse_goal(compression))
+    path = os.fspath(compression).strip()
+    plan = load_plan(path)
+    return Choice(rules_by_name(plan.codecs), replay=(plan, path))
 
 
 def choose(compression: Any) -> Choice:
     _session.install_exit_hooks()
+    if _is_planned(compression):
+        raise SetupError(
+            f"compression={compression!r} is for a whole model: give it to DistributedDataParallel or "
+            "DistributedOptimizer, and name a codec here"
+        )
     if isinstance(compression, str):
         return Choice(parse_rules(compression))
     if isinstance(compression, Mapping):
@@ -41,4 +90,4 @@ def choose(compression: Any) -> Choice:
 
 def choose_for_gradients(compression: Any) -> Choice:
     """Joins the job if need be, but only once an explicit argument has proved sound."""
-    return choose(_session.start().engine.config.compression if compression is None else compression)
+    return choose_for_model(_session.start().engine.config.compression if compression is None else compression)

@@ -89,7 +89,8 @@ def save(gradients: Gradients, first_machine_only: bool = False) -> dict[str, An
     return {**state, "checksum": _checksum(state)}
 
 
-def _check(gradients: Gradients, state: Mapping[str, Any]) -> None:
+def saved_codecs(state: Mapping[str, Any]) -> dict[str, str]:
+    """By tensor. Raises if the state is not whole."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise SetupError("this is not what compression_state_dict() returned")
     if state.get("version") != VERSION:
@@ -102,6 +103,11 @@ def _check(gradients: Gradients, state: Mapping[str, Any]) -> None:
         intact = False
     if not intact:
         raise SetupError("the compression state is damaged: its checksum does not match")
+    return {name: entry["codec"] for name, entry in state["tensors"].items()}
+
+
+def _check(gradients: Gradients, state: Mapping[str, Any]) -> None:
+    saved_codecs(state)
     saved, own = state["tensors"], {gradients.own_name(parameter): parameter for parameter in gradients.names}
     for name in sorted(set(saved) ^ set(own)):
         raise SetupError(f"the compression state {'lacks' if name in own else 'has an unknown tensor,'} {name!r}")

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -31,6 +31,12 @@ def owner_of(parameter: torch.Tensor) -> "Gradients | None":
     return _owners.get(id(parameter))
 
 
+class StepWatcher(Protocol):
+    def on_gradient(self, parameter: torch.Tensor) -> None: ...
+
+    def on_step(self) -> None: ...
+
+
 class Gradients:
     def __init__(self, group: Group, kind: str, choice: Choice) -> None:
         """`kind` is "model" or "optimizer". Each is numbered in the order of construction."""
@@ -48,6 +54,7 @@ class Gradients:
         self._counts_steps = choice.rules.text != "none"
         session.wrappers[self.prefix] = self
         self._step: dict[torch.Tensor, Operation] = {}
+        self.auto: StepWatcher | None = None
 
     def add(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
         for name, parameter in named_parameters:
@@ -117,6 +124,8 @@ class Gradients:
 
     def operation(self, parameter: torch.Tensor, values: torch.Tensor, memory: memoryview | Resident) -> Operation:
         """Averages a gradient in `memory`. `values` gives its dtype and its shape there."""
+        if self.auto:
+            self.auto.on_gradient(parameter)
         if not self._step and self._counts_steps:
             self._attachment.ledger.begin(self.prefix)
             self._attachment.read()
@@ -172,12 +181,14 @@ class Gradients:
         if operations:
             self.group.engine.count_step()
             self._attachment.ledger.finish(self.prefix, operations)
+            if self.auto:
+                self.auto.on_step()
 
     def log_summary(self) -> None:
         if self.group.position == 0:
             logger.warning("%s: %s", self.prefix, self._summary())
             sizes = {self.own_name(parameter): parameter.numel() for parameter in self.names}
-            for rule in self.choice.rules.rules:
+            for rule in () if self.choice.replay else self.choice.rules.rules:
                 if rule.patterns and not any(rule.matches(*item) for item in sizes.items()):
                     logger.warning(
                         "%s: the rule %r matches no parameter; names look like %r",
@@ -190,6 +201,12 @@ class Gradients:
         config, spec, compressor = self.group.engine.config, self.choice.rules.text, self.choice.compressor
         if compressor:
             return f"compressing every gradient with {getattr(compressor, '__name__', type(compressor).__name__)}"
+        if self.choice.goal:
+            return (
+                "auto measures the first steps, then plans" if self.auto else "one machine, so auto compresses nothing"
+            )
+        if self.choice.replay:
+            return f"replaying {self.choice.replay[1]}: {self.choice.replay[0]}"
         if spec == "none":
             return "gradients are exact; pass compression= or set PSRT_COMPRESSION to compress them"
         if not config.uses_servers:

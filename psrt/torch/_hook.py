@@ -12,7 +12,7 @@ from psrt.torch._backend import psrt_group_for
 from psrt.torch._buffers import bytes_of, on_host, write_back
 from psrt.torch._codec_choice import choose_for_gradients
 from psrt.torch._collectives import Plan
-from psrt.torch._compression_control import HookControl
+from psrt.torch._compression_control import HookControl, steer
 from psrt.torch._gradients import Gradients
 
 
@@ -86,7 +86,7 @@ def gradients_of(model: torch.nn.parallel.DistributedDataParallel, compression: 
     gradients = Gradients(psrt_group_for(model.process_group).group, "model", choice)
     gradients.add(model.module.named_parameters())
     gradients.claim(model._module_parameters)
-    return gradients
+    return steer(gradients)
 
 
 def register_hook(model: torch.nn.parallel.DistributedDataParallel, compression: Any = None) -> HookControl:

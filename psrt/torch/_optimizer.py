@@ -11,7 +11,7 @@ from psrt.torch import _lifecycle, _session
 from psrt.torch._averager import Averager
 from psrt.torch._codec_choice import choose_for_gradients
 from psrt.torch._collectives import Group
-from psrt.torch._compression_control import CompressionControl
+from psrt.torch._compression_control import CompressionControl, steer
 from psrt.torch._gradients import Gradients, owner_of
 from psrt.torch.ops import push_pull
 
@@ -53,7 +53,7 @@ class Distributed(CompressionControl):
         self._parameter_names, self._averager = names, averager
         self._skips_synchronize = False
         self._watch_new_parameters()
-        gradients = averager.gradients
+        gradients = steer(averager.gradients)
         gradients.attach(cast(torch.optim.Optimizer, self), None)
         if any(owner_of(parameter) is gradients for parameter in gradients.names):
             gradients.log_summary()

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from psrt.torch import _lifecycle, _session
 from psrt.torch._backend import psrt_group_for
-from psrt.torch._codec_choice import choose
+from psrt.torch._codec_choice import choose_for_model
 from psrt.torch._compression_control import CompressionControl
 from psrt.torch._elastic_ddp import AnsweredLocally, copy_from_rank_0
 from psrt.torch._gradients import Gradients
@@ -40,7 +40,7 @@ class DistributedDataParallel(_TorchDDP, CompressionControl):
             kwargs["broadcast_buffers"] = args[1]
             args, compression = args[:1], args[2] if len(args) > 2 else compression
         if compression is not None:
-            choose(compression)  # fail before waiting for the other ranks
+            choose_for_model(compression)  # fail before waiting for the other ranks
         _lifecycle.init()
         arguments = inspect.signature(_TorchDDP.__init__).bind(self, module, *args, **kwargs)
         options = arguments.arguments

@@ -1,0 +1,81 @@
+"""When each gradient was ready, in the last few steps."""
+
+import collections
+import time
+from typing import Any, NamedTuple
+
+import torch
+
+from psrt.worker.stats import Stats
+
+STEPS_KEPT = 5
+
+
+class Reading(NamedTuple):
+    seconds: float  # since the last step's results
+    progress: float  # the share of the step's bytes that had travelled by then
+
+
+class _Mark(NamedTuple):
+    time: float
+    moved_bytes: int
+    event: Any  # a GPU runs behind the host, so only its own clock tells
+
+
+class _Step(NamedTuple):
+    start: _Mark
+    gradients: dict[torch.Tensor, _Mark]
+    end: _Mark
+
+
+def _seconds(start: _Mark, end: _Mark) -> float:
+    if start.event is None or end.event is None:
+        return end.time - start.time
+    end.event.synchronize()
+    return float(start.event.elapsed_time(end.event)) / 1000
+
+
+class StepClock:
+    def __init__(self, stats: Stats) -> None:
+        self._stats = stats
+        self.device = torch.device("cpu")
+        self._start: _Mark | None = None
+        self._gradients: dict[torch.Tensor, _Mark] = {}
+        self._steps: collections.deque[_Step] = collections.deque(maxlen=STEPS_KEPT)
+
+    def _mark(self) -> _Mark:
+        event = torch.cuda.Event(enable_timing=True) if self.device.type == "cuda" else None
+        if event is not None:
+            event.record(torch.cuda.current_stream(self.device))
+        return _Mark(time.monotonic(), self._stats.bytes_sent + self._stats.bytes_received, event)
+
+    def on_gradient(self, parameter: torch.Tensor) -> None:
+        if self._start is None:
+            self.device = parameter.device
+        self._gradients[parameter] = self._mark()
+
+    def on_step(self) -> None:
+        end = self._mark()
+        if self._start:
+            self._steps.append(_Step(self._start, self._gradients, end))
+        self._start, self._gradients = end, {}
+
+    def restart(self) -> None:
+        """Forgets the steps so far, and starts the next one now."""
+        self._steps.clear()
+        self._start = self._mark()
+
+    def durations(self) -> list[float]:
+        return [step.end.time - step.start.time for step in self._steps]
+
+    def readings(self) -> list[dict[torch.Tensor, Reading]]:
+        steps = []
+        for start, gradients, end in self._steps:
+            moved = max(1, end.moved_bytes - start.moved_bytes)
+            steps.append(
+                {
+                    p: Reading(_seconds(start, m), (m.moved_bytes - start.moved_bytes) / moved)
+                    for p, m in gradients.items()
+                }
+            )
+        return steps
