@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow lint
+.PHONY: demo gpu-check test test-slow lint
 
 demo: .venv/psrt.stamp
 	$(BIN)/psrt demo
@@ -13,6 +13,13 @@ test: .venv/psrt.stamp .venv/dev.stamp
 
 test-slow: .venv/psrt.stamp .venv/dev.stamp
 	$(BIN)/python -m pytest -q -m slow
+
+# The one target without .venv: it uses what $(PYTHON) has, and the wheels in $(WHEELS). docs/gpu.md lists the needs.
+WHEELS ?= .whl
+gpu-check:
+	rm -rf build/gpu-check
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu-check . $(wildcard $(WHEELS)/*.whl)
+	PYTHONPATH="$(CURDIR)/build/gpu-check$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) tests/gpu/check.py $(OPTIONS)
 
 lint: .venv/psrt.stamp .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -1,9 +1,17 @@
 """The GPU pipeline on the simulated device: streams that run as late as they may, and Gloo in NCCL's place."""
 
+import os
+import re
+import signal
+import sys
+import sysconfig
+from pathlib import Path
+
 import pytest
-from processes import psrt_run, script
+from processes import BIN, Cluster, Role, psrt_run, run, script
 from verdicts import Verdicts, checks_in, on_machines_of_2_and_1
 
+ROOT = Path(__file__).parents[1]
 CHECKS = checks_in("gpu_checks.py")
 
 
@@ -28,3 +36,26 @@ def test_on_equal_machines(machines, local_size, tmp_path, shim_library):
     verdicts = Verdicts(tmp_path, machines * local_size, done.stdout + done.stderr, done.returncode != 0)
     for check in CHECKS:
         verdicts.assert_passed(check)
+
+
+@pytest.mark.slow
+def test_a_death_inside_a_collective_ends_the_other_rank_with_an_error(tmp_path, shim_library):
+    with Cluster(tmp_path, workers=1, BYTEPS_LOCAL_SIZE=2, SHIM_LIBRARY=shim_library) as cluster:
+        ranks = [
+            Role(script("gpu_death.py"), {**cluster.variables, "BYTEPS_LOCAL_RANK": rank}, tmp_path / f"{rank}.log")
+            for rank in range(2)
+        ]
+        cluster.roles += ranks
+        assert [rank.wait() for rank in ranks] == [1, -signal.SIGKILL], ranks[0].output
+    assert re.search(r"psrt\.\S*(PeerLostError: .*rank 1|PsrtError: work on the GPU failed)", ranks[0].output)
+
+
+@pytest.mark.slow
+def test_gpu_check_runs_on_the_simulated_device(shim_library):
+    """On a Python that has this one's packages, but not its editable psrt."""
+    command = ["make", "gpu-check", f"PYTHON={Path(sys.executable).resolve()}", f"OPTIONS=--library {shim_library}"]
+    output = run(command, cwd=ROOT, PATH=f"{BIN}:{os.environ['PATH']}", PYTHONPATH=sysconfig.get_path("purelib")).stdout
+    assert (ROOT / "build/gpu-check/psrt/csrc/cuda/kernels.cu").exists()
+    assert "SIMULATED" in output and "torch.topk" in output
+    assert output.count("passed: ") == 4 and output.count("skipped: ") == 4
+    assert all(f"| {name} | " in output for name in ("fp16", "thc", "threshold", "randomk"))

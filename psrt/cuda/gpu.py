@@ -64,7 +64,6 @@ class Nccl:
     def __init__(self, store: dist.Store, rank: int, size: int, seconds: float) -> None:
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options._timeout = datetime.timedelta(seconds=seconds)
-        self._store = store
         self._collectives = BackendCollectives(dist.ProcessGroupNCCL(store, rank, size, options))
 
     def reduce_scatter(self, stream: Any, rows: Buffer, out: Buffer) -> None:

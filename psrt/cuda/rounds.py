@@ -234,4 +234,7 @@ class Rounds:
         for lane in (self._encoding, self._out, self._in):
             lane.close(0 if failed else _CLOSING_SECONDS)
         if self._collectives:
-            self._collectives.close(abort=failed)
+            # It may wait for a peer that has died.
+            closer = threading.Thread(target=self._collectives.close, args=[failed], daemon=True)
+            closer.start()
+            closer.join(_CLOSING_SECONDS)

@@ -2,13 +2,13 @@
 
 import functools
 import importlib.util
+import os
 import threading
 from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
-from psrt.config import Config
 from psrt.cuda.collectives import buffer_of
 from psrt.cuda.device import Collectives, Device
 from psrt.cuda.jobs import DENSE
@@ -24,8 +24,12 @@ _STORE_GENERATION = -1  # torch.distributed's own count up from 0
 _ON_THE_CPU = "%s, so CUDA tensors are copied whole to the host, and reduced and compressed there"
 
 
+def _has_cupy() -> bool:
+    return importlib.util.find_spec("cupy") is not None
+
+
 def open_device(device: torch.device) -> Device | None:
-    if torch.version.hip or importlib.util.find_spec("cupy") is None:
+    if torch.version.hip or not _has_cupy():
         extra = f"pip install 'psrt[cuda{(torch.version.cuda or '').partition('.')[0]}]'"
         logger.warning(
             _ON_THE_CPU, "there are no kernels for ROCm" if torch.version.hip else f"CuPy is missing ({extra})"
@@ -40,21 +44,30 @@ def open_device(device: torch.device) -> Device | None:
         return None
 
 
-def _connect(config: Config, device: Device, store: dist.Store) -> Collectives:
-    of_machine = dist.PrefixStore(f"GPUs of machine {config.machine}", store)
-    return device.collectives(of_machine, config.local_rank, config.local_size, config.timeout)
+def machine_store(engine: Engine) -> dist.Store:
+    """In an anonymous file. NCCL's threads poll their store until the process ends, so it cannot be one in Python."""
+    config, scheduler = engine.config, SchedulerStore(engine, _STORE_GENERATION)
+    keys = [f"GPU store of machine {config.machine} for {local_rank}" for local_rank in range(config.local_size)]
+    if config.local_rank == 0:
+        descriptor = os.memfd_create("psrt-gpu-store")
+        for key in keys[1:]:
+            scheduler.set(key, f"/proc/{os.getpid()}/fd/{descriptor}")
+    else:
+        descriptor = os.open(scheduler.get(keys[config.local_rank]), os.O_RDWR)
+        scheduler.delete_key(keys[config.local_rank])  # a later machine may have this one's id
+    return dist.FileStore(f"/proc/self/fd/{descriptor}")
+
+
+def _connect(engine: Engine, device: Device) -> Collectives:
+    config = engine.config
+    return device.collectives(machine_store(engine), config.local_rank, config.local_size, config.timeout)
 
 
 class _Pipeline:
     def __init__(self, engine: Engine, place: torch.device) -> None:
         self.engine, self.place, self.told_of_others = engine, place, False
-        # Kept here, since torch holds no reference to a store that is written in Python.
-        device, self._store = open_device(place), SchedulerStore(engine, _STORE_GENERATION)
-        self.rounds: Rounds | None = None
-        if device:
-            self.rounds = Rounds(
-                device, engine.call_soon, functools.partial(_connect, engine.config, device, self._store)
-            )
+        device = open_device(place)
+        self.rounds = Rounds(device, engine.call_soon, functools.partial(_connect, engine, device)) if device else None
 
 
 _lock = threading.Lock()

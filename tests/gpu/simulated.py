@@ -109,7 +109,7 @@ class Gloo:
 
         from psrt.cuda.collectives import BackendCollectives
 
-        self._device, self._store, self._tensor = device, store, lambda buffer: torch.from_numpy(buffer.owner.array)
+        self._device, self._tensor = device, lambda buffer: torch.from_numpy(buffer.owner.array)
         options = dist.ProcessGroupGloo._Options()
         options._timeout = datetime.timedelta(seconds=seconds)
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]

@@ -181,7 +181,7 @@ def check_collectives_run_in_a_group_of_one():
     device, tensor, out = own_rounds().device, gradient(0, torch.float16), gradient(1, torch.float16)
     resident, channel = _residents.resident(ENGINE, tensor, out), Channel(device, 2, 1 << 16)
     shares = [Share(Operation(Tensor("x", "float16", SHAPE, "mean"), None, None, resident=resident))]
-    collectives = device.collectives(dist.PrefixStore(f"only {RANK}", _residents._pipeline._store), 0, 1, 60)
+    collectives = device.collectives(dist.PrefixStore(f"only {RANK}", _residents.machine_store(ENGINE)), 0, 1, 60)
     steps.encode(channel, collectives, shares)
     steps.all_gather(channel, collectives, shares)
     channel.stream.record().synchronize()

@@ -1,0 +1,96 @@
+"""The order of work at the device seam, in a job of one. Each wait is also taken away, to show that it is missed."""
+
+import logging
+
+import numpy as np
+import pytest
+import simulated
+
+from psrt import config
+from psrt.cuda import channel, rounds
+from psrt.cuda.device import Buffer
+from psrt.cuda.shares import DeviceTensor
+from psrt.errors import PsrtError
+from psrt.net.messages import Tensor
+from psrt.worker.engine import Engine
+from psrt.worker.operation import Operation
+
+VALUES = np.arange(10_000, dtype=np.float32)
+
+
+class Job:
+    def __init__(self, library):
+        self.device, self.engine = simulated.SimulatedGpu(library), Engine(config.for_worker())
+        self.rounds = rounds.Rounds(self.device, self.engine.call_soon, connect=pytest.fail)
+
+    def mean_of_a_late_gradient(self, spec="none"):
+        source, target = np.zeros((2, len(VALUES)), np.float32)
+        self.device.current.queue.append(lambda: np.copyto(source, VALUES))
+        buffers = (Buffer(simulated.Memory(array), array.ctypes.data, array.nbytes) for array in (source, target))
+        resident = DeviceTensor(self.rounds, "float32", *buffers, self.device.mark())
+        operation = Operation(Tensor("x", "float32", VALUES.shape, "mean", spec), None, None, resident=resident)
+        self.engine.submit([operation])
+        assert operation.wait(60)
+        return target
+
+
+@pytest.fixture
+def job(shim_library, monkeypatch):
+    monkeypatch.setattr(rounds, "SLOT_BYTES", 1000)
+    yield (job := Job(shim_library))
+    job.rounds.close(failed=False)
+
+
+@pytest.mark.parametrize("spec", ["none", "none:device=cpu"])
+def test_the_gradients_stream_is_awaited(job, spec, monkeypatch):
+    assert np.array_equal(job.mean_of_a_late_gradient(spec), VALUES)
+    wait = simulated.SimulatedStream.wait
+    monkeypatch.setattr(
+        simulated.SimulatedStream, "wait", lambda self, event: event.stream is job.device.current or wait(self, event)
+    )
+    assert not job.mean_of_a_late_gradient(spec).any()
+
+
+def test_a_round_ends_only_after_the_encoders_stream(job, monkeypatch):
+    assert np.array_equal(job.mean_of_a_late_gradient(), VALUES)
+    wait = simulated.SimulatedStream.wait
+    monkeypatch.setattr(
+        simulated.SimulatedStream, "wait", lambda self, event: event.stream is job.device.current and wait(self, event)
+    )
+    assert not job.mean_of_a_late_gradient().any()
+
+
+def test_a_pinned_buffer_is_reused_only_after_its_copy(shim_library, monkeypatch):
+    def round_trip():
+        ring = channel.Channel(simulated.SimulatedGpu(shim_library), 2, 1000)
+        (buffer,) = ring.upload([[VALUES.data.cast("B")]])
+        ring.stream.record().synchronize()
+        return buffer.owner.array.view(np.float32).copy()
+
+    assert np.array_equal(round_trip(), VALUES)
+    monkeypatch.setattr(channel._Slot, "settle", lambda self: None)
+    assert not np.array_equal(round_trip(), VALUES)
+
+
+def test_an_error_on_the_device_is_raised_with_its_cause_and_stays(job, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError("out of memory")
+
+    monkeypatch.setattr(simulated.SimulatedStream, "allocate", exhausted)
+    for _ in range(2):
+        with pytest.raises(PsrtError, match=r"work on the GPU failed: .*out of memory"):
+            job.mean_of_a_late_gradient()
+
+
+@pytest.mark.parametrize(("found", "reason"), [(False, "CuPy is missing"), (True, "CuPy cannot load psrt's kernels")])
+def test_without_a_working_cupy_one_line_says_that_the_host_does_the_work(found, reason, monkeypatch):
+    import torch
+
+    from psrt.torch import _residents
+
+    lines, engine = [], Engine(config.for_worker())
+    monkeypatch.setattr(logging.getLogger("psrt"), "warning", lambda text, *values: lines.append(text % values))
+    monkeypatch.setattr(_residents, "DEVICE_TYPE", "cpu")  # which is no GPU for CuPy
+    monkeypatch.setattr(_residents, "_has_cupy", lambda: found)
+    assert [_residents.resident(engine, torch.ones(3), torch.ones(3)) for _ in range(2)] == [None, None]
+    assert len(lines) == 1 and reason in lines[0] and "copied whole to the host" in lines[0]
