@@ -49,7 +49,7 @@ class GpuStream:
     def launch(self, kernel: str, thread_blocks: int, *arguments: Buffer) -> None:
         self.enter()
         pointers = tuple(np.uint64(argument.address) for argument in arguments)
-        self._kernels[kernel]((thread_blocks,), (THREADS,), pointers, stream=self._cupy)
+        self._kernels[kernel]((thread_blocks,), (THREADS,), pointers, 0, self._cupy)
 
     def record(self) -> Event:
         self.enter()

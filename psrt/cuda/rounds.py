@@ -36,6 +36,7 @@ PINNED_SLOTS, SLOT_BYTES = 4, 4 << 20  # for each direction
 _TABLE_SLOTS, _TABLE_BYTES = 32, 128 << 10  # for the encoders' arguments
 BATCH_ELEMENTS = 32 << 20  # bounds the scratch memory of DDP's first step, whose one bucket is the whole model
 _CLOSING_SECONDS = 2.0
+_VERDICT_SECONDS = 3.0  # a collective fails when a peer dies: time for the scheduler to say who
 SHARED_GPU = "ranks of this machine share a GPU, which NCCL refuses, so their tensors meet on the host"
 
 T = TypeVar("T")
@@ -79,7 +80,7 @@ class Rounds:
         self._call_soon, self._connect = call_soon, connect
         self._said: set[str] = set()
         self._failure: PsrtError | None = None
-        self._closed = False
+        self._closed = threading.Event()
         self._collectives: Collectives | None = None
         self._encoding = Lane("encode", Channel(device, _TABLE_SLOTS, _TABLE_BYTES), self._fail)
         self._out = Lane("out", Channel(device, PINNED_SLOTS, SLOT_BYTES), self._fail)
@@ -217,20 +218,22 @@ class Rounds:
 
     def _report(self, thens: Sequence[Then]) -> None:
         def run() -> None:
-            for then in () if self._closed else thens:
+            for then in () if self._closed.is_set() else thens:
                 then()
 
         with contextlib.suppress(PsrtError):  # the job has failed, and whoever waits has been told
             self._call_soon(run)
 
     def _fail(self, error: Exception) -> None:
+        if self._collectives and self._closed.wait(_VERDICT_SECONDS):
+            return
         self._failure = error if isinstance(error, PsrtError) else PsrtError(f"work on the GPU failed: {error!r}")
         self._report([functools.partial(self.fail_job, self._failure)])
 
     def close(self, failed: bool) -> None:
-        if self._closed:
+        if self._closed.is_set():
             return
-        self._closed = True
+        self._closed.set()
         for lane in (self._encoding, self._out, self._in):
             lane.close(0 if failed else _CLOSING_SECONDS)
         if self._collectives:

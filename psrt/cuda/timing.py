@@ -48,7 +48,7 @@ def _measure(channel: Channel, layout: Layout, values: Buffer, repeats: int) -> 
         encoding += timed(jobs.launch(channel, [job._replace(verb="ranges", payload=ranges)]))
     encoding += timed(launched := jobs.launch(channel, [job]))
     if jobs.leaves_gaps(format):
-        payload, (edges,) = jobs.close_gaps(channel, [(job, *launched.read(channel))])
+        payload, (edges,) = jobs.close_gaps(channel, [(job, launched.read(channel)[0])])
         job = job._replace(payload=payload, offsets=channel.upload([[edges.data.cast("B")]])[0])
     decoder = job._replace(verb="decode", values=stream.allocate(values.nbytes))
     return encoding, timed(jobs.launch(channel, [decoder])), job.payload.nbytes
