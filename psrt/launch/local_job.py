@@ -1,5 +1,6 @@
 """A whole job on this machine, on loopback."""
 
+import dataclasses
 import os
 import socket
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from psrt.compression.rules import check_setting
 from psrt.launch.pinning import core_shares
 from psrt.launch.supervisor import Command, supervise
 from psrt.launch.workers import worker_command
+from psrt.net.access import with_token
 from psrt.service_process import service_arguments
 
 _LOOPBACK = "127.0.0.1"
@@ -18,7 +20,7 @@ def run_local_job(
     arguments: Sequence[str], workers: int, servers: int, local_size: int = 1, environ: Mapping[str, str] = os.environ
 ) -> int:
     # A cluster's addresses, left over in the shell, have no bearing on this job.
-    inherited = {name: value for name, value in environ.items() if not name.startswith("DMLC_")}
+    inherited = with_token({name: value for name, value in environ.items() if not name.startswith("DMLC_")})
     with socket.create_server((_LOOPBACK, 0), backlog=4096) as listener:
         shared = {
             **inherited,
@@ -37,8 +39,11 @@ def run_local_job(
     commands = []
     for rank in range(size):
         place = {"DMLC_WORKER_ID": str(rank // local_size), "RANK": str(rank), "WORLD_SIZE": str(size)}
-        commands.append(worker_command(f"rank {rank}", arguments, shared | place, rank, local_size, shares))
+        command = worker_command(f"rank {rank}", arguments, shared | place, rank, local_size, shares)
+        commands.append(dataclasses.replace(command, expendable=bool(settings.min_workers)))
     scheduler = {**shared, "DMLC_ROLE": "scheduler"}
     commands.append(Command("scheduler", service_arguments(descriptor), scheduler, True, descriptors=[descriptor]))
-    commands += [Command("server", service_arguments(), {**shared, "DMLC_ROLE": "server"}, True)] * servers
+    commands += [
+        Command("server", service_arguments(), {**shared, "DMLC_ROLE": "server"}, True, expendable=servers > 1)
+    ] * servers
     return supervise(commands)

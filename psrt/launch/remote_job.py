@@ -10,6 +10,7 @@ from psrt.compression.rules import check_setting
 from psrt.launch import agent
 from psrt.launch.hostfile import Host
 from psrt.launch.supervisor import Command, Remote, supervise
+from psrt.net.access import with_token
 
 # Nobody could answer a prompt. ssh keeps an option's first value, so the user's own options win over these.
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15")
@@ -52,7 +53,7 @@ def run_remote_job(
     ssh: Ssh,
 ) -> int:
     shared = {
-        **variables,
+        **with_token(dict(variables)),
         "DMLC_NUM_WORKER": str(len(workers)),
         "DMLC_NUM_SERVER": str(len(servers)),
         "DMLC_PS_ROOT_URI": scheduler.name,
@@ -69,7 +70,8 @@ def run_remote_job(
             own |= {"BYTEPS_LOCAL_SIZE": str(host.slots)} if host.slots else {}
             tag, name = host.name, f"worker {machine} on {host.name}"  # bpslaunch adds the worker's own tag
         remote = Remote(name, agent.request(arguments, shared | own, silence), settings.heartbeat_interval)
-        return Command(tag, ssh.arguments(host), os.environ, is_service=machine is None, remote=remote)
+        expendable = {"server": len(servers) > 1, "worker": bool(settings.min_workers)}.get(role, False)
+        return Command(tag, ssh.arguments(host), os.environ, machine is None, remote=remote, expendable=expendable)
 
     commands = [command("worker", host, machine) for machine, host in enumerate(workers)]
     if settings.uses_servers:

@@ -44,6 +44,7 @@ class Command:
     descriptors: Sequence[int] = ()
     cpus: Collection[int] = ()
     remote: Remote | None = None
+    expendable: bool = False  # the scheduler decides whether the job can go on without it
 
 
 class CommandError(SetupError):
@@ -97,6 +98,7 @@ class _Supervisor:
         self._relays: list[Relay] = []
         self._running: dict[subprocess.Popen[bytes], Command] = {}
         self._failures: list[tuple[int, Command]] = []
+        self._a_worker_finished = False
         self._escalation: list[tuple[float, signal.Signals]] = []
         self._stopping = False  # once true, exits are this process's doing and say nothing about the job
         self._interrupted = False
@@ -158,7 +160,8 @@ class _Supervisor:
                 self._stopping = not self._interrupted
                 self._signal_all(self._escalation.pop(0)[1])
         self._drain()
-        if not self._failures:
+        survived = self._a_worker_finished and not self._interrupted and all(c.expendable for _, c in self._failures)
+        if survived or not self._failures:
             return 0
         # Survivors of a failure exit with 1, sometimes before its cause has finished exiting.
         code, command = min(self._failures, key=lambda failure: (failure[0] == 1, failure[1].is_service))
@@ -226,8 +229,9 @@ class _Supervisor:
                 child.stdin.close()
             if code and not self._stopping and not (self._interrupted and command.is_service):
                 self._failures.append((code, command))
+            self._a_worker_finished |= not (code or command.is_service)
             only_services = all(other.is_service for other in self._running.values())
-            if only_services or (code and not self._interrupted):
+            if only_services or (code and not self._interrupted and not command.expendable):
                 self._wind_down()
 
     def _wind_down(self) -> None:

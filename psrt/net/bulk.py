@@ -38,7 +38,7 @@ class Channel:
     """One end of a link. A payload that shared memory cannot hold travels as a frame."""
 
     def __init__(self, socket: sockets.Socket, peer: bytes | None = None) -> None:
-        self._socket, self._peer = socket, peer
+        self._socket, self.peer = socket, peer
         self._inbox: memoryview | None = None
         self._outbox: memoryview | None = None
         self._allocator = Allocator(REGION_BYTES // 2)
@@ -49,9 +49,11 @@ class Channel:
     def shares_memory(self) -> bool:
         return self._outbox is not None
 
-    def attach(self, region: memoryview) -> None:
+    def attach(self, region: memoryview, sends: bool = True) -> None:
+        """A server sends through the region only once it knows that the worker has opened it."""
         to_server, to_worker = region[: REGION_BYTES // 2], region[REGION_BYTES // 2 :]
-        self._outbox, self._inbox = (to_server, to_worker) if self._peer is None else (to_worker, to_server)
+        outbox, self._inbox = (to_server, to_worker) if self.peer is None else (to_worker, to_server)
+        self._outbox = outbox if sends else None
 
     def reserve(self, length: int) -> Payload:
         """A buffer to fill and send."""
@@ -82,8 +84,8 @@ class Channel:
         self.shared_bytes_sent += len(data) if location else 0
         logger.debug("sending %s with %d bytes", type(message).__name__, len(data))
         try:
-            if self._peer is not None:
-                self._socket.send(self._peer, sockets.MORE | sockets.NOBLOCK)
+            if self.peer is not None:
+                self._socket.send(self.peer, sockets.MORE | sockets.NOBLOCK)
             if location is None and len(data):
                 self._socket.send(header, sockets.MORE | sockets.NOBLOCK)
                 self._socket.send(data, sockets.NOBLOCK, copy=len(data) < _MIN_ZERO_COPY_BYTES)

@@ -10,10 +10,13 @@ from psrt.config import Config
 from psrt.errors import PeerLostError, PsrtError, SetupError
 from psrt.log import logger
 from psrt.net import sockets, wire
-from psrt.net.messages import Abort, Goodbye, Message, Missing, Notice, Ping, Register, Roster
+from psrt.net.access import Handshake
+from psrt.net.messages import Abort, Goodbye, Message, Missing, Notice, Ping, Roster, Waitlisted
+from psrt.net.numbering import HEAL_SECONDS, Numbering
 
 FIRST_REMINDER_SECONDS = 10.0
 REMINDER_SECONDS = 30.0
+LOOK_SECONDS = 0.25  # call `receive` at least this often, for it to notice a lost scheduler
 
 
 class Control:
@@ -22,52 +25,80 @@ class Control:
         self._scheduler = f"the scheduler at {endpoint.removeprefix('tcp://')}"
         if not endpoint.startswith("tcp://"):
             self._scheduler = "local rank 0"
-        self._socket = sockets.control_socket(context, zmq.DEALER, config)
-        self._watch = sockets.ConnectionWatch(self._socket)
+        self.socket = sockets.control_socket(context, zmq.DEALER, config)
+        self._watch = sockets.ConnectionWatch(self.socket, self._scheduler)
+        self._numbering = Numbering()
+        self._handshake = Handshake(config.token, self._scheduler, self._send_unnumbered, self._catch_up)
         self._told_of_failure = False
-        self.sockets = (self._socket, self._watch.socket)
-        sockets.connect(self._socket, endpoint)
+        self.put_back: list[Message] = []  # for `receive` to yield again
+        sockets.connect(self.socket, endpoint)
+        self._handshake.start()
+
+    def _send_frames(self, frames: list[bytes]) -> None:
+        with contextlib.suppress(zmq.Again):  # the connection is gone, which receive() reports
+            self.socket.send_multipart(frames, sockets.NOBLOCK)
+
+    def _send_unnumbered(self, message: Message) -> None:
+        self._send_frames([wire.pack(message)])
+
+    def _catch_up(self) -> None:
+        for frames in self._numbering.unconfirmed():
+            self._send_frames(frames)
 
     def send(self, message: Message) -> None:
-        with contextlib.suppress(zmq.Again):  # the connection is gone, which receive() reports
-            self._socket.send(wire.pack(message), sockets.NOBLOCK)
+        frames = self._numbering.numbered(wire.pack(message))
+        if self._handshake.done:
+            self._send_frames(frames)
 
     def receive(self) -> Iterator[Message]:
         """Raises once the job has failed or the scheduler is gone."""
-        lost = self._watch.lost()  # asked first, so that the scheduler's last words are read below
-        while sockets.readable(self._socket):
-            message = wire.unpack(self._socket.recv())
+        # Asked first, so that the scheduler's last words are read below.
+        if self._watch.update():
+            self._handshake.start()
+        while self.put_back:
+            yield self.put_back.pop(0)
+        for frame, *number in sockets.drain(self.socket, most=1 << 30):
+            message = wire.unpack(frame)
             if isinstance(message, Abort):
                 self._told_of_failure = True
                 raise wire.error_from(message)
-            if isinstance(message, Notice):
+            if self._handshake.consumes(message) or (number and not self._numbering.accepts(number[0])):
+                continue
+            if isinstance(message, Ping):
+                self._on_ping(message)
+            elif isinstance(message, Notice):
                 logger.warning("%s", message.text)
-            elif not isinstance(message, Ping):
+            else:
                 yield message
                 if isinstance(message, Goodbye):
                     return
-        if lost:
+        since = self._watch.down_since
+        if self._watch.has_connected and since and time.monotonic() - since > HEAL_SECONDS:
             self._told_of_failure = True
             raise PeerLostError(f"{self._scheduler} died or became unreachable")
 
-    def wait(self, seconds: float) -> None:
-        zmq.select(list(self.sockets), [], [], max(seconds, 0))
+    def _on_ping(self, ping: Ping) -> None:
+        again, answer = self._numbering.on_ping(ping)
+        for frames in again:
+            self._send_frames(frames)
+        if answer:
+            self._send_unnumbered(answer)
 
-    def join(self, registration: Register, deadline: float) -> Roster:
-        self.send(registration)
-        missing = ""
+    def await_place(self, deadline: float, admission: bool = False) -> Roster | Waitlisted:
+        """After registering; or, with `admission`, after a newcomer has said that it is ready."""
+        missing = "the running workers to call sync()" if admission else ""
         reminder = time.monotonic() + FIRST_REMINDER_SECONDS
         while True:
-            self.wait(min(deadline, reminder) - time.monotonic())
+            zmq.select([self.socket], [], [], LOOK_SECONDS)
             try:
                 for message in self.receive():
-                    if isinstance(message, Roster):
+                    if isinstance(message, Roster | Waitlisted):
                         return message
                     if isinstance(message, Missing):
                         missing = message.text
             except PsrtError as error:
                 raise SetupError(str(error)) from None
-            now, awaited = time.monotonic(), missing or self._scheduler
+            now, awaited = time.monotonic(), missing or self._scheduler + self._watch.hint
             if now >= deadline:
                 raise start_timeout(self._config.start_timeout, awaited)
             if now >= reminder:
@@ -78,9 +109,11 @@ class Control:
         """Passes on `error`, unless the scheduler knows of the failure already."""
         if error and not self._told_of_failure:
             self.send(wire.abort_for(error))
-        reachable = not self._watch.lost() and self._watch.connected and not self._told_of_failure
+        with contextlib.suppress(SetupError):
+            self._watch.update()
+        reachable = self._watch.down_since is None and not self._told_of_failure
         self._watch.close()
-        self._socket.close(sockets.FAREWELL_MS if reachable else 0)
+        self.socket.close(sockets.FAREWELL_MS if reachable else 0)
 
 
 def start_timeout(seconds: float, awaited: str) -> SetupError:

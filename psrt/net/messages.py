@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from psrt.net.progress import Progress, Status, StatusRequest
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 SERVER_RESIDUAL = " (server residual)"
 CODEC_STATE = "codec state"  # the label of what engines send without their programs
@@ -35,6 +35,26 @@ class SharedRegion(NamedTuple):
     token: str
 
 
+# Any connection, before all else, if the job has a token
+
+
+class Knock(NamedTuple):
+    pass
+
+
+class Challenge(NamedTuple):
+    challenge: bytes
+
+
+class Proof(NamedTuple):
+    answer: bytes
+    challenge: bytes  # for the service in turn
+
+
+class Admitted(NamedTuple):
+    answer: bytes
+
+
 # Members and the scheduler
 
 
@@ -50,6 +70,19 @@ class Register(NamedTuple):
     local_rank: int = 0
     local_size: int = 1
     staging: SharedRegion | None = None
+    min_workers: int = 0
+    resumes: bool = False
+
+
+class Waitlisted(NamedTuple):
+    """The job is running. This is the place that the newcomer can expect."""
+
+    rank: int
+    size: int
+
+
+class Ready(NamedTuple):
+    """A newcomer has reached its first step boundary."""
 
 
 class Missing(NamedTuple):
@@ -61,28 +94,53 @@ class Missing(NamedTuple):
 class Endpoint(NamedTuple):
     address: str
     port: int
+    number: int = 0
 
 
 class Roster(NamedTuple):
-    """The job has started."""
+    """An epoch begins."""
 
     job: str
     epoch: int
-    rank: int  # among the workers, or among the servers
+    rank: int  # among the workers, or a server's number
     local_sizes: tuple[int, ...]
-    machine_addresses: tuple[str, ...]
+    machine_addresses: tuple[str, ...]  # those that placement is balanced for
     servers: tuple[Endpoint, ...]
-    staging: tuple[SharedRegion, ...]  # of the ranks on the receiver's machine
+    staging: tuple[SharedRegion, ...] = ()  # of the ranks on the receiver's machine
+    generation: int = 0  # ranks and rounds are numbered afresh when it changes
+    members: tuple[int, ...] = ()  # by rank: a number that is never reused, or -1 once the rank has gone
+    absent: tuple[int, ...] = ()  # machines that rounds no longer wait for
+
+
+class Rostered(NamedTuple):
+    """A server has begun the epoch."""
+
+    epoch: int
+
+
+class Dropped(NamedTuple):
+    """A worker's connection to a server was mended, so messages may have been lost."""
+
+    server: int
+
+
+class Unreachable(NamedTuple):
+    servers: tuple[int, ...]
 
 
 class Ping(NamedTuple):
-    """Sending it tells the scheduler whether the connection still exists."""
+    """Counts of numbered messages. Sending it also tells the scheduler whether the connection exists."""
+
+    sent: int = 0
+    received: int = 0
+    missing: bool = False  # send again what follows those received
 
 
 class Barrier(NamedTuple):
     """A worker has arrived; from the scheduler, all have."""
 
     round: int
+    regroups: bool = False  # a step boundary, at which the members may change
 
 
 class Stall(NamedTuple):
@@ -114,12 +172,14 @@ class Leave(NamedTuple):
     """The worker will submit nothing beyond these rounds."""
 
     submitted: tuple[RoundCount, ...]
+    resumes: bool = False
 
 
 class Goodbye(NamedTuple):
     """A leaving worker has all its results; from the scheduler, the receiver may exit."""
 
     lingers: bool = False  # it has codec state, which a rank that is still running may want to save
+    epoch: int = 0  # void in a later one, whose recovery the worker has to take part in
 
 
 class StatePart(NamedTuple):
@@ -185,7 +245,7 @@ class Abort(NamedTuple):
 
 class Hello(NamedTuple):
     job: str
-    rank: int
+    member: int
     same_host: bool
 
 
@@ -206,7 +266,6 @@ class Offer(NamedTuple):
     first: int
     end: int
     gives: bool  # whether the machine contributes values
-    wants: bool  # whether it needs the result's
     rate: float = 1.0  # the step's learning rate and loss scale, by which a server corrects its residual
     scale: float = 1.0
 
@@ -217,6 +276,7 @@ class Push(NamedTuple):
     epoch: int
     pushed: tuple[Offer, ...]
     announced: tuple[Offer, ...]
+    received: int = 0  # results of this epoch, without a gap
     trace: int = 0  # its number in the sender's trace, if it is in one
 
 
@@ -226,10 +286,40 @@ class Span(NamedTuple):
     first: int
     end: int
     payload_bytes: int = 0
+    whole: bool = True  # no rank that the result needed has died
 
 
 class Result(NamedTuple):
     epoch: int
+    spans: tuple[Span, ...]
+    resumes: bool = False  # the recovery is over: push again whatever is still unanswered
+    number: int = 0  # among this epoch's results for the receiver, from 1
+    serial: int = 0  # among all of the server's in this epoch
+    stable: int = 0  # all results with lower serials have reached all their receivers
+
+
+class Stable(NamedTuple):
+    """The answer to a push of nothing."""
+
+    epoch: int
+    stable: int
+
+
+class Held(NamedTuple):
+    """A result from an earlier epoch that some machine may lack. Its payload follows."""
+
+    epoch: int
+    number: int
+    tensor: bytes
+    step: int
+    span: Span
+
+
+class Needs(NamedTuple):
+    """What a worker had pushed without an answer when the epoch began."""
+
+    epoch: int
+    held: int  # how many Held messages go with this
     spans: tuple[Span, ...]
 
 
@@ -284,7 +374,8 @@ class LocalOrder(NamedTuple):
 Message = (
     Abort | Register | Missing | Roster | Ping | Barrier | Waiting | Notice | Leave | Goodbye
     | Join | Demands | Joined | StoreRequest | StoreAnswer | StateRequest
-    | Hello | Welcome | Attached | Push | Result | Grant
+    | Hello | Welcome | Attached | Push | Result | Grant | Stable | Held | Needs
+    | Knock | Challenge | Proof | Admitted | Waitlisted | Ready | Rostered | Dropped | Unreachable
     | LocalReport | LocalOrder
     | Progress | StatusRequest | Status
 )  # fmt: skip

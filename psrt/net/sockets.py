@@ -2,15 +2,20 @@
 
 import contextlib
 import os
+import secrets
 import socket
 import struct
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import zmq
+from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from psrt.config import MAX_PARTITION_BYTES, Config
+from psrt.errors import SetupError
+from psrt.net.access import derived
 from psrt.net.addresses import host_port
 
 if TYPE_CHECKING:
@@ -32,30 +37,50 @@ def new_context(config: Config) -> Context:
     return zmq.Context(io_threads=config.io_threads or min(4, max(1, len(os.sched_getaffinity(0)) // 4)))
 
 
-def _new_socket(context: Context, kind: int) -> Socket:
+def _new_socket(context: Context, kind: int, config: Config | None) -> Socket:
     made = context.socket(kind)
     made.linger = 0
     made.sndhwm = 0  # byte windows bound what is queued; a message count would drop or block
     made.maxmsgsize = _MAX_FRAME_BYTES
     if kind == zmq.ROUTER:
-        made.router_mandatory = 1
+        made.router_mandatory = made.router_handover = 1
+    else:
+        # It outlasts a dropped connection, and nobody can guess it. libzmq reserves ids that start with a zero.
+        made.routing_id = b"p" + secrets.token_bytes(16)
+    if config and config.encrypts:
+        _encrypt(made, config.token)
     return made
+
+
+def _encrypt(made: Socket, token: str) -> None:
+    """Only holders of the token can know the services' public key."""
+    if not zmq.has("curve"):
+        raise SetupError("PSRT_ENCRYPT is set, but this libzmq lacks CURVE: install pyzmq's own wheel")
+    secret = z85.encode(derived(token, "curve"))
+    if made.type == zmq.ROUTER:
+        made.curve_server, made.curve_secretkey = 1, secret
+    else:
+        made.curve_serverkey = zmq.curve_public(secret)
+        made.curve_publickey, made.curve_secretkey = zmq.curve_keypair()
 
 
 def control_socket(context: Context, kind: int, config: Config) -> Socket:
     """libzmq's own thread answers heartbeats, so a peer that holds the GIL is late, not dead."""
-    made = _new_socket(context, kind)
+    made = _new_socket(context, kind, config)
     made.rcvhwm = 0  # a full queue would stop the answers
     made.heartbeat_ivl = _milliseconds(config.heartbeat_interval)
     made.heartbeat_timeout = _milliseconds(config.heartbeat_timeout)
     return made
 
 
-def data_socket(context: Context, kind: int) -> Socket:
+def data_socket(context: Context, kind: int, config: Config | None = None) -> Socket:
     """No ZMTP heartbeats, which close a healthy connection whose queue is full. TCP notices a cut link."""
-    made = _new_socket(context, kind)
-    made.tcp_keepalive, made.tcp_keepalive_idle, made.tcp_keepalive_intvl = 1, 10, 5
-    made.tcp_maxrt = 60_000
+    made = _new_socket(context, kind, config)
+    if config:
+        made.tcp_keepalive, made.tcp_keepalive_idle, made.tcp_keepalive_intvl = 1, 2, 1
+        made.tcp_maxrt = _milliseconds(config.heartbeat_timeout * (1 if kind == zmq.DEALER else 12))
+    if kind == zmq.DEALER:
+        made.rcvhwm = 0  # windows bound it, and a worker that holds the GIL must not look cut off
     return made
 
 
@@ -93,44 +118,51 @@ def drain(source: Socket, most: int = 1024) -> Iterator[list[bytes]]:
         yield source.recv_multipart()
 
 
-def route(router: Socket, peer: bytes, frame: bytes) -> bool:
+def route(router: Socket, peer: bytes, *frames: bytes) -> bool:
     """False if the peer's connection is gone."""
     try:
         router.send(peer, MORE | NOBLOCK)
     except zmq.ZMQError:
         return False
-    router.send(frame)
+    router.send_multipart(frames)
     return True
 
 
 class ConnectionWatch:
-    """Notices the end of a dealer's connection, which libzmq would otherwise mend in silence, losing messages."""
+    """Follows a dealer's connection, which libzmq mends in silence, losing messages."""
 
-    def __init__(self, dealer: Socket) -> None:
+    def __init__(self, dealer: Socket, service: str) -> None:
+        failures = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
         self.socket = dealer.get_monitor_socket(
-            zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+            zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | failures
         )
-        self._descriptor = -1
         self.socket.linger = 0
-        self._dealer = dealer
-        self.connected = False
-        self._lost = False
+        self._dealer, self._service, self._descriptor = dealer, service, -1
+        self.has_connected = False
+        self.down_since: float | None = time.monotonic()
+        self.hint = ""  # a guess at why it does not answer
 
-    def lost(self) -> bool:
+    def update(self) -> bool:
+        """Whether the connection has been mended since the last call."""
+        mended = False
         while readable(self.socket):
             event = recv_monitor_message(self.socket)
             if event["event"] == zmq.EVENT_CONNECTED:
                 self._descriptor = event["value"]
             elif event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self.connected = True
-            elif self.connected:
-                self._lost = True
-        return self._lost
+                mended, self.has_connected, self.down_since = self.has_connected, True, None
+            elif event["event"] == zmq.EVENT_DISCONNECTED:
+                self.down_since = self.down_since or time.monotonic()
+            elif event["value"] == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH and not self.has_connected:
+                raise SetupError(f"{self._service} and this process disagree on PSRT_ENCRYPT")
+            else:
+                self.hint = ", which hangs up: check that both have the same PSRT_TOKEN and PSRT_ENCRYPT"
+        return mended
 
     def round_trip(self) -> float:
         """The shortest that the kernel has seen, in seconds. A timed message would count busy CPUs as distance."""
         with contextlib.suppress(OSError, struct.error):
-            if not self.lost():
+            if self.down_since is None:
                 with socket.fromfd(self._descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
                     info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
                 return min(1.0, struct.unpack_from("I", info, _TCPI_MIN_RTT)[0] / 1e6)

@@ -3,11 +3,12 @@
 import collections
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 
 class Topology:
-    def __init__(self, local_sizes: Sequence[int]) -> None:
+    def __init__(self, local_sizes: Sequence[int], absent: Collection[int] = ()) -> None:
+        self.absent = frozenset(absent)  # machines that have died, whose ranks keep their numbers
         self.first_rank = [0, *itertools.accumulate(local_sizes)]
         self.size = self.first_rank[-1]
         self.machine_of = [machine for machine, size in enumerate(local_sizes) for _ in range(size)]
@@ -20,5 +21,6 @@ class Topology:
         members = collections.defaultdict(list)
         for rank in ranks or range(self.size):
             machine = self.machine_of[rank]
-            members[machine].append(rank - self.first_rank[machine])
+            if machine not in self.absent:
+                members[machine].append(rank - self.first_rank[machine])
         return {machine: tuple(local_ranks) for machine, local_ranks in members.items()}

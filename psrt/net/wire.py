@@ -13,6 +13,7 @@ from psrt.errors import ProtocolError, PsrtError
 from psrt.net.messages import PROTOCOL_VERSION, Abort, Message, Tensor
 
 MAX_TENSOR_HEADER_BYTES = 1 << 18
+MAX_HEADER_BYTES = 32 << 20
 _PRIMITIVES = (int, float, str, bytes, bool)
 
 Reader = Callable[[Any], Any]
@@ -80,6 +81,8 @@ def pack(message: Message, location: Location | None = None) -> bytes:
 
 
 def unpack_with_location(frame: bytes) -> tuple[Message, Location | None]:
+    if len(frame) > MAX_HEADER_BYTES:
+        raise ProtocolError(f"a message of {len(frame)} bytes exceeds the limit of {MAX_HEADER_BYTES >> 20} MiB")
     try:
         envelope = _expect(msgpack.unpackb(frame, use_list=False), tuple)
         if _expect(envelope[0], int) != PROTOCOL_VERSION:
@@ -112,7 +115,7 @@ def unpack_tensor(packed: bytes) -> Tensor:
         raise ProtocolError(f"malformed tensor description ({str(error)[:200]})") from None
 
 
-def abort_for(error: PsrtError) -> Abort:
+def abort_for(error: Exception) -> Abort:
     return Abort(type(error).__name__, str(error))
 
 

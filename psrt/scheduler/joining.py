@@ -4,20 +4,27 @@ from psrt.net.messages import Demand, Demands, Join, Joined, Message
 
 
 class Joining:
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, live: set[int]) -> None:
+        self._live = live
         self._joined: dict[int, None] = {}
         self._latest: dict[bytes, Demand] = {}
 
-    def join(self, rank: int, message: Join) -> list[tuple[int, Message]]:
+    def release(self) -> list[tuple[int, Message]]:
+        """Nothing, unless every rank that is alive has joined."""
+        if len(self._joined) < len(self._live) or not self._live <= self._joined.keys():
+            return []
+        last = next(rank for rank in reversed(self._joined) if rank in self._live)
+        self._joined, self._latest = {}, {}
+        return [(member, Joined(last)) for member in self._live]
+
+    def join(self, rank: int) -> list[tuple[int, Message]]:
         """The messages for each rank."""
         first = not self._joined
         self._joined[rank] = None
-        if len(self._joined) == self._size:
-            self._joined, self._latest = {}, {}
-            return [(member, Joined(rank)) for member in range(self._size)]
+        if released := self.release():
+            return released
         if first:
-            return [(member, message) for member in range(self._size)]
+            return [(member, Join()) for member in self._live]
         return [(rank, Demands(tuple(sorted(self._latest.values(), key=lambda demand: demand.round))))]
 
     def demand(self, message: Demands) -> list[tuple[int, Message]]:

@@ -1,6 +1,6 @@
 """Works out whom a stalled worker is waiting for."""
 
-from psrt.errors import PeerLostError, PeerTimeoutError
+from psrt.errors import PeerTimeoutError
 from psrt.log import listing
 from psrt.net.messages import CODEC_STATE, Leave, Stall
 
@@ -13,8 +13,8 @@ def _subject(stall: Stall) -> str:
 
 
 class Lateness:
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, live: set[int]) -> None:
+        self._live = live
         self._reports: dict[int, tuple[float, set[tuple[str, int]]]] = {}
         self._leavers: dict[int, tuple[str, dict[str, int]]] = {}
         self._warned: dict[int, float] = {}
@@ -22,15 +22,19 @@ class Lateness:
     def leave(self, rank: int, who: str, message: Leave) -> None:
         self._leavers[rank] = who, {entry.name: entry.rounds for entry in message.submitted}
 
+    def awaited_leaver(self, rank: int, stalls: tuple[Stall, ...]) -> tuple[int, str] | None:
+        """A rank that has left without submitting what this one awaits, and the words for it."""
+        for leaver, (who, rounds) in self._leavers.items():
+            for stall in stalls if leaver in self._live else ():
+                takes_part = stall.label != CODEC_STATE and (not stall.ranks or leaver in stall.ranks)
+                if takes_part and rounds.get(stall.name, 0) <= stall.round:
+                    return leaver, f"{who} finished without submitting {_subject(stall)}, which rank {rank} awaits"
+        return None
+
     def report(self, rank: int, stalls: tuple[Stall, ...], now: float) -> str | None:
-        """Returns a warning that is due. Raises if the wait cannot end or has gone on too long."""
+        """Returns a warning that is due. Raises if the wait has gone on too long."""
         self._reports[rank] = now, {(stall.name, stall.round) for stall in stalls}
         for stall in stalls:
-            for leaver, (who, rounds) in self._leavers.items() if stall.label != CODEC_STATE else ():
-                if (not stall.ranks or leaver in stall.ranks) and rounds.get(stall.name, 0) <= stall.round:
-                    raise PeerLostError(
-                        f"{who} finished without submitting {_subject(stall)}, which rank {rank} awaits"
-                    )
             if stall.seconds >= stall.limit:
                 raise PeerTimeoutError(f"{self._explain(rank, stall, now)}; the limit is {stall.limit:g} s")
         oldest = max(stalls, key=lambda stall: stall.seconds, default=None)
@@ -44,7 +48,7 @@ class Lateness:
             when, rounds = self._reports.get(other, (now, set()))
             return now - when < _REPORT_LIFETIME_SECONDS and (stall.name, stall.round) in rounds
 
-        late = [other for other in stall.ranks or range(self._size) if not waits_too(other)]
+        late = [other for other in stall.ranks or self._live if other in self._live and not waits_too(other)]
         waited = f"rank {rank} has waited {stall.seconds:.0f} s"
         if late:
             return f"{waited} for {listing('rank', late)} to submit {_subject(stall)}"

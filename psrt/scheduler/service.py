@@ -7,10 +7,13 @@ import time
 import zmq
 
 from psrt.config import Config
-from psrt.errors import ProtocolError, SetupError
+from psrt.errors import PeerLostError, ProtocolError, SetupError
 from psrt.log import logger
-from psrt.net import sockets, wire
-from psrt.scheduler.state import Event, MessageEvent, PeerLostEvent, SchedulerState, Send, TickEvent, Warn
+from psrt.net import access, sockets, wire
+from psrt.net.messages import Message, Ping, Register
+from psrt.net.numbering import HEAL_SECONDS, Numbering
+from psrt.scheduler.actions import Event, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
+from psrt.scheduler.state import SchedulerState
 
 TICK_SECONDS = 0.25
 
@@ -35,10 +38,15 @@ class Scheduler:
                     "PSRT_JOB_ID: give each job its own, or start it with bpslaunch"
                 ) from None
         else:
+            access.warn_if_open(config, listener, "the scheduler")
             sockets.adopt(self._router, listener)
         job = secrets.token_hex(8)
-        self._state = SchedulerState(job, config.machines, config.servers, config.start_timeout, time.monotonic())
-        self._unreachable: list[bytes] = []
+        self._state = SchedulerState(
+            job, config.machines, config.servers, config.start_timeout, time.monotonic(), config.min_workers
+        )
+        self._gate = access.Gate(config.token, "the scheduler")
+        self._numberings: dict[bytes, Numbering] = {}  # of those who have registered, until their connections end
+        self._down_since: dict[bytes, float] = {}
         self._running = True
 
     def run(self) -> None:
@@ -46,13 +54,11 @@ class Scheduler:
         next_tick = time.monotonic()
         try:
             while self._running:
-                self._router.poll(0 if self._unreachable else int(max(0, next_tick - time.monotonic()) * 1000) + 1)
+                self._router.poll(int(max(0, next_tick - time.monotonic()) * 1000) + 1)
                 self._receive()
-                # Only after the backlog, which may hold a peer's last words.
-                while self._unreachable and not sockets.readable(self._router):
-                    self._apply(PeerLostEvent(self._unreachable.pop(0)))
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + TICK_SECONDS
+                    self._ping()
                     self._apply(TickEvent())
                     if self._exporter:
                         self._exporter.status = self._state.status(time.monotonic())
@@ -61,21 +67,52 @@ class Scheduler:
             if self._exporter:
                 self._exporter.close()
 
+    def _ping(self) -> None:
+        now = time.monotonic()
+        for peer, numbering in list(self._numberings.items()):
+            if self._send(peer, numbering.ping()):
+                self._down_since.pop(peer, None)
+            elif now - self._down_since.setdefault(peer, now) >= HEAL_SECONDS:
+                del self._numberings[peer], self._down_since[peer]
+                self._apply(PeerLostEvent(peer))
+
+    def _send(self, peer: bytes, message: Message) -> bool:
+        return sockets.route(self._router, peer, wire.pack(message))
+
     def _receive(self) -> None:
-        for peer, frame, *_ in sockets.drain(self._router):
+        for peer, frame, *number in sockets.drain(self._router):
             try:
                 message = wire.unpack(frame)
             except ProtocolError as error:
-                logger.warning("refused a message: %s", error)
-                sockets.route(self._router, peer, wire.pack(wire.abort_for(error)))
-            else:
+                self._send(peer, self._gate.refuse(error))
+                continue
+            if peer not in self._numberings and (answer := self._gate.answer(peer, message)):
+                self._send(peer, answer)
+            elif self._is_next(peer, message, number):
                 self._apply(MessageEvent(peer, message))
+
+    def _is_next(self, peer: bytes, message: Message, number: list[bytes]) -> bool:
+        """Members number their messages, and outsiders do not."""
+        if isinstance(message, Register) and peer not in self._numberings:
+            self._numberings[peer] = Numbering()
+        numbering = self._numberings.get(peer)
+        if numbering is None:
+            if number or isinstance(message, Ping):
+                expelled = PeerLostError("the scheduler took this process for dead, and the job went on without it")
+                self._send(peer, wire.abort_for(expelled))
+                return False
+            return True
+        if isinstance(message, Ping):
+            for frames in numbering.on_ping(message)[0]:
+                sockets.route(self._router, peer, *frames)
+            return False
+        return numbering.accepts(number[0] if number else b"")
 
     def _apply(self, event: Event) -> None:
         for action in self._state.handle(event, time.monotonic()):
             if isinstance(action, Send):
-                if not sockets.route(self._router, action.peer, wire.pack(action.message)):
-                    self._unreachable.append(action.peer)
+                frame, numbering = wire.pack(action.message), self._numberings.get(action.peer)
+                sockets.route(self._router, action.peer, *numbering.numbered(frame) if numbering else [frame])
             elif isinstance(action, Warn):
                 logger.warning("%s", action.text)
             elif action.error:

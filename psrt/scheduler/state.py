@@ -1,92 +1,54 @@
-"""The scheduler as a state machine: events and `now` in, actions out."""
-
-from collections import Counter
-from typing import NamedTuple
+"""The scheduler as a state machine: events and `now` in, actions out. It gathers a job, runs it, and ends it."""
 
 from psrt.errors import PeerLostError, ProtocolError, PsrtError, SetupError
 from psrt.net import wire
 from psrt.net.control import FIRST_REMINDER_SECONDS, REMINDER_SECONDS, start_timeout
-from psrt.net.messages import (
-    Abort,
-    Barrier,
-    Demands,
-    Goodbye,
-    Join,
-    Leave,
-    Message,
-    Missing,
-    Notice,
-    Ping,
-    Register,
-    StateRequest,
-    StoreRequest,
-    Waiting,
-)
+from psrt.net.messages import Abort, Goodbye, Message, Missing, Register, Rostered
 from psrt.net.progress import Progress, Status, StatusRequest
+from psrt.scheduler.actions import Action, Event, Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
 from psrt.scheduler.board import Board
-from psrt.scheduler.joining import Joining
-from psrt.scheduler.lateness import Lateness
-from psrt.scheduler.registration import Registrations, describe
-from psrt.scheduler.store import Store
+from psrt.scheduler.members import Members
+from psrt.scheduler.registration import Arrival, Registrations, describe
+from psrt.scheduler.running import RunningJob
 
-EPOCH = 0
 # After a failed start, roles that are still importing torch should hear the reason, not wait for a timeout.
 REFUSAL_SECONDS = 15.0
 
 
-class MessageEvent(NamedTuple):
-    peer: bytes
-    message: Message
-
-
-class PeerLostEvent(NamedTuple):
-    peer: bytes
-
-
-class TickEvent(NamedTuple):
-    pass
-
-
-class Send(NamedTuple):
-    peer: bytes
-    message: Message
-
-
-class Warn(NamedTuple):
-    text: str
-
-
-class Exit(NamedTuple):
-    error: PsrtError | None
-
-
-Event = MessageEvent | PeerLostEvent | TickEvent
-Action = Send | Warn | Exit
-
-
 class SchedulerState:
-    def __init__(self, job: str, machines: int, servers: int, start_seconds: float, now: float) -> None:
-        self._job = job
-        self._start_seconds = start_seconds
-        self._deadline = now + start_seconds
-        self._reminder = now + FIRST_REMINDER_SECONDS
-        self._registrations = Registrations(machines, servers)
-        self._members: dict[bytes, Register] = {}
-        self._ranks: dict[bytes, int] = {}  # filled when the job starts
-        self._workers: list[bytes] = []
-        self._lateness, self._joining, self._store = Lateness(0), Joining(0), Store()
-        self._at_barrier: dict[int, set[int]] = {}
-        self._working: Counter[int] = Counter()  # by machine: ranks that have not said goodbye
-        self._finished: set[bytes] = set()
-        self._held_back: dict[int, bytes] = {}
+    def __init__(self, job: str, machines: int, servers: int, start_seconds: float, now: float, min_workers: int = 0):
+        self._start_seconds, self._min_workers, self._machines = start_seconds, min_workers, machines
+        self._members, self._board = Members(job), Board(job, now)
+        self._registrations: Registrations | None = Registrations(machines, servers)
+        self.running: RunningJob | None = None
+        self._gathered: dict[bytes, Register] = {}  # for a job that has yet to start, or to resume
         self._refusal: PsrtError | None = None
         self._refused = 0
         self._over = False
-        self._board = Board(job, now)
+        self._start_clock(now)
+
+    def _start_clock(self, now: float) -> None:
+        self._deadline, self._reminder = now + self._start_seconds, now + FIRST_REMINDER_SECONDS
+
+    def knows(self, peer: bytes) -> bool:
+        waitlisted = self.running is not None and peer in self.running.waitlist.identities
+        return peer in self._members.by_peer or peer in self._gathered or waitlisted
+
+    def _identities(self) -> dict[bytes, Register]:
+        waitlisted = self.running.waitlist.identities if self.running else {}
+        return {
+            **{peer: member.identity for peer, member in self._members.by_peer.items()},
+            **self._gathered,
+            **waitlisted,
+        }
+
+    def _missing(self) -> str:
+        return self._registrations.missing() if self._registrations else "the suspended workers to resume"
 
     def status(self, now: float) -> Status:
-        missing = "" if self._ranks else self._registrations.missing()
-        return self._board.status(self._members, self._ranks, EPOCH, missing, now)
+        ranks = {peer: member.rank for peer, member in self._members.by_peer.items()}
+        missing = "" if self.running else self._missing()
+        return self._board.status(self._identities(), ranks, max(0, self._members.epoch), missing, now)
 
     def handle(self, event: Event, now: float) -> list[Action]:
         if self._over:
@@ -95,15 +57,17 @@ class SchedulerState:
             return self._keep_refusing(self._refusal, event, now)
         try:
             if isinstance(event, TickEvent):
-                return self._tick(now)
-            if isinstance(event, PeerLostEvent):
-                return self._lose(event.peer)
-            return self._receive(event.peer, event.message, now)
+                actions = self._tick(now)
+            elif isinstance(event, PeerLostEvent):
+                actions = self._lose(event.peer)
+            else:
+                actions = self._receive(event.peer, event.message, now)
+            return actions + self._finish(self.running, now) if self.running and self.running.over else actions
         except PsrtError as error:
-            actions: list[Action] = [Send(peer, wire.abort_for(error)) for peer in self._members]
-            if self._ranks or now >= self._deadline:
+            actions = [Send(peer, wire.abort_for(error)) for peer in self._identities()]
+            if self.running or now >= self._deadline:
                 return [*actions, *self._exit(error)]
-            self._refusal, self._refused = error, len(self._members)
+            self._refusal, self._refused = error, len(self._gathered)
             self._deadline = min(self._deadline, now + REFUSAL_SECONDS)
             return [*actions, *self._keep_refusing(error, event, now)]
 
@@ -116,107 +80,105 @@ class SchedulerState:
         if isinstance(event, MessageEvent) and isinstance(event.message, Register):
             self._refused += 1
             actions.append(Send(event.peer, wire.abort_for(error)))
-        if self._refused >= self._registrations.expected or now >= self._deadline:
+        if not self._registrations or self._refused >= self._registrations.expected or now >= self._deadline:
             actions += self._exit(error)
         return actions
 
     def _tick(self, now: float) -> list[Action]:
-        if self._ranks:
-            return [Send(peer, Ping()) for peer in self._members]
-        missing = self._registrations.missing()
+        if self.running:
+            return self.running.tick(now) + self._waitlist_resumers(self.running, now)
+        missing = self._missing()
         if now >= self._deadline:
             raise start_timeout(self._start_seconds, missing)
-        actions: list[Action] = [Send(peer, Missing(missing)) for peer in self._members]
+        actions: list[Action] = [Send(peer, Missing(missing)) for peer in self._gathered]
         if now >= self._reminder:
             self._reminder = now + REMINDER_SECONDS
             actions.append(Warn(f"waiting for {missing}"))
         return actions
 
-    def _who(self, peer: bytes) -> str:
-        return describe(self._members[peer], self._ranks.get(peer))
-
     def _lose(self, peer: bytes) -> list[Action]:
-        if peer not in self._members:
+        if not self.knows(peer):
             return []
-        who = self._who(peer)
-        del self._members[peer]
-        raise PeerLostError(f"{who} died or became unreachable")
+        if self.running and peer not in self._gathered:
+            return self.running.lose(peer)
+        raise PeerLostError(f"{describe(self._identities()[peer])} died or became unreachable")
 
     def _receive(self, peer: bytes, message: Message, now: float) -> list[Action]:
         if isinstance(message, StatusRequest):
             return [Send(peer, self.status(now))]
-        if peer not in self._members:
-            return self._register(peer, message) if isinstance(message, Register) else []
+        if not self.knows(peer):
+            if isinstance(message, Register):
+                return self._register(peer, message, now)
+            refusal = ProtocolError(f"the sender of a {type(message).__name__} message is no member of this job")
+            return [] if isinstance(message, Abort | Progress | Goodbye) else [Send(peer, wire.abort_for(refusal))]
         if isinstance(message, Progress):
             self._board.report(peer, message, now)
             return []
+        if self.running and peer not in self._gathered:
+            return self.running.receive(peer, message, now)
         if isinstance(message, Abort):
             raise wire.error_from(message)
-        if self._ranks and self._members[peer].role != "server":
-            rank = self._ranks[peer]
-            if isinstance(message, Barrier):
-                return self._arrive(rank, message)
-            if isinstance(message, Waiting):
-                warning = self._lateness.report(rank, message.stalls, now)
-                return [Send(peer, Notice(warning))] if warning else []
-            if isinstance(message, Leave):
-                self._lateness.leave(rank, self._who(peer), message)
-                return []
-            if isinstance(message, StoreRequest):
-                return [Send(*answer) for answer in self._store.handle(peer, message)]
-            if isinstance(message, Join | Demands):
-                joining = self._joining
-                replies = joining.join(rank, message) if isinstance(message, Join) else joining.demand(message)
-                return [Send(self._workers[member], reply) for member, reply in replies]
-            if isinstance(message, Goodbye):
-                return self._dismiss(peer, message.lingers)
-            if isinstance(message, StateRequest) and 0 <= message.holder < len(self._workers):
-                return [Send(self._workers[message.holder], message)]
-        raise ProtocolError(f"{self._who(peer)} sent an unexpected {type(message).__name__} message")
+        if isinstance(message, Rostered):
+            return []
+        raise ProtocolError(f"{describe(self._identities()[peer])} sent an unexpected {type(message).__name__} message")
 
-    def _register(self, peer: bytes, member: Register) -> list[Action]:
-        try:
-            self._registrations.add(peer, member)
-        except SetupError as error:
-            if not self._ranks:
-                raise
-            return [Send(peer, wire.abort_for(error)), Warn(f"refused a latecomer: {error}")]
-        self._members[peer] = member
+    def _register(self, peer: bytes, identity: Register, now: float) -> list[Action]:
+        if self.running:
+            return self._register_late(self.running, peer, identity, now)
+        self._check_policy(identity)
+        # After a suspension, the first to arrive says how large the job will be.
+        self._registrations = self._registrations or Registrations(
+            identity.machines, identity.servers, len(self._members.servers)
+        )
+        self._registrations.add(peer, identity)
+        self._gathered[peer] = identity
         if self._registrations.arrived < self._registrations.expected:
             return []
-        rosters = self._registrations.rosters(self._job, EPOCH)
-        self._ranks = {peer: roster.rank for peer, roster in rosters.items()}
-        self._workers = [peer for peer, member in self._members.items() if member.role != "server"]
-        self._working.update(self._members[peer].machine for peer in self._workers)
-        self._workers.sort(key=self._ranks.__getitem__)
-        self._lateness, self._joining = Lateness(len(self._workers)), Joining(len(self._workers))
-        return [Send(peer, roster) for peer, roster in rosters.items()]
+        for arrival in self._registrations.servers():
+            self._members.add_server(*arrival)
+        self._members.regroup(self._registrations.machines())
+        self.running, self._machines = RunningJob(self._members, self._min_workers), identity.machines
+        self._registrations, self._gathered = None, {}
+        return self._members.new_epoch()
 
-    def _arrive(self, rank: int, barrier: Barrier) -> list[Action]:
-        arrived = self._at_barrier.setdefault(barrier.round, set())
-        arrived.add(rank)
-        if len(self._at_barrier) > 1:
-            raise ProtocolError(f"rank {rank} entered a barrier before the last one had opened")
-        if len(arrived) < len(self._workers):
-            return []
-        self._at_barrier.clear()
-        return [Send(peer, barrier) for peer in self._workers]
+    def _check_policy(self, identity: Register) -> None:
+        if identity.min_workers != self._min_workers:
+            theirs, ours = identity.min_workers or "unset", self._min_workers or "unset"
+            raise SetupError(f"{describe(identity)} has PSRT_MIN_WORKERS={theirs}, but the scheduler has {ours}")
 
-    def _dismiss(self, peer: bytes, lingers: bool) -> list[Action]:
-        if peer in self._finished:
-            return []
-        self._finished.add(peer)
-        member = self._members[peer]
-        self._working[member.machine] -= not lingers
-        leaving = [] if lingers else [peer]
-        # Local rank 0 orders its machine's reductions, so it goes last.
-        if member.local_rank == 0 and leaving:
-            self._held_back[member.machine] = leaving.pop()
-        if not self._working[member.machine]:
-            leaving.append(self._held_back.pop(member.machine))
-        for gone in leaving:
-            del self._members[gone]
-        actions: list[Action] = [Send(gone, Goodbye()) for gone in leaving]
-        if len(self._finished) == len(self._workers):
-            actions += [*(Send(server, Goodbye()) for server in self._members), *self._exit(None)]
-        return actions
+    def _register_late(self, running: RunningJob, peer: bytes, identity: Register, now: float) -> list[Action]:
+        try:
+            self._check_policy(identity)
+            if identity.role == "server":
+                if identity.machines != self._machines and not (self._min_workers or running.will_resume):
+                    raise SetupError(
+                        f"{describe(identity)} has DMLC_NUM_WORKER={identity.machines}, so it is of another job"
+                    )
+                return running.add_server(peer, identity)
+            # Either the others are about to suspend too, or they will go on without this machine.
+            if running.will_resume and (
+                not self._min_workers or (identity.resumes and identity.machine in running.holders())
+            ):
+                self._gathered[peer] = identity
+                return []
+            return running.add_worker(peer, identity, now)
+        except SetupError as error:
+            return [Send(peer, wire.abort_for(error)), Warn(f"refused a latecomer: {error}")]
+
+    def _waitlist_resumers(self, running: RunningJob, now: float) -> list[Action]:
+        holders = running.holders() if self._gathered and self._min_workers else None
+        removed = [Arrival(*item) for item in self._gathered.items() if holders and item[1].machine not in holders]
+        for peer, _ in removed:
+            del self._gathered[peer]
+        return [action for arrival in removed for action in self._register_late(running, *arrival, now)]
+
+    def _finish(self, running: RunningJob, now: float) -> list[Action]:
+        actions = running.release(self._members.connected_workers())
+        too_late = wire.abort_for(SetupError("the job ended before it admitted this worker"))
+        actions += [Send(peer, too_late) for peer in running.waitlist.identities]
+        if not running.will_resume:
+            actions += [Send(peer, too_late) for peer in self._gathered]
+            return [*actions, *running.release(self._members.servers), *self._exit(None)]
+        early, self.running, self._gathered = self._gathered, None, {}
+        self._start_clock(now)
+        return actions + [action for arrival in early.items() for action in self._register(*arrival, now)]

@@ -1,11 +1,9 @@
 """Turns a reply's folds into the messages that carry their results."""
 
 from psrt.errors import ProtocolError
-from psrt.net.bulk import Payload, new_buffer
+from psrt.net.bulk import new_buffer
 from psrt.net.messages import Result, Span
-from psrt.server.state import Reply
-
-Delivery = tuple[int, Result, Payload | None]
+from psrt.server.state import Delivery, Reply
 
 
 def elements_folded(reply: Reply) -> int:
@@ -16,20 +14,13 @@ def elements_folded(reply: Reply) -> int:
 
 def run_folds(reply: Reply) -> list[Delivery]:
     """Safe on any thread: no two folds write the same chunks. Everyone gets the same bytes."""
-    deliveries: list[Delivery] = []
-    if reply.wanting or any(fold.layout.moves_state for fold in reply.folds):
-        sizes = [fold.layout.down.most_bytes(fold.run.first, fold.run.end) for fold in reply.folds]
-        out, offset, spans = new_buffer(sum(sizes)), 0, []
-        for fold, most in zip(reply.folds, sizes, strict=True):
-            try:
-                length = fold.layout.fold(fold.run, fold.contributions, fold.ranks, out[offset : offset + most])
-            except ValueError as error:
-                raise ProtocolError(f"a payload of {fold.run.name!r} is corrupt: {error}") from None
-            spans.append(Span(*fold.span[:4], length))
-            offset += length
-        result, payload = Result(reply.epoch, tuple(spans)), Payload(out[:offset])
-        deliveries += [(rank, result, payload) for rank in reply.wanting]
-    if reply.others:
-        receipt = Result(reply.epoch, tuple(fold.span for fold in reply.folds))
-        deliveries += [(rank, receipt, None) for rank in reply.others]
-    return deliveries
+    sizes = [fold.layout.down.most_bytes(fold.run.first, fold.run.end) for fold in reply.folds]
+    out, offset, spans = new_buffer(sum(sizes)), 0, []
+    for fold, most in zip(reply.folds, sizes, strict=True):
+        try:
+            length = fold.layout.fold(fold.run, fold.contributions, fold.ranks, out[offset : offset + most])
+        except ValueError as error:
+            raise ProtocolError(f"a payload of {fold.run.name!r} is corrupt: {error}") from None
+        spans.append(Span(*fold.span[:4], length, fold.span.whole))
+        offset += length
+    return [Delivery(reply.ranks, Result(reply.epoch, tuple(spans)), out[:offset])]

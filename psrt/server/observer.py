@@ -7,8 +7,8 @@ from psrt.config import Config
 from psrt.net.messages import Push, Roster
 from psrt.net.progress import Progress
 from psrt.observe.recorder import Recorder
-from psrt.server.folding import Delivery, run_folds
-from psrt.server.state import Reply
+from psrt.server.folding import run_folds
+from psrt.server.state import Delivery, Reply
 
 _REPORT_SECONDS = 0.5
 
@@ -45,7 +45,7 @@ class Observer:
         return timed
 
     def on_deliveries(self, deliveries: list[Delivery]) -> None:
-        self._bytes_sent += sum(len(payload.data) for *_, payload in deliveries if payload)
+        self._bytes_sent += sum(len(payload) * len(ranks) for ranks, _, payload in deliveries)
 
     def report(self, send: Callable[[Progress], None]) -> None:
         """When it is due. Also writes out the trace."""

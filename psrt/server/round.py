@@ -1,5 +1,7 @@
 """One round of one tensor on one server: which machine has pushed or announced which chunks."""
 
+import functools
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,7 +19,6 @@ class Piece:
     first: int
     end: int
     payload: memoryview | None
-    wants: bool
     unfolded: int
 
 
@@ -27,6 +28,7 @@ class Round:
     ) -> None:
         self.opener, self.packed, self.number, self.step = opener, offer.tensor, offer.round, offer.step
         self.tensor, self.layout, self.machines = tensor, layout, machines
+        self.ranks = sum(map(len, machines.values()))
         self.units = Units(offer.rate, offer.scale)
         self.state: RoundState | None = None
         self.folded = 0
@@ -38,6 +40,11 @@ class Round:
     @property
     def idle(self) -> bool:
         return not self.pieces and not self.announced
+
+    @property
+    def held(self) -> int:
+        """The chunks that some machine has pushed."""
+        return functools.reduce(operator.or_, self.pushed.values())
 
     def payload_bytes(self, chunks: int) -> int:
         return sum(self.layout.payload_bytes(first, end) for first, end in chunk_sets.runs(chunks))

@@ -4,22 +4,22 @@ import collections
 import os
 import socket
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import zmq
 
 from psrt.config import Config
 from psrt.errors import ProtocolError, PsrtError
 from psrt.log import logger
-from psrt.net import addresses, bulk, sockets, wire
-from psrt.net.bulk import Channel
-from psrt.net.control import Control
-from psrt.net.messages import Attached, Goodbye, Hello, Push, Register, Roster, Welcome
+from psrt.net import access, addresses, bulk, sockets, wire
+from psrt.net.bulk import Channel, Payload
+from psrt.net.control import LOOK_SECONDS, Control
+from psrt.net.messages import Attached, Goodbye, Hello, Knock, Proof, Push, Register, Roster, Rostered, Welcome
 from psrt.net.shared_memory import OwnedRegion
 from psrt.net.topology import Topology
-from psrt.server.folding import Delivery, elements_folded
+from psrt.server.folding import elements_folded
 from psrt.server.observer import Observer
-from psrt.server.state import PushEvent, Reply, ServerState
+from psrt.server.state import Delivery, PushEvent, Reply, ServerState
 
 _POOL_ELEMENTS = 1 << 19  # a smaller fold is over sooner than a hand-over to another thread and back
 _MESSAGES_PER_TURN = 64
@@ -32,14 +32,17 @@ def serve(config: Config) -> None:
     address = addresses.advertised_address(config, scheduler)
     listener = addresses.server_listener(config, address)
     port = listener.getsockname()[1]
+    access.warn_if_open(config, listener, "a server")
     context = sockets.new_context(config)
-    router = sockets.data_socket(context, zmq.ROUTER)
+    router = sockets.data_socket(context, zmq.ROUTER, config)
     sockets.adopt(router, listener)
     control = Control(context, config, sockets.tcp_endpoint(scheduler, config.scheduler_port))
     failure = None
     try:
         identity = Register("server", config.machines, config.servers, socket.gethostname(), os.getpid(), address, port)
-        roster = control.join(identity, deadline)
+        control.send(identity._replace(min_workers=config.min_workers))
+        roster = control.await_place(deadline)
+        assert isinstance(roster, Roster)
         logger.info("server %d listens on %s", roster.rank, addresses.host_port(address, port))
         _Server(config, roster, router, control).run()
     except PsrtError as error:
@@ -54,28 +57,35 @@ def serve(config: Config) -> None:
 class _Server:
     def __init__(self, config: Config, roster: Roster, router: sockets.Socket, control: Control) -> None:
         self._config, self._roster, self._router, self._control = config, roster, router, control
-        self._topology = Topology(roster.local_sizes)
-        self._state = ServerState(self._topology, roster.epoch)
-        self._rank_of: dict[bytes, int] = {}
+        self._state = ServerState(Topology(roster.local_sizes), roster.epoch)
+        self._gate = access.Gate(config.token, f"server {roster.rank}")
+        self._member_of: dict[bytes, int] = {}
+        self._rank_of: dict[int, int] = {}  # these three by member
         self._channels: dict[int, Channel] = {}
         self._regions: dict[int, OwnedRegion] = {}
+        self._folding: set[Future[list[Delivery]]] = set()
         self._pool = ThreadPoolExecutor(config.server_threads, "psrt-fold")
         self._folded: collections.deque[Future[list[Delivery]]] = collections.deque()
         self._waker = sockets.Waker()
         self._observer = Observer(config, roster)
+        self._follow(roster)
 
     def run(self) -> None:
         poller = zmq.Poller()
-        for source in (self._router, self._waker.descriptor, *self._control.sockets):
+        for source in (self._router, self._waker.descriptor, self._control.socket):
             poller.register(source, zmq.POLLIN)
+        next_look = 0.0
         try:
             while True:
-                ready = dict(poller.poll())
-                self._observer.report(self._control.send)  # the scheduler's pings wake an idle server
-                if any(source in ready for source in self._control.sockets) and any(
-                    isinstance(message, Goodbye) for message in self._control.receive()
-                ):
-                    return
+                ready = dict(poller.poll(int(1000 * LOOK_SECONDS)))
+                if self._control.socket in ready or time.monotonic() >= next_look:
+                    next_look = time.monotonic() + LOOK_SECONDS
+                    self._observer.report(self._control.send)
+                    for message in self._control.receive():
+                        if isinstance(message, Goodbye):
+                            return
+                        if isinstance(message, Roster):
+                            self._follow(message)
                 if self._waker.descriptor in ready:
                     self._waker.clear()
                 for _ in range(_MESSAGES_PER_TURN):
@@ -92,55 +102,82 @@ class _Server:
             for region in self._regions.values():
                 region.close()
 
+    def _follow(self, roster: Roster) -> None:
+        wait(self._folding)  # they write residuals that the new epoch may fold again
+        placed_by = (self._roster.servers, self._roster.machine_addresses), (roster.servers, roster.machine_addresses)
+        self._roster = roster
+        self._rank_of = {member: rank for rank, member in enumerate(roster.members) if member >= 0}
+        for member in self._channels.keys() - self._rank_of.keys():
+            peer = self._channels.pop(member).peer or b""
+            del self._member_of[peer]
+            self._gate.forget(peer)
+            if member in self._regions:
+                self._regions.pop(member).close()
+        topology = Topology(roster.local_sizes, roster.absent)
+        self._state.begin_epoch(topology, roster.epoch, self._rank_of.values(), placed_by[0] != placed_by[1])
+        self._control.send(Rostered(roster.epoch))
+
     def _receive(self, frames: list[zmq.Frame]) -> None:
         peer, arrived = frames[0].bytes, time.monotonic()
-        rank = self._rank_of.get(peer)
-        if rank is None:
-            return self._greet(peer, frames[1].bytes)
+        member = self._member_of.get(peer)
+        if member is None:
+            return self._meet_stranger(peer, frames)
+        rank = self._rank_of[member]
         try:
-            message, payload = self._channels[rank].open(frames[1:])
-            if isinstance(message, Attached) and rank in self._regions:
-                return self._channels[rank].attach(self._regions[rank].memory)
-            if not isinstance(message, Push):
-                raise ProtocolError(f"an unexpected {type(message).__name__} message")
+            message, payload = self._channels[member].open(frames[1:])
+            if isinstance(message, Attached) and member in self._regions:
+                return self._channels[member].attach(self._regions[member].memory)
+            if isinstance(message, Hello | Knock | Proof):  # again, after a dropped connection
+                return self._welcome(member)
             actions = self._state.handle(PushEvent(rank, message, payload))
         except ProtocolError as error:
             raise ProtocolError(f"server {self._roster.rank} refused a message from rank {rank}: {error}") from None
-        self._observer.on_push(rank, message, len(payload), arrived)
+        if isinstance(message, Push):
+            self._observer.on_push(rank, message, len(payload), arrived)
         for action in actions:
             if isinstance(action, Reply):
                 self._fold(action)
+            elif isinstance(action, Delivery):
+                self._deliver([action])
             else:
-                self._channels[action.rank].send(action.grant)
+                self._channels[self._roster.members[action.rank]].send(action.message)
 
-    def _greet(self, peer: bytes, frame: bytes) -> None:
+    def _meet_stranger(self, peer: bytes, frames: list[zmq.Frame]) -> None:
         """Whatever a stranger sends, the job goes on."""
         channel = Channel(self._router, peer)
         try:
-            hello = wire.unpack(frame)
-            if not isinstance(hello, Hello) or hello.job != self._roster.job:
+            message = wire.unpack(frames[1].bytes)
+            if answer := self._gate.answer(peer, message):
+                channel.send(answer)
+                return
+            if not isinstance(message, Hello) or message.job != self._roster.job:
                 raise ProtocolError("the sender is not a member of this server's job")
-            if hello.rank in self._channels or not 0 <= hello.rank < self._topology.size:
-                raise ProtocolError(f"rank {hello.rank} is connected already or does not exist")
+            if message.member in self._channels or message.member not in self._rank_of:
+                raise ProtocolError(f"member {message.member} is connected already, or no longer belongs to the job")
         except ProtocolError as error:
-            logger.warning("refused a message: %s", error)
-            channel.send(wire.abort_for(error))
+            channel.send(self._gate.refuse(error))
             return
-        self._rank_of[peer], self._channels[hello.rank] = hello.rank, channel
-        if hello.same_host and self._config.shared_memory:
+        member = message.member
+        self._member_of[peer], self._channels[member] = member, channel
+        if message.same_host and self._config.shared_memory:
             try:
-                self._regions[hello.rank] = OwnedRegion(bulk.REGION_BYTES)
+                self._regions[member] = OwnedRegion(bulk.REGION_BYTES)
+                channel.attach(self._regions[member].memory, sends=False)
             except OSError as error:
-                logger.info("no shared memory for rank %d (%s), so it uses TCP", hello.rank, error)
-        region = self._regions.get(hello.rank)
-        channel.send(Welcome(region.reference if region else None))
+                logger.info("no shared memory for rank %d (%s), so it uses TCP", self._rank_of[member], error)
+        self._welcome(member)
+
+    def _welcome(self, member: int) -> None:
+        region = self._regions.get(member)
+        self._channels[member].send(Welcome(region.reference if region else None))
 
     def _fold(self, reply: Reply) -> None:
         run_folds = self._observer.folder()
         if elements_folded(reply) < _POOL_ELEMENTS:
             self._deliver(run_folds(reply))
         else:
-            self._pool.submit(run_folds, reply).add_done_callback(self._on_folded)
+            self._folding.add(future := self._pool.submit(run_folds, reply))
+            future.add_done_callback(self._on_folded)
 
     def _on_folded(self, future: Future[list[Delivery]]) -> None:
         self._folded.append(future)
@@ -148,9 +185,12 @@ class _Server:
 
     def _deliver_folded(self) -> None:
         while self._folded:
-            self._deliver(self._folded.popleft().result())
+            self._folding.remove(future := self._folded.popleft())
+            self._deliver(future.result())
 
     def _deliver(self, deliveries: list[Delivery]) -> None:
         self._observer.on_deliveries(deliveries)
-        for rank, result, payload in deliveries:
-            self._channels[rank].send(result, payload)
+        for delivery in deliveries:
+            payload = Payload(delivery.payload)
+            for rank, result in self._state.address(delivery):
+                self._channels[self._roster.members[rank]].send(result, payload)

@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,10 @@ from psrt.config import MAX_PARTITION_BYTES, MAX_WINDOW_BYTES
 from psrt.errors import ProtocolError, TensorMismatchError
 from psrt.net import chunk_sets, wire
 from psrt.net.agreement import mismatch
-from psrt.net.messages import Grant, Offer, Push, Span, Tensor
+from psrt.net.messages import Grant, Held, Message, Needs, Offer, Push, Result, Span, Stable, Tensor
 from psrt.net.topology import Topology
+from psrt.server.receipts import Receipts
+from psrt.server.recovery import Recovery
 from psrt.server.round import Piece, Round
 
 GRANT_BYTES = 4 << 20
@@ -24,7 +27,7 @@ _REMEMBERED_NAMES = 1 << 17  # how far back a repeated push is recognised
 
 class PushEvent(NamedTuple):
     rank: int
-    push: Push
+    push: Message  # or a part of the recovery
     payload: memoryview
 
 
@@ -37,34 +40,53 @@ class Fold(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """Run the folds, then send their joined payloads to `wanting` and a bare receipt to `others`."""
+    """Run the folds, and deliver their joined payloads to `ranks`."""
 
     epoch: int
     folds: list[Fold]
-    wanting: tuple[int, ...]
-    others: tuple[int, ...]
+    ranks: tuple[int, ...]
 
 
-class SendGrant(NamedTuple):
+class Delivery(NamedTuple):
+    """Pass it through `ServerState.address`, and send what that gives."""
+
+    ranks: tuple[int, ...]
+    result: Result
+    payload: memoryview
+
+
+class Send(NamedTuple):
     rank: int
-    grant: Grant
+    message: Message
 
 
-Action = Reply | SendGrant
-_Replies = dict[tuple[tuple[int, ...], tuple[int, ...]], list[Fold]]
+Action = Reply | Delivery | Send
+_Replies = dict[tuple[int, ...], list[Fold]]
 
 
 class ServerState:
     def __init__(self, topology: Topology, epoch: int, grant_bytes: int = GRANT_BYTES) -> None:
-        self._topology, self._epoch = topology, epoch
         self._grant_bytes = grant_bytes
+        self._states = StateStore()
+        self.begin_epoch(topology, epoch, ())
+
+    def begin_epoch(self, topology: Topology, epoch: int, ranks: Iterable[int], chunks_move: bool = False) -> None:
+        """Forgets every round: `ranks` will say what they hold and lack. No earlier fold may still be running."""
+        self._topology, self._epoch = topology, epoch
+        self._recovery, self._receipts = Recovery(ranks), Receipts()
         self._granted_bytes = 0
         self._open: dict[str, Round] = {}
         self._closed: OrderedDict[str, tuple[int, int]] = OrderedDict()  # round, and its folded chunks
-        self._states = StateStore()
         self.held_bytes = [0] * topology.size  # by rank: pushed, and waiting for other machines
         self._held_chunks = [0] * topology.size
         self._queued_chunks: dict[int, int] = {}  # by rank: announced, and not yet pushed
+        if chunks_move:
+            self._states = StateStore()
+
+    def address(self, delivery: Delivery) -> list[tuple[int, Result]]:
+        if delivery.result.epoch != self._epoch:
+            return []
+        return list(zip(delivery.ranks, self._receipts.stamp(delivery.result, delivery.ranks), strict=True))
 
     @property
     def idle(self) -> bool:
@@ -73,8 +95,15 @@ class ServerState:
     def handle(self, event: PushEvent) -> list[Action]:
         """Raises TensorMismatchError or ProtocolError, after which the job cannot go on."""
         rank, push, payload = event
-        if push.epoch != self._epoch:
+        if not isinstance(push, Push | Held | Needs):
+            raise ProtocolError(f"an unexpected {type(push).__name__} message")
+        if push.epoch != self._epoch or self._recovery.complete != isinstance(push, Push):
             return []
+        if not isinstance(push, Push):
+            return self._recover(rank, push, payload)
+        self._receipts.confirm(rank, push.received)
+        if not (push.pushed or push.announced):
+            return [Send(rank, Stable(self._epoch, self._receipts.stable))]
         replies: _Replies = {}
         offset = 0
         for offer in push.pushed:
@@ -97,8 +126,25 @@ class ServerState:
             if current := self._round(rank, offer, *self._check(offer)):
                 self._note(current, rank, offer)
                 self._close_if_idle(current)
-        actions: list[Action] = [Reply(self._epoch, folds, *ranks) for ranks, folds in replies.items()]
+        actions: list[Action] = [Reply(self._epoch, folds, ranks) for ranks, folds in replies.items()]
         return actions + self._grants()
+
+    def _recover(self, rank: int, message: Held | Needs, payload: memoryview) -> list[Action]:
+        if isinstance(message, Needs):
+            self._recovery.need(rank, message)
+        else:
+            span = message.span
+            _, layout = self._check(Offer(message.tensor, span.round, message.step, span.first, span.end, True))
+            self._recovery.hold(rank, message.number, span, layout, payload)
+        if not self._recovery.complete:
+            return []
+        try:
+            answers, self._recovery = list(self._recovery.answers()), Recovery(())
+        except ValueError as error:
+            raise ProtocolError(f"a held result is corrupt: {error}") from None
+        # Every resumption follows every answer, so that it becomes stable only after them.
+        found = [Delivery((r,), Result(self._epoch, (span,)), part) for r, parts in answers for span, part in parts]
+        return [*found, Delivery(tuple(r for r, _ in answers), Result(self._epoch, (), resumes=True), memoryview(b""))]
 
     def _check(self, offer: Offer) -> tuple[Tensor, Layout]:
         tensor = wire.unpack_tensor(offer.tensor)
@@ -197,15 +243,14 @@ class ServerState:
             self._set_announced(current, rank, current.announced[rank] & ~fresh)
         for first, end in chunk_sets.runs(fresh):
             values = layout.up.cut(payload, offer.first, first, end) if offer.gives else None
-            current.pieces.setdefault(machine, []).append(Piece(rank, first, end, values, offer.wants, end - first))
+            current.pieces.setdefault(machine, []).append(Piece(rank, first, end, values, end - first))
             self.held_bytes[rank] += layout.payload_bytes(first, end)
             self._held_chunks[rank] += end - first
         if complete := current.complete(fresh):
             self._granted_bytes -= current.payload_bytes(complete & current.granted)
             for first, end, pieces in current.take(complete):
-                wanting = tuple(piece.rank for piece in pieces.values() if piece.wants)
-                others = tuple(piece.rank for piece in pieces.values() if not piece.wants)
-                replies.setdefault((wanting, others), []).append(self._fold(current, first, end, pieces))
+                ranks = tuple(piece.rank for piece in pieces.values())
+                replies.setdefault(ranks, []).append(self._fold(current, first, end, pieces))
 
     def _fold(self, current: Round, first: int, end: int, pieces: dict[int, Piece]) -> Fold:
         layout, name = current.layout, current.tensor.name
@@ -218,8 +263,10 @@ class ServerState:
                 values = layout.up.cut(piece.payload, piece.first, first, end)
                 contributions.append(Contribution(values, len(current.machines[machine]), machine))
         run = Run(name, current.step, first, end, current.state, current.units.scale)
-        span = Span(name, current.number, first, end)
-        ranks = len(current.tensor.ranks) or self._topology.size
+        ranks = current.ranks
+        # Ranks that are named must all be there. Among everyone, only a broadcast has one that it cannot do without.
+        lacks_root = self._topology.absent and current.tensor.op == "copy" and length and not contributions
+        span = Span(name, current.number, first, end, 0, ranks >= len(current.tensor.ranks) and not lacks_root)
         return Fold(layout, run, span, contributions, ranks)
 
     def _grants(self) -> list[Action]:
@@ -233,19 +280,25 @@ class ServerState:
         if not all(self._held_chunks[rank] for rank in self._queued_chunks):
             return []
         spans: dict[int, list[Span]] = {}
-        for current in self._open.values():
-            if current.announced and self._granted_bytes < self._grant_bytes:
-                chunks = self._afford(current, current.promised(self._topology.machine_of))
-                for rank, announced in current.announced.items():
-                    for first, end in chunk_sets.runs(chunks & announced):
-                        spans.setdefault(rank, []).append(Span(current.tensor.name, current.number, first, end))
-        return [SendGrant(rank, Grant(self._epoch, tuple(granted))) for rank, granted in spans.items()]
+        # Chunks that fill a window come first. Granting the rest would overtake the workers' priorities.
+        for only_held in (True, False):
+            budget = self._grant_bytes if only_held else min(self._grant_bytes, max(1, *self.held_bytes))
+            for current in self._open.values():
+                if current.announced and self._granted_bytes < budget:
+                    promised = current.promised(self._topology.machine_of)
+                    chunks = self._afford(current, promised & current.held if only_held else promised, budget)
+                    for rank, announced in current.announced.items():
+                        for first, end in chunk_sets.runs(chunks & announced):
+                            spans.setdefault(rank, []).append(Span(current.tensor.name, current.number, first, end))
+            if self._granted_bytes:
+                break
+        return [Send(rank, Grant(self._epoch, tuple(granted))) for rank, granted in spans.items()]
 
-    def _afford(self, current: Round, promised: int) -> int:
+    def _afford(self, current: Round, promised: int, budget: int) -> int:
         """Takes as many promised chunks as the budget has room for, rounded up."""
         chunks = 0
         for first, end in chunk_sets.runs(promised):
-            room = self._grant_bytes - self._granted_bytes
+            room = budget - self._granted_bytes
             if room <= 0:
                 break
             end = min(end, first + -(-room // current.layout.chunk_bytes))

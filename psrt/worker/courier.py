@@ -8,9 +8,10 @@ from typing import Protocol
 from psrt import _native
 from psrt.errors import ProtocolError, PsrtError
 from psrt.net.bulk import Payload
-from psrt.net.messages import Grant, Message, Result
+from psrt.net.messages import Grant, Message, Result, Stable
 from psrt.worker.exchange import Exchange, Part
 from psrt.worker.observer import Observer
+from psrt.worker.placement import Placement
 from psrt.worker.stats import Stats
 from psrt.worker.transfer import Transfer
 
@@ -72,6 +73,16 @@ class Courier:
     def submit(self, transfer: Transfer) -> None:
         self.exchange.submit(transfer)
 
+    def recover(self, placement: Placement, links: Sequence[Link], epoch: int, machine: int, afresh: bool) -> None:
+        """Inputs stay untouched until their results arrive, and encoding repeats, so a lost push is made again."""
+        self._links, self._machine = links, machine
+        for server, message, payload in self.exchange.recover(placement, epoch, machine, afresh):
+            self._stats.bytes_sent += links[server].send(message, None if payload is None else Payload(payload))
+
+    def confirm(self) -> None:
+        for server, push in self.exchange.confirmations():
+            self._links[server].send(push)
+
     def send(self) -> None:
         for server, push, parts in self.exchange.partitions():
             link, started = self._links[server], time.monotonic()
@@ -106,9 +117,12 @@ class Courier:
         if isinstance(message, Grant):
             self.exchange.on_grant(server, message)
             return []
+        if isinstance(message, Stable):
+            self.exchange.on_stable(server, message)
+            return []
         if not isinstance(message, Result):
             raise ProtocolError(f"server {server} sent an unexpected {type(message).__name__} message")
-        parts, complete = self.exchange.on_result(server, message, now)
+        parts, complete = self.exchange.on_result(server, message, payload, now)
 
         def decode(part: Part) -> None:
             try:

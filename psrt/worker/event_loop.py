@@ -1,5 +1,6 @@
 """The engine's thread: moves messages between the pipeline and the job's sockets, and keeps the clocks."""
 
+import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -7,8 +8,9 @@ from typing import Any
 
 import zmq
 
+from psrt.compression.state import StateStore
 from psrt.config import Config
-from psrt.errors import PeerLostError
+from psrt.errors import PsrtError
 from psrt.net import wire
 from psrt.net.messages import (
     Barrier,
@@ -18,9 +20,12 @@ from psrt.net.messages import (
     Joined,
     Leave,
     LocalReport,
+    Message,
+    Roster,
     Stall,
     StateRequest,
     StoreAnswer,
+    StoreRequest,
     Waiting,
 )
 from psrt.net.sockets import Waker
@@ -31,77 +36,109 @@ from psrt.worker.membership import Membership
 from psrt.worker.observer import Observer
 from psrt.worker.operation import BARRIER, JOIN
 from psrt.worker.pipeline import Pipeline
-from psrt.worker.placement import Placement, server_shares
+from psrt.worker.placement import placement_for
 from psrt.worker.server_links import ServerLink
 from psrt.worker.stand_in import stand_in
 from psrt.worker.state_export import answer
 from psrt.worker.stats import Stats
 from psrt.worker.tuning import Tuner
 
-_TICK_SECONDS = 0.5
+_TICK_SECONDS = 0.1
+_REPORT_SECONDS = 0.5
 _LONG_WAIT_SECONDS = 30.0
 _MAX_STALLS_REPORTED = 2000
-_VERDICT_SECONDS = 3.0  # after a connection ends: time for the scheduler to say who died
 
 
 class EventLoop:
-    def __init__(self, config: Config, membership: Membership, stats: Stats, observer: Observer) -> None:
-        self._observer = observer
+    def __init__(self, config: Config, membership: Membership, stats: Stats, observer: Observer, states: StateStore):
         self._config, self._membership, self._control = config, membership, membership.control
-        roster = membership.roster
-        self._courier = None
-        if roster.servers:
-            shares = server_shares(roster.machine_addresses, [server.address for server in roster.servers])
-            tuner = Tuner(sum(map(bool, shares)), config.partition_bytes, config.credit, membership.round_trip)
-            exchange = Exchange(Placement(shares), tuner, roster.epoch, config.machine)
-            self._courier = Courier(exchange, membership.links, config.machine, stats, config.codec_threads, observer)
-        self.pipeline = Pipeline(Topology(roster.local_sizes), config.machine, self._courier, membership.reducer)
+        self._observer, self._servers, self.roster = observer, membership.servers, membership.roster
+        topology = Topology(self.roster.local_sizes)
+        machine, self._courier = topology.machine_of[self.roster.rank], None
+        if self.roster.servers:
+            tuner = Tuner(1, config.partition_bytes, config.credit, self._servers.round_trip())
+            exchange = Exchange(placement_for(self.roster), tuner, self.roster.epoch, machine)
+            self._courier = Courier(exchange, self._servers.links, machine, stats, config.codec_threads, observer)
+        self.pipeline = Pipeline(topology, machine, self._courier, membership.reducer)
+        self.pipeline.states = states
         self.last_to_join = 0
-        self.store_askers: dict[int, Future[bytes]] = {}
+        self.regroups = False  # the next barrier is a step boundary
+        self._boundary: Barrier | None = None
+        self._store_askers: dict[int, Future[bytes]] = {}
+        self._request_numbers = itertools.count()
         self._state_requests: list[StateRequest] = []
-        self._completed_at_last_tick = 0
-        self._lost_link: tuple[float, ServerLink] | None = None
-        self._leaving = self._said_goodbye = self._dismissed = False
+        self._completed_at_last_report = 0
+        self._leaving = self._dismissed = False
+        self._goodbye_epoch = -1
+        self._follow(self.roster)
 
-    def leave(self) -> None:
-        """Ends the loop once every submitted operation has its result."""
+    def leave(self, resumes: bool) -> None:
+        """Ends the loop once every submitted operation has its result, here and on every other machine."""
         if not self._leaving:
             self._leaving = True
-            self._control.send(Leave(self.pipeline.submitted()))
+            self._control.send(Leave(self.pipeline.submitted(), resumes))
+            self._confirm_results()
 
     def close(self) -> None:
         if self._courier:
             self._courier.close()
 
+    def fail(self, error: PsrtError) -> None:
+        self.pipeline.fail(error)
+        for asker in list(self._store_askers.values()):
+            asker.set_exception(error)
+
+    def ask_store(self, request: StoreRequest, call_soon: Callable[[Callable[[], None]], None]) -> Future[bytes]:
+        """From any thread."""
+        numbered = request._replace(number=next(self._request_numbers))
+        self._store_askers[numbered.number] = asker = Future()
+        call_soon(lambda: self._control.send(numbered))
+        return asker
+
     def run(self, waker: Waker, on_wake: Callable[[], None]) -> None:
-        handlers: dict[Any, Callable[[], None]] = dict.fromkeys(self._control.sockets, self._on_control)
-        handlers[waker.descriptor] = on_wake
+        next_tick = next_report = time.monotonic() + _TICK_SECONDS
+        self._on_control()
+        while not self._dismissed:
+            roster, handlers, poller = self.roster, self._handlers(waker, on_wake), zmq.Poller()
+            for source in handlers:
+                poller.register(source, zmq.POLLIN)
+            self._advance()
+            while self.roster is roster and not self._dismissed:
+                ready = poller.poll(int(max(0.0, next_tick - time.monotonic()) * 1000) + 1)
+                woke = time.monotonic()
+                for source, _ in ready:
+                    if self.roster is roster and not self._dismissed:
+                        handlers[source]()
+                self._advance()
+                self._observer.on_turn(woke)
+                if (now := time.monotonic()) >= next_tick and not self._dismissed:
+                    next_tick = now + _TICK_SECONDS
+                    self._tick()
+                    if now >= next_report:
+                        next_report = now + _REPORT_SECONDS
+                        self._report_stalls(now)
+                        self._control.send(self._observer.progress(self.pipeline.under_way(), now))
+
+    def _handlers(self, waker: Waker, on_wake: Callable[[], None]) -> dict[Any, Callable[[], None]]:
+        handlers: dict[Any, Callable[[], None]] = {waker.descriptor: on_wake, self._control.socket: self._on_control}
         if self._membership.local_group:
             handlers[self._membership.local_group.socket] = self._on_local
-        for link in self._membership.links:
-            handlers[link.socket] = self._reader_of(link)
-        poller = zmq.Poller()
-        for source in handlers:
-            poller.register(source, zmq.POLLIN)
-        next_tick = time.monotonic() + _TICK_SECONDS
-        while True:
-            ready = poller.poll(int(max(0.0, next_tick - time.monotonic()) * 1000) + 1)
-            woke = time.monotonic()
-            for source, _ in ready:
-                handlers[source]()
-                if self._dismissed:
-                    return
-            self._advance()
-            self._observer.on_turn(woke)
-            if (now := time.monotonic()) >= next_tick:
-                next_tick = now + _TICK_SECONDS
-                self._check_links(now)
-                self._report_stalls(now)
-                self._control.send(self._observer.progress(self.pipeline.under_way(), now))
+        return handlers | {link.socket: self._reader_of(index, link) for index, link in enumerate(self._servers.links)}
+
+    def _tick(self) -> None:
+        self._on_control()
+        for message in self._servers.news():
+            self._control.send(message)
+        self._confirm_results()
+
+    def _confirm_results(self) -> None:
+        if self._courier:
+            self._courier.confirm()
 
     def _advance(self) -> None:
         pipeline, local_group = self.pipeline, self._membership.local_group
-        self._state_requests = [request for request in self._state_requests if not self._answer(request)]
+        if self._state_requests:
+            self._state_requests = [request for request in self._state_requests if not self._answer(request)]
         while pipeline.start_due() or pipeline.staged or pipeline.reduced:
             if local_group and (pipeline.staged or pipeline.reduced):
                 report = LocalReport(self._config.local_rank, tuple(pipeline.staged), tuple(pipeline.reduced))
@@ -112,12 +149,23 @@ class EventLoop:
             self._control.send(Demands(tuple(pipeline.demands)))
             pipeline.demands = []
         while pipeline.for_scheduler:
-            self._control.send(pipeline.for_scheduler.pop(0))
+            message = pipeline.for_scheduler.pop(0)
+            if isinstance(message, Barrier) and self.regroups:
+                self._boundary, self.regroups = message._replace(regroups=True), False
+            else:
+                self._control.send(message)
+        # Ranks and rounds may be numbered afresh at a boundary, so nothing may be under way across it.
+        if self._boundary and all(operation.tensor is BARRIER for operation in pipeline.under_way()):
+            self._control.send(self._boundary)
+            self._boundary = None
         if self._courier:
             self._courier.send()
-        if self._leaving and pipeline.idle and not self._said_goodbye:
-            self._said_goodbye = True
-            self._control.send(Goodbye(lingers=bool(pipeline.states)))
+        if self._leaving and self._goodbye_epoch < self.roster.epoch and self._has_finished():
+            self._goodbye_epoch = self.roster.epoch
+            self._control.send(Goodbye(bool(pipeline.states), self.roster.epoch))
+
+    def _has_finished(self) -> bool:
+        return self.pipeline.idle and (self._courier is None or self._courier.exchange.settled)
 
     def _answer(self, request: StateRequest) -> bool:
         operations = answer(request, self.pipeline.states, self.pipeline.under_way())
@@ -128,24 +176,42 @@ class EventLoop:
 
     def _on_control(self) -> None:
         for message in self._control.receive():
-            if isinstance(message, Barrier):
-                self.pipeline.release(BARRIER)
-            elif isinstance(message, Join):
-                self.pipeline.collect_demands()
-            elif isinstance(message, Demands):
-                self._stand_in(message)
-            elif isinstance(message, Joined):
-                self.last_to_join, self.pipeline.demands = message.last_rank, None
-                self.pipeline.release(JOIN)
-            elif isinstance(message, StoreAnswer) and message.number in self.store_askers:
-                self.store_askers.pop(message.number).set_result(message.value)
-            elif isinstance(message, StateRequest):
-                self._state_requests.append(message)
-            elif isinstance(message, Goodbye):
-                self._dismissed = True
+            self._on_message(message)
+
+    def _on_message(self, message: Message) -> None:
+        if isinstance(message, Barrier):
+            self.pipeline.release(BARRIER)
+        elif isinstance(message, Roster):
+            self._follow(message)
+        elif isinstance(message, Join):
+            self.pipeline.collect_demands()
+        elif isinstance(message, Demands):
+            self._stand_in(message)
+        elif isinstance(message, Joined):
+            self.last_to_join, self.pipeline.demands = message.last_rank, None
+            self.pipeline.release(JOIN)
+        elif isinstance(message, StoreAnswer) and message.number in self._store_askers:
+            self._store_askers.pop(message.number).set_result(message.value)
+        elif isinstance(message, StateRequest):
+            self._state_requests.append(message)
+        elif isinstance(message, Goodbye):
+            self._dismissed = True
+
+    def _follow(self, roster: Roster) -> None:
+        regrouped, self.roster = roster.generation != self.roster.generation, roster
+        topology = Topology(roster.local_sizes)
+        machine = topology.machine_of[roster.rank]
+        self._servers.follow(roster)
+        self._observer.on_roster(roster, self._control.endpoint)
+        if self._courier:
+            self._courier.recover(placement_for(roster), self._servers.links, roster.epoch, machine, afresh=regrouped)
+        if regrouped:
+            if self._membership.local_group:
+                self._membership.local_group.regroup(topology, machine)
+            self.pipeline.regroup(topology, machine)
 
     def _stand_in(self, message: Demands) -> None:
-        rank, now = self._membership.roster.rank, time.monotonic()
+        rank, now = self.roster.rank, time.monotonic()
         for operation in self.pipeline.under_way():
             if operation.tensor is JOIN:
                 operation.submitted_at = now  # the others are making progress, so nobody is late
@@ -161,34 +227,26 @@ class EventLoop:
         for order in self._membership.local_group.receive():
             self.pipeline.on_order(order)
 
-    def _reader_of(self, link: ServerLink) -> Callable[[], None]:
+    def _reader_of(self, index: int, link: ServerLink) -> Callable[[], None]:
         def read() -> None:
             assert self._courier is not None
             for message, payload in link.receive():
-                for transfer in self._courier.receive(link.server, message, payload, time.monotonic()):
+                for transfer in self._courier.receive(index, message, payload, time.monotonic()):
                     self.pipeline.on_carried(transfer)
 
         return read
 
-    def _check_links(self, now: float) -> None:
-        if self._said_goodbye:
-            return
-        if self._lost_link is None:
-            self._lost_link = next(((now, link) for link in self._membership.links if link.watch.lost()), None)
-        elif now - self._lost_link[0] >= _VERDICT_SECONDS:
-            rank = self._membership.roster.rank
-            raise PeerLostError(f"rank {rank} lost its connection to {self._lost_link[1].description}")
-
     def _report_stalls(self, now: float) -> None:
         """Tells the scheduler, which can see who is missing. A job that is moving reports only long waits."""
-        moving = self.pipeline.completed != self._completed_at_last_tick
-        self._completed_at_last_tick = self.pipeline.completed
+        moving = self.pipeline.completed != self._completed_at_last_report
+        self._completed_at_last_report = self.pipeline.completed
         stalls = []
         for operation in self.pipeline.under_way():
             seconds, limit = now - operation.submitted_at, operation.timeout or self._config.timeout
-            if seconds >= (min(_LONG_WAIT_SECONDS, limit / 2) if moving else _TICK_SECONDS):
+            if seconds >= (min(_LONG_WAIT_SECONDS, limit / 2) if moving else _REPORT_SECONDS):
                 name, *_, ranks, label = operation.tensor
-                servers = self._courier.exchange.awaited_servers(name) if self._courier else ()
+                awaited = self._courier.exchange.awaited_servers(name) if self._courier else ()
+                servers = tuple(self.roster.servers[index].number for index in awaited)
                 stalls.append(Stall(name, operation.round, label, ranks, seconds, float(limit), servers))
         if stalls:
             stalls.sort(key=lambda stall: stall.limit - stall.seconds)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from psrt.compression.direction import Direction
 from psrt.errors import ProtocolError
 from psrt.net import chunk_sets
-from psrt.net.messages import Grant, Offer, Push, Result, Span
+from psrt.net.messages import Grant, Held, Needs, Offer, Push, Result, Span, Stable
 from psrt.worker.placement import Placement
+from psrt.worker.retention import Kept, Retention
 from psrt.worker.transfer import Transfer
 from psrt.worker.tuning import Tuner
 
@@ -47,13 +48,10 @@ class _Segment:
     transfer: Transfer
     chunks: int
     gives: bool
-    wants: bool
 
     def offer(self, first: int, end: int) -> Offer:
         operation = self.transfer.operation
-        return Offer(
-            operation.packed, operation.round, operation.step or 0, first, end, self.gives, self.wants, *operation.units
-        )
+        return Offer(operation.packed, operation.round, operation.step or 0, first, end, self.gives, *operation.units)
 
 
 @dataclass(eq=False)
@@ -64,45 +62,99 @@ class _Lane:
     queue: list[tuple[int, int, _Segment]] = field(default_factory=list)
     granted: collections.deque[_Segment] = field(default_factory=collections.deque)
     unannounced: list[_Segment] = field(default_factory=list)
+    retention: Retention = field(default_factory=Retention)
+    recovering: bool = False  # nothing is pushed until the server resumes
+    has_pushed: bool = False  # since the last call of `confirmations`
 
 
 class Exchange:
     def __init__(self, placement: Placement, tuner: Tuner, epoch: int, machine: int) -> None:
-        self._placement, self._tuner, self._epoch = placement, tuner, epoch
+        self._tuner = tuner
+        self._transfers: dict[str, tuple[Transfer, list[_Segment]]] = {}
+        self._arrival = itertools.count()
+        self._lay_lanes(placement, epoch, machine)
+
+    def _lay_lanes(self, placement: Placement, epoch: int, machine: int) -> None:
+        self._placement, self._epoch = placement, epoch
         self._lanes = [_Lane(server, share) for server, share in enumerate(placement.shares)]
         # Machines start at different servers, or all would crowd the first one's link.
         turn = machine % len(self._lanes)
         self._sending_order = self._lanes[turn:] + self._lanes[:turn]
-        self._transfers: dict[str, tuple[Transfer, list[_Segment]]] = {}
-        self._arrival = itertools.count()
+
+    @property
+    def settled(self) -> bool:
+        """No other machine can still need anything from this worker."""
+        return not any(lane.recovering or lane.retention for lane in self._lanes)
 
     def submit(self, transfer: Transfer) -> None:
         """The share must not be empty, and no other round of its name may be under way."""
-        operation, layout = transfer.operation, transfer.operation.layout
-        share, gives, wants = (chunk_sets.span(*run) for run in (transfer.share, transfer.gives, transfer.wants))
-        kinds = [(share, True, True)]
-        if share & gives & wants != share:
-            kinds = [
-                (share & (gives if giving else ~gives) & (wants if wanting else ~wants), giving, wanting)
-                for giving, wanting in itertools.product((True, False), repeat=2)
-            ]
-        segments = []
+        self._transfers[transfer.operation.tensor.name] = transfer, []
+        self._place(transfer, chunk_sets.span(*transfer.share))
+
+    def _place(self, transfer: Transfer, chunks: int) -> None:
+        layout, transfer.unanswered = transfer.operation.layout, {}
         for server, first, end in self._placement.stripes(
-            operation.tensor.owner, layout.chunks, layout.placement_bytes
+            transfer.operation.tensor.owner, layout.chunks, layout.placement_bytes
         ):
-            lane, stripe = self._lanes[server], chunk_sets.span(first, end)
-            for chunks, giving, wanting in kinds:
-                if chunks & stripe:
-                    segment = _Segment(transfer, chunks & stripe, giving, wanting)
-                    segments.append(segment)
-                    transfer.unanswered[server] = share & stripe
-                    heapq.heappush(lane.queue, (-operation.priority, next(self._arrival), segment))
-                    lane.unannounced.append(segment)
-        self._transfers[operation.tensor.name] = transfer, segments
+            if stripe := chunks & chunk_sets.span(first, end):
+                transfer.unanswered[server] = stripe
+                self._queue(self._lanes[server], transfer, stripe & ~transfer.in_flight)
+
+    def _queue(self, lane: _Lane, transfer: Transfer, chunks: int) -> None:
+        operation, given = transfer.operation, chunks & chunk_sets.span(*transfer.gives)
+        for part, gives in ((given, True), (chunks ^ given, False)):
+            if part:
+                segment = _Segment(transfer, part, gives)
+                self._transfers[operation.tensor.name][1].append(segment)
+                heapq.heappush(lane.queue, (-operation.priority, next(self._arrival), segment))
+                lane.unannounced.append(segment)
+
+    def recover(
+        self, placement: Placement, epoch: int, machine: int, afresh: bool = False
+    ) -> Iterator[tuple[int, Held | Needs, memoryview | None]]:
+        """Begins an epoch, and gives what each server must be told. `afresh` if every machine has every result."""
+        held = [] if afresh else [kept for lane in self._lanes for kept in lane.retention.everything()]
+        self._lay_lanes(placement, epoch, machine)
+        self._tuner.share_among(sum(map(bool, placement.shares)))
+        for whole in held:
+            for server, kept in whole.by_server(placement):
+                self._lanes[server].retention.inherited.append(kept)
+        needs: list[list[Span]] = [[] for _ in self._lanes]
+        for name, (transfer, segments) in self._transfers.items():
+            segments.clear()
+            self._place(transfer, sum(transfer.unanswered.values()))
+            for server, chunks in transfer.unanswered.items():
+                needs[server] += [
+                    Span(name, transfer.operation.round, *run) for run in chunk_sets.runs(chunks & transfer.in_flight)
+                ]
+        for lane, spans in zip(self._lanes, needs, strict=True):
+            lane.recovering = True
+            for message, payload in lane.retention.held_messages(epoch):
+                yield lane.server, message, payload
+            yield lane.server, Needs(epoch, len(lane.retention.inherited), tuple(spans)), None
+
+    def _resume(self, lane: _Lane) -> None:
+        """Nobody holds the result of what is still in flight, so it is pushed again."""
+        lane.recovering, lane.in_flight_bytes = False, 0
+        for transfer, _ in self._transfers.values():
+            lost = transfer.in_flight & transfer.unanswered.get(lane.server, 0)
+            transfer.in_flight ^= lost
+            self._queue(lane, transfer, lost)
+
+    def confirmations(self) -> Iterator[tuple[int, Push]]:
+        """Pushes confirm results and results report what is stable, so a quiet lane has to ask."""
+        for lane in self._lanes:
+            if lane.retention and not (lane.recovering or lane.has_pushed):
+                yield lane.server, Push(self._epoch, (), (), lane.retention.received)
+            lane.has_pushed = False
+
+    def on_stable(self, server: int, message: Stable) -> None:
+        if message.epoch == self._epoch:
+            self._lanes[server].retention.release(message.stable)
 
     def partitions(self) -> Iterator[Partition]:
         """What may be sent now, a server at a time."""
-        lanes = [lane for lane in self._sending_order if lane.queue or lane.granted]
+        lanes = [lane for lane in self._sending_order if (lane.queue or lane.granted) and not lane.recovering]
         while lanes:
             sending = []
             for lane in lanes:
@@ -157,7 +209,8 @@ class Exchange:
             lane.unannounced = []
         if not pushed and not announced:
             return None
-        return Partition(lane.server, Push(self._epoch, tuple(pushed), announced), parts)
+        lane.has_pushed = True
+        return Partition(lane.server, Push(self._epoch, tuple(pushed), announced, lane.retention.received), parts)
 
     def _current(self, span: Span) -> tuple[Transfer, list[_Segment]] | None:
         """None for a repeat from a round that is over."""
@@ -174,23 +227,38 @@ class Exchange:
                 for segment in entry[1]:
                     if chunks := segment.chunks & chunk_sets.span(span.first, span.end):
                         segment.chunks ^= chunks
-                        self._lanes[server].granted.append(_Segment(entry[0], chunks, segment.gives, segment.wants))
+                        self._lanes[server].granted.append(_Segment(entry[0], chunks, segment.gives))
 
-    def on_result(self, server: int, result: Result, now: float) -> tuple[list[Part], list[Transfer]]:
+    def on_result(
+        self, server: int, result: Result, payload: memoryview, now: float
+    ) -> tuple[list[Part], list[Transfer]]:
         """The parts of the payload to decode, and the transfers that are complete after that."""
         lane = self._lanes[server]
-        parts, complete = [], []
+        if result.epoch != self._epoch or not lane.retention.is_new(result):
+            return [], []
+        parts, complete, kept = [], [], []
         offset = delivered = 0
-        for span in result.spans if result.epoch == self._epoch else ():
+        for span in result.spans:
             start, offset = offset, offset + span.payload_bytes
             if not (entry := self._current(span)):
                 continue
-            transfer, chunks = entry[0], chunk_sets.span(span.first, span.end)
+            transfer, operation, chunks = entry[0], entry[0].operation, chunk_sets.span(span.first, span.end)
             if transfer.in_flight & transfer.unanswered.get(server, 0) & chunks != chunks:
                 continue
             transfer.in_flight ^= chunks
-            delivered += transfer.operation.layout.payload_bytes(span.first, span.end)
-            if span.payload_bytes:
+            transfer.whole &= span.whole
+            delivered += operation.layout.payload_bytes(span.first, span.end)
+            kept.append(
+                Kept(
+                    operation.packed,
+                    operation.tensor.owner,
+                    operation.step or 0,
+                    operation.layout,
+                    span,
+                    payload[start:offset],
+                )
+            )
+            if span.payload_bytes and span.whole and span.first < transfer.wants[1] and transfer.wants[0] < span.end:
                 parts.append(Part(transfer, span.first, span.end, start, offset))
             transfer.unanswered[server] ^= chunks
             if not transfer.unanswered[server]:
@@ -199,7 +267,10 @@ class Exchange:
                     del self._transfers[span.name]
                     complete.append(transfer)
         lane.in_flight_bytes -= delivered
-        self._tuner.delivered(delivered, any(other.queue for other in self._lanes), now)
+        if not lane.recovering:
+            self._tuner.delivered(delivered, any(other.queue for other in self._lanes), now)
+        if lane.retention.keep(result, kept):
+            self._resume(lane)
         return parts, complete
 
     def awaited_servers(self, name: str) -> tuple[int, ...]:

@@ -12,18 +12,22 @@ from psrt.worker.local_order import LocalOrdering
 
 
 class LocalGroup:
-    def __init__(self, context: sockets.Context, roster: Roster, machine: int, local_rank: int) -> None:
+    def __init__(self, context: sockets.Context, roster: Roster, local_rank: int) -> None:
         self._local_rank = local_rank
         self._peers: dict[int, bytes] = {}
-        self._ordering = LocalOrdering(Topology(roster.local_sizes), machine)
+        topology = Topology(roster.local_sizes)
+        self.regroup(topology, topology.machine_of[roster.rank])
         self.socket = sockets.data_socket(context, zmq.DEALER if local_rank else zmq.ROUTER)
         # An abstract Unix socket leaves no file behind.
-        endpoint = f"ipc://@psrt-{roster.job}-{machine}"
+        endpoint = f"ipc://@psrt-{roster.job}-{roster.members[roster.rank - local_rank]}"
         if local_rank:
             self.socket.reconnect_ivl = 10
             self.socket.connect(endpoint)
         else:
             self.socket.bind(endpoint)
+
+    def regroup(self, topology: Topology, machine: int) -> None:
+        self._ordering = LocalOrdering(topology, machine)
 
     def report(self, report: LocalReport) -> Iterator[LocalOrder]:
         """Yields the orders that follow at once, as they can on local rank 0."""

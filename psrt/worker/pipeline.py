@@ -216,6 +216,13 @@ class Pipeline:
         """Every rank has reached the barrier, or has joined."""
         self._finish(self._turns[meeting.name][0], True)
 
+    def regroup(self, topology: Topology, machine: int) -> None:
+        """Opens a step boundary at which the members changed. Rounds count from 0 again, as a newcomer's do."""
+        if len(self._turns) > 1:
+            raise PsrtError("another thread submitted a tensor while sync() was changing the job's members")
+        self._topology, self._machine, self._rounds, self._kept_steps = topology, machine, {}, {}
+        self.release(BARRIER)
+
     def collect_demands(self) -> None:
         self.demands = []
         for operation in self.under_way():

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from psrt.compression.layout import Layout
+from psrt.net.messages import Roster
 
 MIN_STRIPE_BYTES = 4096
 _SHARE_ELEMENTS = 65536  # the longest chunk, so that no change of codec moves state between ranks
@@ -89,3 +90,7 @@ def local_share(name: str, layout: Layout, member: int, members: int) -> tuple[i
     """The same, as chunks. Even an empty tensor has one."""
     elements = local_elements(name, max(1, layout.length), member, members)
     return -(-elements.start // layout.chunk_length), -(-elements.stop // layout.chunk_length)
+
+
+def placement_for(roster: Roster) -> Placement:
+    return Placement(server_shares(roster.machine_addresses, [server.address for server in roster.servers]))

@@ -6,29 +6,36 @@ from collections.abc import Iterator
 import zmq
 
 from psrt.config import Config
-from psrt.errors import ProtocolError, SetupError
 from psrt.log import logger
 from psrt.net import addresses, bulk, sockets, wire
+from psrt.net.access import Handshake
 from psrt.net.bulk import Channel, Payload
-from psrt.net.control import FIRST_REMINDER_SECONDS, REMINDER_SECONDS, Control, start_timeout
-from psrt.net.messages import Abort, Attached, Endpoint, Hello, Message, Roster, Welcome
+from psrt.net.messages import Abort, Attached, Dropped, Endpoint, Hello, Message, Roster, Unreachable, Welcome
 from psrt.net.shared_memory import open_region
 from psrt.worker.stats import Stats
 
 _MESSAGES_PER_TURN = 8
+_UNREACHABLE_SECONDS = 3.0  # longer than the scheduler takes to notice a death, which it can name better
 
 
 class ServerLink(Channel):
-    def __init__(self, context: sockets.Context, server: int, endpoint: Endpoint, stats: Stats) -> None:
-        self.socket = sockets.data_socket(context, zmq.DEALER)
+    def __init__(self, context: sockets.Context, config: Config, endpoint: Endpoint, hello: Hello, stats: Stats):
+        self.socket = sockets.data_socket(context, zmq.DEALER, config)
         super().__init__(self.socket)
-        self.server = server
-        self.description = f"server {server} at {addresses.host_port(*endpoint)}"
-        self.watch = sockets.ConnectionWatch(self.socket)
-        self._stats = stats
-        sockets.connect(self.socket, sockets.tcp_endpoint(*endpoint))
+        self.number, self._stats = endpoint.number, stats
+        self.description = f"server {self.number} at {addresses.host_port(endpoint.address, endpoint.port)}"
+        self.watch = sockets.ConnectionWatch(self.socket, self.description)
+        self.welcomed = False
+        self._unsent: list[tuple[Message, Payload | None]] = []
+        send = super().send
+        self.handshake = Handshake(config.token, self.description, send, lambda: send(hello))
+        sockets.connect(self.socket, sockets.tcp_endpoint(endpoint.address, endpoint.port))
+        self.handshake.start()
 
     def send(self, message: Message, payload: Payload | None = None) -> int:
+        if not self.welcomed:
+            self._unsent.append((message, payload))
+            return 0
         before = self.shared_bytes_sent
         sent = super().send(message, payload)
         self._stats.shared_memory_bytes_sent += self.shared_bytes_sent - before
@@ -40,65 +47,81 @@ class ServerLink(Channel):
                 return
             frames = bulk.receive_frames(self.socket)
             message, payload = self.open(frames)
-            self._stats.bytes_received += len(frames[0]) + len(payload)
-            yield message, payload
+            if isinstance(message, Abort):
+                if not self.welcomed:  # later, only the scheduler decides who belongs
+                    raise wire.error_from(
+                        message._replace(text=f"{self.description} refused this worker: {message.text}")
+                    )
+            elif self.handshake.consumes(message):
+                continue
+            elif isinstance(message, Welcome):
+                self._on_welcome(message)
+            else:
+                self._stats.bytes_received += len(frames[0]) + len(payload)
+                yield message, payload
 
-    def accept_welcome(self) -> None:
-        message, _ = self.open(bulk.receive_frames(self.socket))
-        if isinstance(message, Abort):
-            raise SetupError(f"{self.description} refused this worker: {wire.error_from(message)}")
-        if not isinstance(message, Welcome):
-            raise ProtocolError(f"{self.description} sent an unexpected {type(message).__name__} message")
-        if message.region:
+    def _on_welcome(self, message: Welcome) -> None:
+        self.welcomed = True
+        if message.region and not self.shares_memory:
             try:
-                region = open_region(message.region)
+                self.attach(open_region(message.region))
             except OSError as error:
                 logger.info("no shared memory with %s (%s), so using TCP", self.description, error)
-            else:
-                self.send(Attached())
-                self.attach(region)
+        if self.shares_memory:
+            self.send(Attached())
         logger.info("connected to %s by %s", self.description, "shared memory" if self.shares_memory else "TCP")
+        while self._unsent:
+            self.send(*self._unsent.pop(0))
 
     def close(self) -> None:
         self.watch.close()
         self.socket.close()
 
 
-def reachable_endpoint(endpoint: Endpoint, scheduler: str) -> Endpoint:
-    """A server that reaches the scheduler over loopback is on the scheduler's host."""
-    if addresses.is_loopback(endpoint.address) and not addresses.is_loopback(scheduler):
-        return Endpoint(scheduler, endpoint.port)
-    return endpoint
+class ServerLinks:
+    def __init__(self, context: sockets.Context, config: Config, scheduler: str, address: str, stats: Stats) -> None:
+        self._context, self._config, self._stats = context, config, stats
+        self._scheduler, self._address = scheduler, address
+        self.links: list[ServerLink] = []  # in the roster's order
+        self._reported: tuple[int, ...] = ()
 
+    def follow(self, roster: Roster) -> None:
+        """Closing its link is what makes a replaced server harmless."""
+        known = {link.number: link for link in self.links}
+        self.links = [known.pop(server.number, None) or self._dial(roster, server) for server in roster.servers]
+        for link in known.values():
+            link.close()
 
-def greet(links: list[ServerLink], roster: Roster, config: Config, control: Control) -> float:
-    """Returns once every server has answered, with the seconds of a round trip to the farthest."""
-    own_address = roster.machine_addresses[config.machine]
-    for link, endpoint in zip(links, roster.servers, strict=True):
-        link.send(Hello(roster.job, roster.rank, config.shared_memory and endpoint.address == own_address))
-    _await_answers(links, roster, config, control)
-    round_trip = max((link.watch.round_trip() for link in links), default=0.0)
-    logger.info("the farthest server is a round trip of %.3f ms away", 1000 * round_trip)
-    return round_trip
+    def _dial(self, roster: Roster, server: Endpoint) -> ServerLink:
+        hello = Hello(
+            roster.job, roster.members[roster.rank], self._config.shared_memory and server.address == self._address
+        )
+        # A server that reaches the scheduler over loopback is on the scheduler's host.
+        if addresses.is_loopback(server.address) and not addresses.is_loopback(self._scheduler):
+            server = server._replace(address=self._scheduler)
+        return ServerLink(self._context, self._config, server, hello, self._stats)
 
-
-def _await_answers(links: list[ServerLink], roster: Roster, config: Config, control: Control) -> None:
-    silent = {link.socket: link for link in links}
-    deadline = time.monotonic() + config.start_timeout
-    reminder = time.monotonic() + FIRST_REMINDER_SECONDS
-    while silent:
-        seconds = max(0.0, min(deadline, reminder) - time.monotonic())
-        for socket in zmq.select([*silent, *control.sockets], [], [], seconds)[0]:
-            if socket in silent:
-                silent.pop(socket).accept_welcome()
-        list(control.receive())
+    def news(self, patient: bool = False) -> Iterator[Message]:
+        """For the scheduler. While `patient`, a server that has never answered is not given up."""
+        for link in self.links:
+            if link.watch.update():
+                link.handshake.start()
+                yield Dropped(link.number)
         now = time.monotonic()
-        if silent and now >= min(deadline, reminder):
-            awaited = (
-                f"{', '.join(link.description for link in silent.values())} to answer rank {roster.rank}; "
-                "check firewalls, and DMLC_NODE_HOST or DMLC_INTERFACE on the server"
-            )
-            if now >= deadline:
-                raise start_timeout(config.start_timeout, awaited)
-            logger.warning("waiting for %s", awaited)
-            reminder = now + REMINDER_SECONDS
+        down = {
+            link.number: now - since
+            for link in self.links
+            if (since := link.watch.down_since) and (link.welcomed or not patient)
+        }
+        overdue = tuple(down) if max(down.values(), default=0) >= _UNREACHABLE_SECONDS else ()
+        if overdue and overdue != self._reported:
+            yield Unreachable(overdue)
+        self._reported = overdue
+
+    def round_trip(self) -> float:
+        """To the farthest server, in seconds."""
+        return max((link.watch.round_trip() for link in self.links), default=0.0)
+
+    def close(self) -> None:
+        while self.links:
+            self.links.pop().close()

@@ -25,6 +25,11 @@ class Tuner:
         self._sample_bytes, self._sample_seconds = 0, 0.0
         self._fit(_FIRST_RATE)
 
+    def share_among(self, servers: int) -> None:
+        self._servers = servers
+        self._backlog_since = None  # a recovery says nothing about the link
+        self._fit(max(self._rates, default=_FIRST_RATE))
+
     def _fit(self, rate: float) -> None:
         window = int(rate * (_QUEUE_SECONDS + 2 * self._round_trip))
         share = window // (self._servers * _PARTITIONS_PER_SERVER)

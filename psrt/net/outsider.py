@@ -1,0 +1,60 @@
+"""A connection to the scheduler or a server from a process that is no member of the job."""
+
+import time
+from types import TracebackType
+
+import zmq
+
+from psrt.config import Config
+from psrt.errors import PeerTimeoutError
+from psrt.net import bulk, sockets, wire
+from psrt.net.access import Handshake
+from psrt.net.messages import Abort, Message
+
+
+class Outsider(bulk.Channel):
+    def __init__(
+        self, config: Config, endpoint: str, service: str, seconds: float, context: sockets.Context | None = None
+    ):
+        """Returns once `send` may be used. Raises SetupError if refused, and PeerTimeoutError after `seconds`."""
+        self._own_context = None if context else sockets.new_context(config)
+        context = context or self._own_context
+        assert context is not None
+        self.socket, self.service = sockets.data_socket(context, zmq.DEALER, config), service
+        super().__init__(self.socket)
+        self.watch = sockets.ConnectionWatch(self.socket, service)
+        try:
+            sockets.connect(self.socket, endpoint)
+            handshake, deadline = Handshake(config.token, service, self.send, lambda: None), time.monotonic() + seconds
+            handshake.start()
+            while not handshake.done:
+                handshake.consumes(self.receive(deadline - time.monotonic())[0])
+        except BaseException:
+            self.close()
+            raise
+
+    def receive(self, seconds: float) -> tuple[Message, memoryview]:
+        deadline = time.monotonic() + seconds
+        while not sockets.readable(self.socket):
+            self.watch.update()
+            if time.monotonic() >= deadline:
+                raise PeerTimeoutError(f"{self.service} did not answer{self.watch.hint}")
+            zmq.select([self.socket, self.watch.socket], [], [], max(0.0, deadline - time.monotonic()))
+        message, payload = self.open(bulk.receive_frames(self.socket))
+        if isinstance(message, Abort):
+            raise wire.error_from(message)
+        return message, payload
+
+    def close(self) -> None:
+        self.watch.close()
+        self.socket.close()
+        if self._own_context:
+            self._own_context.term()
+
+    def __enter__(self) -> "Outsider":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()

@@ -1,0 +1,36 @@
+"""What goes into the scheduler's state machine, and what comes out."""
+
+from typing import NamedTuple
+
+from psrt.errors import PsrtError
+from psrt.net.messages import Message
+
+
+class MessageEvent(NamedTuple):
+    peer: bytes
+    message: Message
+
+
+class PeerLostEvent(NamedTuple):
+    peer: bytes
+
+
+class TickEvent(NamedTuple):
+    pass
+
+
+class Send(NamedTuple):
+    peer: bytes
+    message: Message
+
+
+class Warn(NamedTuple):
+    text: str
+
+
+class Exit(NamedTuple):
+    error: PsrtError | None
+
+
+Event = MessageEvent | PeerLostEvent | TickEvent
+Action = Send | Warn | Exit

@@ -1,0 +1,226 @@
+"""A job that has started: barriers, deaths, arrivals and departures. An error that is raised here ends the job."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from psrt.errors import PeerLostError, ProtocolError, PsrtError, SetupError
+from psrt.net import wire
+from psrt.net.messages import (
+    Abort,
+    Barrier,
+    Demands,
+    Dropped,
+    Goodbye,
+    Join,
+    Leave,
+    Message,
+    Notice,
+    Ready,
+    Register,
+    Rostered,
+    StateRequest,
+    StoreRequest,
+    Unreachable,
+    Waiting,
+    Waitlisted,
+)
+from psrt.scheduler.actions import Action, Send, Warn
+from psrt.scheduler.joining import Joining
+from psrt.scheduler.lateness import Lateness
+from psrt.scheduler.members import Member, Members
+from psrt.scheduler.registration import describe
+from psrt.scheduler.store import Store
+from psrt.scheduler.waitlist import Waitlist
+
+_RESIDUALS_LOST = "any residuals that the servers held are lost"
+
+
+class RunningJob:
+    def __init__(self, members: Members, min_workers: int) -> None:
+        self.members, self.waitlist, self._min_workers = members, Waitlist(), min_workers
+        self._store = Store()
+        self._begin_generation()
+
+    def _begin_generation(self) -> None:
+        self.live = set(range(len(self.members.workers)))  # the ranks of the machines that are not absent
+        self._lateness, self._joining = Lateness(self.live), Joining(self.live)
+        self._at_barrier: dict[int, Barrier] = {}
+        self._finished: set[int] = set()
+        self._suspended: set[int] = set()
+        self._staying = Counter(member.machine for member in self.members.workers)  # by machine
+        self._held_back: dict[int, Member] = {}
+
+    @property
+    def over(self) -> bool:
+        return len(self._finished) >= len(self.live) and self.live <= self._finished
+
+    @property
+    def will_resume(self) -> bool:
+        """Some rank has suspended, and the others have not gone on without it."""
+        return not self._suspended.isdisjoint(self.live)
+
+    def receive(self, peer: bytes, message: Message, now: float) -> list[Action]:
+        member = self.members.by_peer.get(peer)
+        if member is None:
+            if not isinstance(message, Ready):
+                return self.lose(peer)
+            self.waitlist.mark_ready(peer)
+            return []
+        if isinstance(message, Abort):
+            error = wire.error_from(message)
+            if member.machine < 0 or not isinstance(error, PeerLostError | SetupError):
+                raise error
+            return self._remove_machine(member, error)
+        if member.machine < 0:
+            if isinstance(message, Rostered):
+                return self.members.confirm(member, message.epoch)
+        elif (actions := self._from_worker(member, message, now)) is not None:
+            return actions
+        raise ProtocolError(f"{member} sent an unexpected {type(message).__name__} message")
+
+    def _from_worker(self, member: Member, message: Message, now: float) -> list[Action] | None:
+        if isinstance(message, Barrier):
+            return self._arrive(member, message)
+        if isinstance(message, Waiting):
+            if awaited := self._lateness.awaited_leaver(member.rank, message.stalls):
+                return self._remove_machine(self.members.workers[awaited[0]], PeerLostError(awaited[1]))
+            warning = self._lateness.report(member.rank, message.stalls, now)
+            return [Send(member.peer, Notice(warning))] if warning else []
+        if isinstance(message, Leave):
+            self._lateness.leave(member.rank, str(member), message)
+            self._suspended.update([member.rank] if message.resumes else [])
+            return []
+        if isinstance(message, Goodbye):
+            return self._dismiss(member, message.lingers) if message.epoch == self.members.epoch else []
+        if isinstance(message, StoreRequest):
+            return [Send(*answer) for answer in self._store.handle(member.peer, message)]
+        if isinstance(message, Join):
+            return self.to_ranks(self._joining.join(member.rank))
+        if isinstance(message, Demands):
+            return self.to_ranks(self._joining.demand(message))
+        if isinstance(message, StateRequest):
+            return self.to_ranks([(message.holder, message)])
+        if isinstance(message, Dropped):
+            return [Warn(f"{member} has reconnected to server {message.server}"), *self.members.new_epoch()]
+        return self._cut_off(member, message.servers) if isinstance(message, Unreachable) else None
+
+    def to_ranks(self, messages: Iterable[tuple[int, Message]]) -> list[Action]:
+        return [Send(self.members.workers[rank].peer, message) for rank, message in messages if rank in self.live]
+
+    def _announce(self, text: str) -> list[Action]:
+        """Starts an epoch, and has every machine log why."""
+        speakers = [member for member in self.members.connected_workers() if member.identity.local_rank == 0]
+        return [Warn(text), *(Send(member.peer, Notice(text)) for member in speakers), *self.members.new_epoch()]
+
+    def lose(self, peer: bytes) -> list[Action]:
+        if peer in self.waitlist.identities:
+            identity = self.waitlist.identities[peer]
+            return self._turn_away(identity.machine, PeerLostError(f"{describe(identity)} left before it was admitted"))
+        member = self.members.by_peer[peer]
+        error = PeerLostError(f"{member} died or became unreachable")
+        return self._remove_server(member, error) if member.machine < 0 else self._remove_machine(member, error)
+
+    def _remove_server(self, server: Member, cause: PeerLostError) -> list[Action]:
+        if len(self.members.servers) == 1:
+            raise cause
+        self.members.remove_server(server)
+        moved = f"{cause}; its chunks move to the other {len(self.members.servers)}, and {_RESIDUALS_LOST}"
+        return [Send(server.peer, wire.abort_for(cause)), *self._announce(moved)]
+
+    def _cut_off(self, worker: Member, numbers: tuple[int, ...]) -> list[Action]:
+        """A worker that can reach no server is itself the one that is cut off."""
+        servers = [server for server in self.members.servers if server.number in numbers]
+        if len(servers) == len(self.members.servers):
+            return self._remove_machine(worker, PeerLostError(f"{worker} cannot reach {', '.join(map(str, servers))}"))
+        causes = [PeerLostError(f"{server} is out of the reach of {worker}") for server in servers]
+        return [action for pair in zip(servers, causes, strict=True) for action in self._remove_server(*pair)]
+
+    def _remove_machine(self, member: Member, cause: PsrtError) -> list[Action]:
+        members = self.members
+        if not self._min_workers:
+            raise cause
+        if (left := len(members.machines) - len(members.absent) - 1) < self._min_workers:
+            raise type(cause)(f"{cause}; that leaves {left} workers, and PSRT_MIN_WORKERS is {self._min_workers}")
+        members.absent.add(member.machine)
+        actions: list[Action] = []
+        for sibling in members.machines[member.machine]:
+            self.live.remove(sibling.rank)
+            self._at_barrier.pop(sibling.rank, None)
+            if members.by_peer.pop(sibling.peer, None):
+                actions.append(
+                    Send(sibling.peer, Goodbye() if sibling.rank in self._finished else wire.abort_for(cause))
+                )
+        actions += self._announce(f"{cause}; the other {left} workers go on, without any residuals that it held")
+        return actions + self.to_ranks(self._joining.release()) + self._open_barrier()
+
+    def add_server(self, peer: bytes, identity: Register) -> list[Action]:
+        return self._announce(
+            f"{self.members.add_server(peer, identity)} has joined; chunks move, and {_RESIDUALS_LOST}"
+        )
+
+    def add_worker(self, peer: bytes, identity: Register, now: float) -> list[Action]:
+        """Raises SetupError, which is no reason to end the job."""
+        if not self._min_workers:
+            raise SetupError(
+                f"{describe(identity)} came after the start, and only a job with PSRT_MIN_WORKERS admits workers"
+            )
+        self.waitlist.add(peer, identity, now)
+        size = len(self.members.workers)
+        return [Send(peer, Waitlisted(size + identity.local_rank, size + identity.local_size))]
+
+    def holders(self) -> dict[int, str]:
+        """Of the worker ids that are in use."""
+        present = (
+            ranks[0] for machine, ranks in enumerate(self.members.machines) if machine not in self.members.absent
+        )
+        return {member.identity.machine: str(member) for member in present}
+
+    def tick(self, now: float) -> list[Action]:
+        duplicates = self.waitlist.duplicates(self.holders(), now) if self.waitlist.identities else []
+        return [action for duplicate in duplicates for action in self._turn_away(*duplicate)]
+
+    def _turn_away(self, worker_id: int, error: PsrtError) -> list[Action]:
+        return [Warn(str(error)), *(Send(peer, wire.abort_for(error)) for peer, _ in self.waitlist.remove(worker_id))]
+
+    def _arrive(self, member: Member, barrier: Barrier) -> list[Action]:
+        rank, other = next(iter(self._at_barrier.items()), (member.rank, barrier))
+        if other.round != barrier.round:
+            raise ProtocolError(f"rank {member.rank} entered a barrier before the last one had opened")
+        if other.regroups != barrier.regroups:
+            syncs, waits = (member.rank, rank) if barrier.regroups else (rank, member.rank)
+            raise ProtocolError(f"rank {syncs} called sync() where rank {waits} called barrier()")
+        self._at_barrier[member.rank] = barrier
+        return self._open_barrier()
+
+    def _open_barrier(self) -> list[Action]:
+        if len(self._at_barrier) < len(self.live):
+            return []
+        barrier, self._at_barrier = self._at_barrier.popitem()[1], {}
+        newcomers = self.waitlist.take_ready(self.holders()) if barrier.regroups and self.waitlist.identities else []
+        if not (barrier.regroups and (newcomers or self.members.absent)):
+            return self.to_ranks((rank, barrier) for rank in sorted(self.live))
+        # The new generation's roster opens the barrier.
+        self.members.regroup(newcomers)
+        self._begin_generation()
+        joined = "".join(f"{describe(arrivals[0].identity)} has joined; " for arrivals in newcomers)
+        return self._announce(f"{joined}the job now has {len(self.live)} ranks, numbered afresh")
+
+    def _dismiss(self, member: Member, lingers: bool) -> list[Action]:
+        if member.rank in self._finished:
+            return []
+        self._finished.add(member.rank)
+        if lingers:
+            return []
+        self._staying[member.machine] -= 1
+        leaving = [member]
+        # Local rank 0 orders its machine's reductions, so it goes last.
+        if member.identity.local_rank == 0:
+            self._held_back[member.machine] = leaving.pop()
+        if not self._staying[member.machine]:
+            leaving.append(self._held_back.pop(member.machine))
+        return self.release(leaving)
+
+    def release(self, leaving: list[Member]) -> list[Action]:
+        for member in leaving:
+            del self.members.by_peer[member.peer]
+        return [Send(member.peer, Goodbye()) for member in leaving]

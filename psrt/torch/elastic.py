@@ -1,0 +1,155 @@
+"""Training whose workers come and go. docs/elasticity.md shows a whole loop."""
+
+import os
+import pickle
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from psrt.errors import PeerLostError
+from psrt.torch import _compression_state, _lifecycle, _session
+from psrt.torch._broadcasts import copy_object
+from psrt.torch._collectives import Group
+from psrt.torch._gathers import allgather_object
+from psrt.torch._gradients import Gradients
+from psrt.torch._codec_choice import rules_by_name
+
+__all__ = ["Sampler", "State"]
+
+Batch = TypeVar("Batch")
+
+
+class Sampler(torch.utils.data.Sampler[list[int]]):
+    """A DataLoader's `batch_sampler`. It deals out what is left of the epoch among the present ranks.
+
+    `batch_size` is each rank's. An epoch's last samples are dropped if they are fewer than the ranks.
+    """
+
+    def __init__(self, length: int, batch_size: int, shuffle: bool = True, seed: int = 0) -> None:
+        if length < 0 or batch_size < 1:
+            raise ValueError(f"a sampler needs a length from 0 and a batch size from 1, not {length} and {batch_size}")
+        self.length, self.batch_size, self.shuffle, self.seed = length, batch_size, shuffle, seed
+        self.epoch = self.position = 0
+
+    def _starts(self) -> range:
+        size = _lifecycle.size()
+        return range(self.position, self.length - size + 1, size * self.batch_size)
+
+    def __len__(self) -> int:
+        return len(self._starts())
+
+    def __iter__(self) -> Iterator[list[int]]:
+        generator = torch.Generator().manual_seed(hash((self.seed, self.epoch)))
+        order = torch.randperm(self.length, generator=generator, device="cpu") if self.shuffle else torch.arange(self.length)
+        starts, rank, size = self._starts(), _lifecycle.rank(), _lifecycle.size()
+        return (order[start : start + starts.step][rank::size].tolist() for start in starts)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "position": self.position}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.epoch, self.position = state["epoch"], state["position"]
+
+
+class State:
+    """What a newcomer needs, as attributes: anything with `state_dict()`, and plain values such as a step count."""
+
+    def __init__(self, **members: Any) -> None:
+        if reserved := [name for name in members if name.startswith("_") or hasattr(State, name)]:
+            raise ValueError(f"{reserved[0]!r} cannot name a member of a State")
+        _lifecycle.init()
+        self._is_newcomer, self._has_synced = _session.current().engine.waitlisted is not None, False
+        vars(self).update(members)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"this State has no member {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)[name] = value
+
+    def _members(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value.state_dict() if hasattr(value, "state_dict") else value for name, value in self._members().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, saved in state.items():
+            if hasattr(vars(self).get(name), "load_state_dict"):
+                vars(self)[name].load_state_dict(saved)
+            else:
+                vars(self)[name] = saved
+
+    def sync(self) -> bool:
+        """Every rank calls it before each step. Returns True the first time, and when ranks or their number changed.
+
+        Here the dead give up their ranks, and newcomers get theirs and a copy of rank 0's state.
+        """
+        engine = _session.current().engine
+        changed = regrouped = engine.sync()
+        if not (changed or not self._has_synced):
+            return False
+        while True:
+            if regrouped:
+                _lifecycle.follow_regrouping()
+            try:
+                self._share()
+            except PeerLostError:
+                if engine.failed:
+                    raise
+            if not (regrouped := engine.sync()):  # nobody died meanwhile, so all have the state
+                break
+        for member in self._members().values():
+            if isinstance(member, torch.nn.parallel.DistributedDataParallel):
+                member.require_forward_param_sync = True  # as it is on a newcomer
+        return True
+
+    def _share(self) -> None:
+        session = _session.current()
+        engine = session.engine
+        places = allgather_object((self._has_synced, self._is_newcomer), "sync()")
+        if places[0] == (False, True):
+            raise RuntimeError("every worker that had the training state has died: restart from a checkpoint")
+        group = Group(engine, (0, *(rank for rank, (synced, _) in enumerate(places) if rank and not synced)))
+        if engine.rank in group.members and len(group.members) > 1:
+            wrappers = {prefix: gradients.settled() for prefix, gradients in session.wrappers.items()}
+
+            def of_rank_0() -> tuple[dict[str, Any], dict[str, Any]]:
+                return self.state_dict(), {prefix: _codecs_of(gradients) for prefix, gradients in wrappers.items()}
+
+            members, codecs = copy_object(of_rank_0, group, 0, f"sync() for {group.tag}")
+            if engine.rank:
+                self.load_state_dict(members)
+                for prefix in codecs.keys() & wrappers.keys() if self._is_newcomer else ():
+                    _adopt(wrappers[prefix], *codecs[prefix])
+        self._has_synced = True
+
+    def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
+        """The rest of an epoch, with `sync()` before each batch. The loader draws from this State's `Sampler`."""
+        samplers = [member for member in self._members().values() if isinstance(member, Sampler)]
+        if len(samplers) != 1:
+            raise ValueError(f"batches() needs a State with one elastic.Sampler, not {len(samplers)}")
+        sampler, remaining = samplers[0], None
+        while True:
+            if self.sync() or remaining is None:
+                remaining = iter(loader)  # what the old one had fetched ahead was dealt for other ranks
+            if not len(sampler):
+                sampler.epoch, sampler.position = sampler.epoch + 1, 0
+                return
+            batch = next(remaining)
+            sampler.position += _lifecycle.size() * sampler.batch_size
+            yield batch
+
+
+def _codecs_of(gradients: Gradients) -> tuple[dict[str, Any], dict[str, int]]:
+    lineages = {gradients.own_name(parameter): gradients.lineages[parameter] for parameter in gradients.names}
+    return _compression_state.save(gradients, first_machine_only=True), lineages
+
+
+def _adopt(gradients: Gradients, state: dict[str, Any], lineages: dict[str, int]) -> None:
+    """The others may have changed their codecs since the start."""
+    gradients.use(gradients.choice._replace(rules=rules_by_name({name: entry["codec"] for name, entry in state["tensors"].items()})))
+    _compression_state.load(gradients, state)
+    for parameter in gradients.names:
+        gradients.lineages[parameter] = lineages[gradients.own_name(parameter)]
