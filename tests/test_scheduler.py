@@ -2,7 +2,8 @@ import pytest
 
 from psrt import PeerLostError, PeerTimeoutError, SetupError
 from psrt.net.messages import Abort, Barrier, Goodbye, Leave, Notice, Register, Roster, RoundCount, Stall, Waiting
-from psrt.scheduler.state import Exit, MessageEvent, PeerLostEvent, SchedulerState, Send, TickEvent, Warn
+from psrt.scheduler.actions import Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
+from psrt.scheduler.state import SchedulerState
 
 
 class Job:

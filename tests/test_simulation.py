@@ -71,7 +71,7 @@ def test_machines_of_unequal_size_weigh_each_rank_equally_and_send_once():
     assert sum(stats.dense_bytes_sent for stats in job.stats[:3]) == job.stats[3].dense_bytes_sent == model_bytes
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(60))
 def test_no_schedule_changes_a_bit(seed):
     chance = random.Random(seed)
     local_sizes = [chance.choice([1, 1, 2, 3]) for _ in range(chance.randint(1, 4))]

@@ -13,7 +13,7 @@ from psrt.net.topology import Topology
 from psrt.server.folding import run_folds
 from psrt.server.state import PushEvent, Reply, ServerState
 
-PUSH = Push(0, (Offer(wire.pack_tensor(Tensor("w", "float32", (8,), "mean")), 0, 0, 0, 1, True, True),), ())
+PUSH = Push(0, (Offer(wire.pack_tensor(Tensor("w", "float32", (8,), "mean")), 0, 0, 0, 1, True),), ())
 
 
 @pytest.mark.parametrize("message", [PUSH, Register("worker", 1, 1, "h", 1, "a", staging=SharedRegion(1, 2, "t"))])
@@ -49,7 +49,7 @@ def test_a_sender_that_ignores_its_window_is_refused():
     tensor = wire.pack_tensor(Tensor("w", "float32", (1 << 30,), "mean"))
     with pytest.raises(ProtocolError, match="than any window allows"):
         for first in range(0, 1 << 18, 4096):
-            server.handle(PushEvent(0, Push(0, (Offer(tensor, 0, 0, first, first + 4096, True, True),), ()), payload))
+            server.handle(PushEvent(0, Push(0, (Offer(tensor, 0, 0, first, first + 4096, True),), ()), payload))
 
 
 def mostly(sound, *wild):
@@ -68,7 +68,7 @@ def pushes(draw):
     )
     first, end = draw(mostly((0, 3), (1, 2), (0, 1), (2, 1), (-1, 1), (0, 2**62)))
     numbers = draw(mostly(0, 1, -1, 2**63)), draw(mostly(0, 1, -1))
-    offer = Offer(wire.pack_tensor(tensor), *numbers, first, end, draw(mostly(True, False)), draw(st.booleans()))
+    offer = Offer(wire.pack_tensor(tensor), *numbers, first, end, draw(mostly(True, False)))
     length = Layout("float32", (9000,), "mean", "topk").payload_bytes(max(0, min(first, end, 3)), min(end, 3))
     payload = bytes([draw(mostly(0, 255))]) * (length + draw(mostly(0, 1, -length)))
     push, payload = draw(mostly((Push(0, (offer,), ()), payload), *[(Push(0, (), (offer,)), b"")] * 3))
@@ -83,5 +83,5 @@ def test_no_push_crashes_a_server(events):
         for event in events:
             for action in server.handle(event):
                 for _, result, payload in run_folds(action) if isinstance(action, Reply) else ():
-                    assert sum(span.payload_bytes for span in result.spans) == (len(payload.data) if payload else 0)
+                    assert sum(span.payload_bytes for span in result.spans) == len(payload)
             assert min(server.held_bytes) >= 0

@@ -73,7 +73,7 @@ class Gate:
 class Handshake:
     """A client's side. `then` runs once the service has been checked, at once if there is no token."""
 
-    def __init__(self, token: str, service: str, send: Callable[[Message], object], then: Callable[[], None]) -> None:
+    def __init__(self, token: str, service: str, send: Callable[[Message], object], then: Callable[[], object]) -> None:
         self._token, self._service, self._send, self._then = token, service, send, then
         self._challenge = secrets.token_bytes(32)
         self.done = not token

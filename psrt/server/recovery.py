@@ -1,4 +1,4 @@
-"""The start of an epoch. A result that any worker holds is final, so it goes to those that lack it before anything folds."""
+"""The start of an epoch. A result that any worker holds is final, so it goes first to those that lack it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator

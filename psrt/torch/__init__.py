@@ -1,11 +1,23 @@
 """psrt for PyTorch. docs/api.md is the reference."""
 
-from psrt.torch import compression, cross_barrier, ops, parallel
+from psrt.torch import compression, cross_barrier, elastic, ops, parallel
 from psrt.torch._broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from psrt.torch._gathers import allgather, allgather_object
 from psrt.torch._hook import register_hook
 from psrt.torch._join import join
-from psrt.torch._lifecycle import barrier, get_pushpull_speed, init, local_rank, local_size, rank, shutdown, size, stats
+from psrt.torch._lifecycle import (
+    barrier,
+    get_pushpull_speed,
+    init,
+    local_rank,
+    local_size,
+    rank,
+    resume,
+    shutdown,
+    size,
+    stats,
+    suspend,
+)
 from psrt.torch._optimizer import DistributedOptimizer
 from psrt.torch._sync_batch_norm import SyncBatchNorm
 from psrt.torch.compression import Compression
@@ -40,6 +52,7 @@ __all__ = [
     "compression",
     "cross_barrier",
     "declare",
+    "elastic",
     "get_pushpull_speed",
     "init",
     "join",
@@ -54,8 +67,10 @@ __all__ = [
     "push_pull_inplace",
     "rank",
     "register_hook",
+    "resume",
     "shutdown",
     "size",
     "stats",
+    "suspend",
     "synchronize",
 ]

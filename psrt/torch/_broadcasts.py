@@ -89,21 +89,25 @@ def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> A
     return obj if group.engine.rank == root else pickle.loads(data)
 
 
-def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, prefix: str = "Parameter.") -> None:
-    """Gives the optimizer the root's state and hyperparameters, whatever it had. Takes no step."""
-    group, root = _everyone_and(root_rank)
-    name, file = f"{prefix}(optimizer state)", io.BytesIO()
+def copy_object(make: Callable[[], Any], group: Group, root: int, name: str) -> Any:
+    """What `make` returns on the root."""
+    file, made = io.BytesIO(), []
     shell = _Shell(file)
 
     def pickled() -> bytes:
-        shell.dump(optimizer.state_dict())
+        made.append(make())
+        shell.dump(made[0])
         return file.getvalue()
 
-    data = _broadcast_bytes(pickled, group, root, name)
-    if group.engine.rank == root:
-        broadcast_parameters(list(shell.tensors.values()), root, name)
-    else:
-        filling = _Filling(io.BytesIO(data))
-        state = filling.load()
-        broadcast_parameters(list(filling.tensors.values()), root, name)
+    filling = _Filling(io.BytesIO(_broadcast_bytes(pickled, group, root, name)))
+    result, tensors = (made[0], shell.tensors) if made else (filling.load(), filling.tensors)
+    group.start([group.broadcast(f"{name}{i}", tensor, root) for i, tensor in enumerate(tensors.values())], None).wait()
+    return result
+
+
+def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, prefix: str = "Parameter.") -> None:
+    """Gives the optimizer the root's state and hyperparameters, whatever it had. Takes no step."""
+    group, root = _everyone_and(root_rank)
+    state = copy_object(optimizer.state_dict, group, root, f"{prefix}(optimizer state)")
+    if group.engine.rank != root:
         optimizer.load_state_dict(state)

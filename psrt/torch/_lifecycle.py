@@ -3,9 +3,11 @@
 import dataclasses
 import os
 import time
+from typing import Any
 
 import torch.distributed as dist
 
+from psrt.errors import PsrtError, SetupError
 from psrt.torch import _process_group, _session
 from psrt.worker.stats import Stats
 
@@ -33,18 +35,59 @@ def shutdown() -> None:
     try:
         _session.stop()
     finally:
-        if dist.is_initialized() and dist.get_backend() == _process_group.BACKEND:
-            dist.destroy_process_group()
+        _drop_default_group()
+
+
+def _drop_default_group() -> None:
+    if dist.is_initialized() and dist.get_backend() == _process_group.BACKEND:
+        dist.destroy_process_group()
+
+
+def follow_regrouping() -> None:
+    """The ranks have been numbered afresh, so calls that match by order start again, as they do on a newcomer."""
+    _drop_default_group()
+    _session.current().restart_sequences()
+    init()
+
+
+def suspend() -> None:
+    """Leaves the job, but keeps wrappers and their state. The scheduler and servers wait for `resume`."""
+    _session.current().engine.suspend()
+    _drop_default_group()
+
+
+def resume(num_workers: int, num_servers: int, global_rank: int | None = None, context: Any = None) -> None:
+    """Joins a job of `num_workers` machines as `global_rank`, or in the old place. `context` has no effect."""
+    session = _session.current()
+    engine, old = session.engine, session.engine.config
+    if not engine.suspended:
+        raise PsrtError("resume() must follow suspend()")
+    machine = old.machine if global_rank is None or global_rank < 0 else global_rank // old.local_size
+    if not 0 <= machine < num_workers:
+        raise SetupError(
+            f"resume() makes this worker {machine}, but with {num_workers} workers ids end at {num_workers - 1}"
+        )
+    if (old.uses_servers or num_workers > 1) and (num_servers < 1 or not old.scheduler_port):
+        raise SetupError("resume() needs at least one server, and the scheduler's address in the variables")
+    counts = {"machines": int(num_workers), "servers": int(num_servers), "machine": int(machine)}
+    engine.connect(dataclasses.replace(old, force_distributed=old.uses_servers, **counts), resumes=True)  # type: ignore[arg-type]
+    # A worker that is new to the job counts from 0.
+    for gradients in session.wrappers.values():
+        gradients.settled().lineages.clear()
+    session.kept_steps.clear()
+    follow_regrouping()
 
 
 def rank() -> int:
     """This process's index among the worker processes of all machines."""
-    return _session.current().engine.rank
+    engine = _session.current().engine
+    return (engine.waitlisted or engine).rank
 
 
 def size() -> int:
     """The number of worker processes on all machines."""
-    return _session.current().engine.size
+    engine = _session.current().engine
+    return (engine.waitlisted or engine).size
 
 
 def local_rank() -> int:

@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -47,6 +48,7 @@ class Session:
         self.counters: Counter[str] = Counter()
         self.kept_steps: Counter[str] = Counter()
         self.wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # their Gradients
+        self.on_close: list[Callable[[bool], None]] = []  # each is told whether the job failed
         self._stores: list[dist.Store] = []  # torch holds no reference to a store that is written in Python
         self.speed_reading = time.time(), 0
 
@@ -81,16 +83,25 @@ class Session:
     def next_name(self, sequence: str) -> str:
         return f"{sequence} #{self.next_number(sequence) % _NAMES_PER_SEQUENCE}"
 
+    def restart_sequences(self) -> None:
+        """Wrappers keep their numbers, which their ranks' tuple introduces."""
+        self.counters = Counter({key: count for key, count in self.counters.items() if key.startswith("(")})
+
+    def _store_prefix(self) -> str:
+        return f"{self.engine.generation}.{self.next_number('store')}"
+
     def new_store(self) -> dist.Store:
         alone = self.engine.size == 1
-        self._stores.append(dist.HashStore() if alone else SchedulerStore(self.engine, len(self._stores)))
+        self._stores.append(dist.HashStore() if alone else SchedulerStore(self.engine, self._store_prefix()))
         return self._stores[-1]
 
     def close(self, reason: str | None) -> None:
         try:
             self.engine.close(reason)
         finally:
-            self._stop_services(finished=not self.engine.failed)
+            for callback in self.on_close:
+                callback(self.engine.failed)
+            self._stop_services(finished=not (self.engine.failed or self.engine.suspended))
 
     def _stop_services(self, finished: bool) -> None:
         for service in self._services:

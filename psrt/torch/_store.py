@@ -15,7 +15,7 @@ def _bytes(value: str | bytes) -> bytes:
 
 
 class SchedulerStore(dist.Store):
-    def __init__(self, engine: Engine, generation: int) -> None:
+    def __init__(self, engine: Engine, generation: str) -> None:
         """torch reuses keys after `destroy_process_group`, so each generation has its own."""
         super().__init__()
         self._engine, self._prefix = engine, f"{generation}/"

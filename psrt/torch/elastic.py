@@ -1,19 +1,17 @@
 """Training whose workers come and go. docs/elasticity.md shows a whole loop."""
 
-import os
-import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 
-from psrt.errors import PeerLostError
+from psrt.compression.rules import parse_rules
+from psrt.errors import PeerLostError, PsrtError
 from psrt.torch import _compression_state, _lifecycle, _session
 from psrt.torch._broadcasts import copy_object
 from psrt.torch._collectives import Group
 from psrt.torch._gathers import allgather_object
 from psrt.torch._gradients import Gradients
-from psrt.torch._codec_choice import rules_by_name
 
 __all__ = ["Sampler", "State"]
 
@@ -41,7 +39,11 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         generator = torch.Generator().manual_seed(hash((self.seed, self.epoch)))
-        order = torch.randperm(self.length, generator=generator, device="cpu") if self.shuffle else torch.arange(self.length)
+        order = (
+            torch.randperm(self.length, generator=generator, device="cpu")
+            if self.shuffle
+            else torch.arange(self.length)
+        )
         starts, rank, size = self._starts(), _lifecycle.rank(), _lifecycle.size()
         return (order[start : start + starts.step][rank::size].tolist() for start in starts)
 
@@ -72,7 +74,10 @@ class State:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value.state_dict() if hasattr(value, "state_dict") else value for name, value in self._members().items()}
+        return {
+            name: value.state_dict() if hasattr(value, "state_dict") else value
+            for name, value in self._members().items()
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, saved in state.items():
@@ -110,7 +115,7 @@ class State:
         engine = session.engine
         places = allgather_object((self._has_synced, self._is_newcomer), "sync()")
         if places[0] == (False, True):
-            raise RuntimeError("every worker that had the training state has died: restart from a checkpoint")
+            raise PsrtError("every worker that had the training state has died: restart from a checkpoint")
         group = Group(engine, (0, *(rank for rank, (synced, _) in enumerate(places) if rank and not synced)))
         if engine.rank in group.members and len(group.members) > 1:
             wrappers = {prefix: gradients.settled() for prefix, gradients in session.wrappers.items()}
@@ -149,7 +154,7 @@ def _codecs_of(gradients: Gradients) -> tuple[dict[str, Any], dict[str, int]]:
 
 def _adopt(gradients: Gradients, state: dict[str, Any], lineages: dict[str, int]) -> None:
     """The others may have changed their codecs since the start."""
-    gradients.use(gradients.choice._replace(rules=rules_by_name({name: entry["codec"] for name, entry in state["tensors"].items()})))
+    gradients.use(gradients.choice._replace(rules=parse_rules(state["compression"])))
     _compression_state.load(gradients, state)
     for parameter in gradients.names:
         gradients.lineages[parameter] = lineages[gradients.own_name(parameter)]

@@ -93,8 +93,11 @@ class Courier:
 
     def _encode(self, link: Link, parts: list[Part]) -> Payload:
         for transfer, first, end, *_ in parts:
-            dense = transfer.operation.layout.dense(transfer.sources[0], first, end)
-            self._stats.dense_bytes_sent += round(len(dense) * transfer.operation.dense_ratio)
+            layout = transfer.operation.layout
+            span = layout.elements(first, end)
+            self._stats.dense_bytes_sent += round(
+                (span.stop - span.start) * layout.item_bytes * transfer.operation.dense_ratio
+            )
         if len(parts) == 1 and (ready := parts[0].transfer.ready_payload(parts[0].first, parts[0].end)):
             return Payload(ready)
         payload, gaps = link.reserve(parts[-1].end_byte), []

@@ -33,11 +33,11 @@ class Engine:
         self._alone = Pipeline(self.topology, 0, None, None)
         self._membership: Membership | None = None
         self._runner: Runner | None = None
-        self._suspended = False
+        self.suspended = False
 
     def connect(self, config: Config, resumes: bool = False) -> None:
         """Returns once every process of the job has arrived, or at once if the job is already running."""
-        self.config, self._suspended = config, False
+        self.config, self.suspended = config, False
         if config.uses_servers or config.local_size > 1:
             self._membership = Membership(config, self.stats, resumes)
             self.waitlisted = self._membership.waitlisted
@@ -85,7 +85,7 @@ class Engine:
                 operation.submitted_at = now
             self.observer.on_submit(operations)
             return self._runner.submit(operations)
-        if self._suspended:
+        if self.suspended:
             raise PsrtError("psrt is suspended: call resume() first")
         with self._lock:
             for operation in operations:
@@ -154,7 +154,7 @@ class Engine:
         elif self._membership:
             self._membership.close(None)
         self._runner = self._membership = self.waitlisted = None
-        self.rank, self.topology, self._suspended = 0, Topology([1]), True
+        self.rank, self.topology, self.suspended = 0, Topology([1]), True
 
     def close(self, reason: str | None = None) -> None:
         """Leaves once all submitted work is done; or, given a reason, fails the job at once."""

@@ -91,7 +91,8 @@ class EventLoop:
     def ask_store(self, request: StoreRequest, call_soon: Callable[[Callable[[], None]], None]) -> Future[bytes]:
         """From any thread."""
         numbered = request._replace(number=next(self._request_numbers))
-        self._store_askers[numbered.number] = asker = Future()
+        asker: Future[bytes] = Future()
+        self._store_askers[numbered.number] = asker
         call_soon(lambda: self._control.send(numbered))
         return asker
 

@@ -88,7 +88,7 @@ class ServerLinks:
     def follow(self, roster: Roster) -> None:
         """Closing its link is what makes a replaced server harmless."""
         known = {link.number: link for link in self.links}
-        self.links = [known.pop(server.number, None) or self._dial(roster, server) for server in roster.servers]
+        self.links = [known.pop(s.number) if s.number in known else self._dial(roster, s) for s in roster.servers]
         for link in known.values():
             link.close()
 

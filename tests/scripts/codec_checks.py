@@ -30,6 +30,7 @@ for spec in cases():
             payloads.clear()
             steps.append(probe.backward(step))
         outcomes[spec, wrapper] = {"steps": steps, "overflow": overflow, "sent": sum(payloads) - 4 * SHAPES["bias"][0]}
+        ps.barrier()  # or the state that rank 0 collects would be weighed too
         if ps.rank() == 0:
             outcomes[spec, wrapper]["state"] = probe.control.compression_state_dict()
 torch.save(outcomes, Path(sys.argv[1], f"{ps.rank()}.pt"))

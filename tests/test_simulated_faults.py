@@ -1,0 +1,178 @@
+"""Deaths, arrivals and lost messages at every step of the protocol."""
+
+import functools
+import itertools
+import random
+
+import numpy as np
+import pytest
+from simulation import Deadlock, Simulation
+
+from psrt import PeerLostError
+from psrt.net.messages import Tensor
+from psrt.server.recovery import Recovery
+from psrt.worker.operation import Operation
+
+STEPS = 3
+STATELESS = {
+    "dense": (9000, "none"),
+    "one": (1, "none"),
+    "rotated": (40_000, "rotate:bits=4"),
+    "few": (9000, "threshold:threshold=1.0,feedback=0"),
+}
+STATEFUL = {"signs": (60_000, "onebit"), "factored": ((40, 100), "powersgd:rank=2"), "summed": (5000, "thc")}
+
+
+@functools.cache
+def gradient(name, rank, step):
+    shape = (STATELESS | STATEFUL)[name][0]
+    return np.random.default_rng([len(name), rank, step]).standard_normal(shape, np.float32)
+
+
+def in_place(name, array, op="mean", codec="none", **options):
+    memory = array.reshape(-1).view(np.uint8).data
+    return Operation(Tensor(name, str(array.dtype), array.shape, op, codec), memory, memory, **options)
+
+
+def train(job, model, faults=None):
+    """Each rank's results. "who" sums a bit for each rank and step, so it shows exactly what went into it."""
+    results = [{} for _ in job.workers]
+
+    def script(rank):
+        for step in range(STEPS):
+            results[rank]["who", step] = who = np.full(9000, 1 << (16 * step + 2 * rank), np.int64)
+            operations = [in_place("who", who, "sum")]
+            for name, (_, codec) in model.items():
+                results[rank][name, step] = gradient(name, rank, step).copy()
+                operations.append(in_place(name, results[rank][name, step], codec=codec))
+            yield from (*operations[:: -1 if rank % 2 else 1], operations)
+
+    job.run(map(script, range(len(results))), faults)
+    return results
+
+
+def bits(results):
+    return {key: array.tobytes() for key, array in results.items()}
+
+
+@functools.cache
+def undisturbed(local_sizes, stateful):
+    return bits(
+        train(Simulation(local_sizes, [1.0], lambda rank: (1 << 20, 64)), STATEFUL if stateful else STATELESS)[0]
+    )
+
+
+def chaotic(seed, min_workers=0):
+    chance = random.Random(seed)
+    local_sizes = chance.choice([(1, 1), (1, 1, 1), (2, 1), (1, 2, 1)][min_workers:])
+    tuning = lambda rank: (chance.choice([1, 40_000, 1 << 20]), chance.choice([1, 3, 16]))  # noqa: E731
+    return (
+        Simulation(local_sizes, [1 / 3] * 3, tuning, seed, 0.1, chance.choice([1, 1 << 22]), min_workers),
+        chance,
+        local_sizes,
+    )
+
+
+def drop(job, chance):
+    return lambda: job.drop_connection(chance.choice(job.workers), chance.choice(job.servers))
+
+
+def at_random(chance, faults):
+    """Close together half of the time, so that they strike during each other's recovery."""
+    start, spread = chance.randrange(300), chance.choice([25, 300])
+    return dict(zip((start + offset for offset in chance.sample(range(spread), len(faults))), faults, strict=True))
+
+
+def server_faults(job, chance):
+    first, second = chance.sample(job.servers, 2)
+    faults = [
+        lambda: job.kill([first]),
+        lambda: job.expel(second),
+        job.add_server,
+        drop(job, chance),
+        drop(job, chance),
+    ]
+    return chance.sample(faults, chance.randint(1, 5))
+
+
+def check_server_faults(seed):
+    job, chance, local_sizes = chaotic(seed)
+    results = train(job, STATELESS, at_random(chance, server_faults(job, chance)))
+    assert all(bits(of_rank) == undisturbed(local_sizes, False) for of_rank in results), seed
+
+
+def check_dropped_connections_with_state(seed):
+    job, chance, local_sizes = chaotic(seed)
+    results = train(job, STATEFUL, at_random(chance, [drop(job, chance)] * 3))
+    assert all(bits(of_rank) == undisturbed(local_sizes, True) for of_rank in results), seed
+
+
+def check_worker_deaths(seed):
+    job, chance, local_sizes = chaotic(seed, min_workers=1)
+    machines = chance.sample(range(len(local_sizes)), chance.randint(1, len(local_sizes) - 1))
+    deaths = [functools.partial(job.kill, [w for w in job.workers if w.machine == machine]) for machine in machines]
+    results = train(job, STATEFUL, at_random(chance, deaths + server_faults(job, chance)[:2]))
+    survivors = [worker.rank for worker in job.workers if worker.machine not in machines]
+    assert all(bits(results[rank]) == bits(results[survivors[0]]) for rank in survivors), seed
+    assert all(np.isfinite(array).all() for array in results[survivors[0]].values()), seed
+    for step in range(STEPS):
+        share = [sum(1 << (16 * step + 2 * w.rank) for w in job.workers if w.machine == m) for m in machines]
+        living = sum(1 << (16 * step + 2 * rank) for rank in survivors)
+        sound = {living + sum(itertools.compress(share, some)) for some in itertools.product((0, 1), repeat=len(share))}
+        assert set(np.unique(results[survivors[0]]["who", step])) <= sound, seed
+
+
+CHECKS = [check_server_faults, check_dropped_connections_with_state, check_worker_deaths]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_no_round_is_lost_doubled_or_mixed(check):
+    for seed in range(100):
+        check(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", CHECKS)
+def test_the_same_on_thousands_of_schedules(check):
+    for seed in range(100, 1000):
+        check(seed)
+
+
+def test_a_server_may_die_at_every_single_move():
+    def job():
+        return Simulation((1, 1), [0.5, 0.5], lambda rank: (40_000, 2), seed=1)
+
+    train(calm := job(), STATELESS)
+    for move in range(calm.moves):
+        struck = job()
+        results = train(struck, STATELESS, {move: lambda: struck.kill(struck.servers[:1])})  # noqa: B023
+        assert all(bits(of_rank) == undisturbed((1, 1), False) for of_rank in results), move
+
+
+def test_it_is_the_held_results_that_make_this_work(monkeypatch):
+    answers = Recovery.answers
+    monkeypatch.setattr(Recovery, "answers", lambda self: ((rank, []) for rank, _ in answers(self)))
+    with pytest.raises((Deadlock, RuntimeError)):
+        for seed in range(100):
+            check_server_faults(seed)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_broadcast_from_a_dead_root_arrives_or_raises_alike_on_all(seed):
+    job = Simulation((1, 2, 1), [0.5, 0.5], lambda rank: (20_000, 1), seed, 0.1, min_workers=1)
+    copies = [np.full(100_000, rank + 7, np.uint8) for rank in range(4)]
+    tensor = Tensor("copy", "bytes", (100_000,), "copy")
+    operations = [Operation(tensor, *(None, copy.data)[:: -1 if rank == 0 else 1]) for rank, copy in enumerate(copies)]
+    job.run([iter([operation, [operation]]) for operation in operations], {5 * seed: lambda: job.kill(job.workers[:1])})
+    (outcome,) = {type(operation.error) for operation in operations[1:]}
+    assert outcome is PeerLostError or all((copy == 7).all() for copy in copies)
+    assert outcome is (PeerLostError if seed == 0 else type(None) if seed == 39 else outcome)
+
+
+def test_the_last_server_and_too_many_workers_end_the_job():
+    job = Simulation((1, 1), [1.0], lambda rank: (20_000, 1), min_workers=2)
+    with pytest.raises(PeerLostError, match=r"server 0 .* died"):
+        train(job, STATELESS, {20: lambda: job.kill(job.servers)})
+    job = Simulation((1, 1), [1.0], lambda rank: (20_000, 1), min_workers=2)
+    with pytest.raises(PeerLostError, match=r"rank 1 .* leaves 1 workers, and PSRT_MIN_WORKERS is 2"):
+        train(job, STATELESS, {20: lambda: job.kill(job.workers[1:])})
