@@ -44,6 +44,9 @@ class Host:
     def command(self, *arguments: str) -> list[str]:
         return ["ip", "netns", "exec", self.namespace, *arguments]
 
+    def ignore(self, other: "Host") -> None:
+        _run(f"ip -n {self.namespace} route add blackhole {other.address}/32")
+
     def unplug(self) -> None:
         _run(f"ip -n {self.namespace} link set {INTERFACE} down")
 

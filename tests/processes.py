@@ -64,8 +64,11 @@ class Role:
     def wait(self, seconds=90):
         return self.process.wait(seconds)
 
+    def children(self):
+        return psutil.Process(self.process.pid).children()
+
     def child(self):
-        (child,) = psutil.Process(self.process.pid).children()
+        (child,) = self.children()
         return child
 
 

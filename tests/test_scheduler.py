@@ -7,9 +7,9 @@ from psrt.scheduler.state import SchedulerState
 
 
 class Job:
-    def __init__(self, machines=2, servers=1):
-        self.counts = machines, servers
-        self.state = SchedulerState("job", machines, servers, start_seconds=300, now=0)
+    def __init__(self, machines=2, servers=1, min_workers=0):
+        self.counts, self.min_workers = (machines, servers), min_workers
+        self.state = SchedulerState("job", machines, servers, start_seconds=300, now=0, min_workers=min_workers)
         self.inbox, self.warnings, self.exit = {}, [], None
 
     def event(self, event, now=0):
@@ -24,12 +24,28 @@ class Job:
     def say(self, peer, message, now=0):
         self.event(MessageEvent(peer, message), now)
 
-    def worker(self, peer, machine, local_rank=0, local_size=1, host=None, counts=None):
+    def worker(self, peer, machine, local_rank=0, local_size=1, host=None, counts=None, resumes=False):
         host = host or f"host{machine}"
-        self.say(peer, Register("worker", *counts or self.counts, host, 1, host, 0, machine, local_rank, local_size))
+        self.say(
+            peer,
+            Register(
+                "worker",
+                *counts or self.counts,
+                host,
+                1,
+                host,
+                0,
+                machine,
+                local_rank,
+                local_size,
+                None,
+                self.min_workers,
+                resumes,
+            ),
+        )
 
     def server(self, peer, port=1):
-        self.say(peer, Register("server", *self.counts, "spare", 1, "spare", port))
+        self.say(peer, Register("server", *self.counts, "spare", 1, "spare", port, min_workers=self.min_workers))
 
     def got(self, peer, kind):
         return [message for message in self.inbox.get(peer, []) if type(message) is kind]

@@ -20,7 +20,6 @@ from psrt.torch._store import SchedulerStore
 from psrt.worker.engine import Engine
 
 DEVICE_TYPE = "cuda"
-_STORE_GENERATION = -1  # torch.distributed's own count up from 0
 _ON_THE_CPU = "%s, so CUDA tensors are copied whole to the host, and reduced and compressed there"
 
 
@@ -46,7 +45,7 @@ def open_device(device: torch.device) -> Device | None:
 
 def machine_store(engine: Engine) -> dist.Store:
     """In an anonymous file. NCCL's threads poll their store until the process ends, so it cannot be one in Python."""
-    config, scheduler = engine.config, SchedulerStore(engine, _STORE_GENERATION)
+    config, scheduler = engine.config, SchedulerStore(engine, f"GPUs {engine.generation}")
     keys = [f"GPU store of machine {config.machine} for {local_rank}" for local_rank in range(config.local_size)]
     if config.local_rank == 0:
         descriptor = os.memfd_create("psrt-gpu-store")

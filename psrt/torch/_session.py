@@ -8,7 +8,6 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -19,6 +18,7 @@ from psrt.compression.rules import check_setting
 from psrt.errors import PsrtError, SetupError
 from psrt.foreign_launchers import detect
 from psrt.service_process import ServiceProcess
+from psrt.torch import _residents
 from psrt.torch._self_hosting import Hosting, open_store
 from psrt.torch._store import SchedulerStore
 from psrt.worker import engine
@@ -48,7 +48,6 @@ class Session:
         self.counters: Counter[str] = Counter()
         self.kept_steps: Counter[str] = Counter()
         self.wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # their Gradients
-        self.on_close: list[Callable[[bool], None]] = []  # each is told whether the job failed
         self._stores: list[dist.Store] = []  # torch holds no reference to a store that is written in Python
         self.speed_reading = time.time(), 0
 
@@ -99,8 +98,7 @@ class Session:
         try:
             self.engine.close(reason)
         finally:
-            for callback in self.on_close:
-                callback(self.engine.failed)
+            _residents.close(self.engine.failed)
             self._stop_services(finished=not (self.engine.failed or self.engine.suspended))
 
     def _stop_services(self, finished: bool) -> None:

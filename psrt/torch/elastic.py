@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from psrt.compression.rules import parse_rules
 from psrt.errors import PeerLostError, PsrtError
 from psrt.torch import _compression_state, _lifecycle, _session
 from psrt.torch._broadcasts import copy_object
+from psrt.torch._codec_choice import rules_by_name
 from psrt.torch._collectives import Group
 from psrt.torch._gathers import allgather_object
 from psrt.torch._gradients import Gradients
@@ -154,7 +154,11 @@ def _codecs_of(gradients: Gradients) -> tuple[dict[str, Any], dict[str, int]]:
 
 def _adopt(gradients: Gradients, state: dict[str, Any], lineages: dict[str, int]) -> None:
     """The others may have changed their codecs since the start."""
-    gradients.use(gradients.choice._replace(rules=parse_rules(state["compression"])))
+    gradients.use(
+        gradients.choice._replace(
+            rules=rules_by_name({name: entry["codec"] for name, entry in state["tensors"].items()})
+        )
+    )
     _compression_state.load(gradients, state)
     for parameter in gradients.names:
         gradients.lineages[parameter] = lineages[gradients.own_name(parameter)]
