@@ -26,7 +26,7 @@ def test_every_kernel_compiles_under_nvrtc(architecture, tmp_path, monkeypatch):
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
     image = source.compiled(architecture)
     assert {name.decode() for name in re.findall(rb"\.text\.((?:en|de|mo)\w+)", image)} == set(jobs.KERNELS)
-    monkeypatch.setattr("cupy.cuda.compiler.compile_using_nvrtc", lambda *_: (b"compiled again", None))
+    monkeypatch.setattr(source, "translated", lambda *_: b"compiled again")
     assert source.compiled(architecture) == image
     (cached,) = tmp_path.iterdir()
     cached.write_bytes(cached.read_bytes()[:-1])
@@ -35,11 +35,8 @@ def test_every_kernel_compiles_under_nvrtc(architecture, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_compiled_maths_keeps_denormals_and_fuses_no_multiply_add():
-    from cupy.cuda import nvrtc
-
-    program = nvrtc.createProgram(source.kernel_source(), "psrt.cu", (), ())
-    nvrtc.compileProgram(program, (*source.OPTIONS, "-arch=compute_80"))
-    operations = set(re.findall(r"\b[a-z0-9.]+\.f32\b", nvrtc.getPTX(program).decode()))
+    ptx = source.translated(source.kernel_source(), "compute_80").decode()
+    operations = set(re.findall(r"\b[a-z0-9.]+\.f32\b", ptx))
     assert {"add.rn.f32", "mul.rn.f32", "div.rn.f32", "sqrt.rn.f32"} <= operations
     assert not [name for name in operations if re.search(r"ftz|fma|mad|approx|^(add|sub|mul)\.f32", name)]
 

@@ -30,9 +30,17 @@ def test_on_unequal_machines(unequal_machines, check):
 @pytest.mark.parametrize(("machines", "local_size"), [(2, 2), (1, 3), (1, 1)])
 def test_on_equal_machines(machines, local_size, tmp_path, shim_library):
     command = script("gpu_checks.py", tmp_path)
-    done = psrt_run(
-        command, machines, machines - 1, local_size, check=False, SHIM_LIBRARY=shim_library, PSRT_TIMEOUT=60
-    )
+    variables = {"check": False, "SHIM_LIBRARY": shim_library, "PSRT_TIMEOUT": 60}
+    if machines > 1:
+        done = psrt_run(command, machines, 1, local_size, **variables)
+    else:
+        done = run(
+            [BIN / "bpslaunch", *command],
+            DMLC_ROLE="worker",
+            DMLC_NUM_WORKER=1,
+            BYTEPS_LOCAL_SIZE=local_size,
+            **variables,
+        )
     verdicts = Verdicts(tmp_path, machines * local_size, done.stdout + done.stderr, done.returncode != 0)
     for check in CHECKS:
         verdicts.assert_passed(check)

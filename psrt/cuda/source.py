@@ -9,7 +9,7 @@ from pathlib import Path
 
 from psrt import _native
 
-# With these the GPU rounds as the CPU does. CuPy's RawModule would add -ftz=true, so it is not used to compile.
+# With these the GPU rounds as the CPU does. CuPy's RawModule would add -ftz=true, so NVRTC is called directly.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
 
 
@@ -27,9 +27,23 @@ def kernel_source() -> str:
     return expanded(Path(_native.__file__).parent / "csrc/cuda/kernels.cu")
 
 
+def translated(source: str, target: str) -> bytes:
+    """Machine code for a target such as "sm_80", or PTX for one such as "compute_80"."""
+    from cupy.cuda import nvrtc
+
+    program = nvrtc.createProgram(source, "psrt.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, (*OPTIONS, f"-arch={target}"))
+        return bytes(nvrtc.getCUBIN(program) if target.startswith("sm_") else nvrtc.getPTX(program))
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(f"{error}: {nvrtc.getProgramLog(program)}") from None
+    finally:
+        nvrtc.destroyProgram(program)
+
+
 def compiled(architecture: str) -> bytes:
     """For a compute capability such as "80". Kept beside CuPy's own kernels, since it takes seconds."""
-    from cupy.cuda import compiler, nvrtc
+    from cupy.cuda import nvrtc
 
     source = kernel_source()
     key = hashlib.blake2b(repr((source, OPTIONS, nvrtc.getVersion())).encode(), digest_size=16).hexdigest()
@@ -39,7 +53,7 @@ def compiled(architecture: str) -> bytes:
         digest, _, image = path.read_bytes().partition(b"\n")
         if digest == _digest(image):
             return image
-    image = bytes(compiler.compile_using_nvrtc(source, OPTIONS, architecture, "psrt.cu")[0])
+    image = translated(source, f"sm_{architecture}")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
