@@ -3,14 +3,11 @@
 import argparse
 import statistics
 import sys
-import time
-from collections import defaultdict
 
 from benchmarks import cluster
 from benchmarks.network import bits_per_second
 from psrt.worker.placement import server_shares
 
-_WARM_UP = 2
 # tbf counts whole Ethernet frames: 1514 bytes for each 1448 of TCP payload.
 _FRAMING = 1514 / 1448
 
@@ -20,25 +17,19 @@ def _measure(size_bytes: int, repeats: int) -> dict[str, list[float]]:
     import torch.distributed as dist
 
     import psrt.torch as ps
+    from psrt.bench.turns import take_turns
 
     tensor = torch.empty(size_bytes // 4)
     contenders = {
         "Gloo": lambda: dist.all_reduce(tensor),
         "psrt": lambda: ps.push_pull_inplace(tensor, average=False, name="benchmark"),
     }
-    seconds = defaultdict(list)
-    for _ in range(_WARM_UP + repeats):
-        for name, reduce in contenders.items():
-            tensor.fill_(ps.rank() + 1)
-            dist.barrier()
-            started = time.perf_counter()
-            reduce()
-            slowest = torch.tensor(time.perf_counter() - started)
-            dist.all_reduce(slowest, dist.ReduceOp.MAX)
-            seconds[name].append(float(slowest))
-            if not (tensor == ps.size() * (ps.size() + 1) / 2).all():
-                raise AssertionError(f"{name} gave a wrong sum")
-    return {name: times[_WARM_UP:] for name, times in seconds.items()}
+
+    def check(name: str) -> None:
+        if not (tensor == ps.size() * (ps.size() + 1) / 2).all():
+            raise AssertionError(f"{name} gave a wrong sum")
+
+    return take_turns(contenders, repeats, before=lambda: tensor.fill_(ps.rank() + 1), after=check)
 
 
 def _wire_limit(setting: cluster.Cluster, size_bytes: int) -> float:
@@ -59,6 +50,7 @@ def main() -> None:
     parser.add_argument("--colocated", type=int, default=0, help="servers on worker hosts")
     parser.add_argument("--spare", type=int, default=4, help="servers on hosts of their own")
     parser.add_argument("--rate", type=bits_per_second, default=1e9, help="such as 250mbit, or unshaped")
+    parser.add_argument("--one-host", action="store_true", help="all ranks on one machine, with no servers or links")
     parser.add_argument("--mib", type=float, default=64)
     parser.add_argument("--repeats", type=int, default=9)
     options = parser.parse_args()
@@ -67,11 +59,13 @@ def main() -> None:
         return cluster.work(lambda: _measure(size_bytes, options.repeats))
 
     setting = cluster.Cluster(options.workers, options.colocated, options.spare, options.rate)
+    if options.one_host:
+        setting = cluster.Cluster(1, 0, 0, None, local_size=options.workers)
     seconds = setting.run("benchmarks.allreduce", sys.argv[1:])
     print(f"{size_bytes} bytes, {setting}; median of {options.repeats} (fastest to slowest)")
     for name, times in seconds.items():
         print(
-            f"{name:<6}{1000 * statistics.median(times):8.1f} ms ({1000 * min(times):.1f} to {1000 * max(times):.1f})"
+            f"{name:<6}{1000 * statistics.median(times):9.2f} ms ({1000 * min(times):.2f} to {1000 * max(times):.2f})"
         )
     if setting.rate:
         print(f"limit {1000 * _wire_limit(setting, size_bytes):8.1f} ms")

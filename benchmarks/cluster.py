@@ -22,8 +22,11 @@ class Cluster:
     colocated_servers: int
     spare_servers: int
     rate: float | None
+    local_size: int = 1
 
     def __str__(self) -> str:
+        if self.workers == 1:
+            return f"{self.local_size} ranks on one host"
         links = f"{self.rate / 1e6:g} Mbit/s" if self.rate else "unshaped links"
         servers = f"{self.colocated_servers} colocated and {self.spare_servers} spare servers"
         return f"{self.workers} workers, {servers}, {links}"
@@ -45,15 +48,22 @@ class Cluster:
                 "BYTEPS_LOG_LEVEL": os.environ.get("BYTEPS_LOG_LEVEL", "ERROR"),
                 _FOLDER: folder,
             }
-            services = [("scheduler", hosts[0])]
+            services = [("scheduler", hosts[0])] * (self.workers > 1)
             services += [("server", host) for host in hosts[: self.colocated_servers] + hosts[self.workers :]]
             commands = [
                 Command(role, host.command(*service_arguments()), {**shared, "DMLC_ROLE": role}, is_service=True)
                 for role, host in services
             ]
-            for rank, host in enumerate(hosts[: self.workers]):
-                program = host.command(sys.executable, "-m", module, *arguments)
-                commands.append(Command(f"rank {rank}", program, {**shared, "DMLC_WORKER_ID": str(rank)}))
+            for rank in range(size := self.workers * self.local_size):
+                machine, local_rank = divmod(rank, self.local_size)
+                place = {
+                    "DMLC_WORKER_ID": machine,
+                    "BYTEPS_LOCAL_RANK": local_rank,
+                    "BYTEPS_LOCAL_SIZE": self.local_size,
+                }
+                variables = {name: str(value) for name, value in {**place, "RANK": rank, "WORLD_SIZE": size}.items()}
+                program = hosts[machine].command(sys.executable, "-m", module, *arguments)
+                commands.append(Command(f"rank {rank}", program, {**shared, **variables}))
             if code := supervise(commands):
                 raise SystemExit(code)
             return json.loads(Path(folder, "result.json").read_text())
@@ -70,7 +80,7 @@ def work(function: Callable[[], Any]) -> None:
     import psrt.torch as ps
 
     folder = Path(os.environ[_FOLDER])
-    rank, size = int(os.environ["DMLC_WORKER_ID"]), int(os.environ["DMLC_NUM_WORKER"])
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=size)
     ps.init()
     result = function()

@@ -30,6 +30,7 @@ from psrt.worker import engine
 from psrt.worker.operation import Operation
 
 WORKERS = 4
+_MIN_COMPRESS_BYTES = 16384  # below the default, as the models are small
 _VOTE_RATES = {"signsgd": "@1e-3", "signum": "@3e-4"}
 CONTENDERS = [*(name + _VOTE_RATES.get(name, "") for name in BUILT_IN), "rotate:bits=1"]
 
@@ -56,7 +57,7 @@ def _train(task: Task, contender: str, seed: int) -> dict[str, float]:
     model, tensors = task.model(seed), []
     optimizer = torch.optim.SGD(model.parameters(), float(rate)) if rate else task.optimizer(model)
     for name, parameter in model.named_parameters():
-        least = Config.min_compress_bytes if parameter.dim() > 1 else math.inf
+        least = _MIN_COMPRESS_BYTES if parameter.dim() > 1 else math.inf
         applied = applied_spec(parse_spec(spec), "float32", parameter.numel(), least)
         tensors.append(Tensor(name, "float32", tuple(parameter.shape), "mean", applied))
     losses = [task.losses(model, rank, seed) for rank in range(WORKERS)]

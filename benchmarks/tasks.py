@@ -24,6 +24,8 @@ class Task(Protocol):
 
 
 class Text:
+    """The demo's transformer at half its width, 0.6 M parameters, since the benchmark trains it 75 times."""
+
     title = "Transformer, AdamW"
     steps = 200
 
@@ -31,7 +33,7 @@ class Text:
         self._corpus = workload.Corpus()
 
     def model(self, seed: int) -> nn.Module:
-        return workload.new_model(self._corpus, seed)
+        return workload.new_model(self._corpus, seed, width=128)
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         return torch.optim.AdamW(model.parameters(), lr=workload.LEARNING_RATE, fused=True)

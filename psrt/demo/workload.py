@@ -31,8 +31,8 @@ class Corpus:
             starts = torch.randint(len(self._training) - CONTEXT, (SEQUENCES,), generator=generator)
             yield _windows(self._training, starts)
 
-    def held_out_loss(self, model: nn.Module) -> float:
-        starts = torch.linspace(0, len(self._held_out) - CONTEXT - 1, _HELD_OUT_SEQUENCES).long()
+    def held_out_loss(self, model: nn.Module, share: slice = slice(None)) -> float:
+        starts = torch.linspace(0, len(self._held_out) - CONTEXT - 1, _HELD_OUT_SEQUENCES).long()[share]
         with torch.no_grad():
             return float(torch.stack([loss_on(model, _windows(self._held_out, s)) for s in starts.split(64)]).mean())
 
@@ -43,13 +43,13 @@ def _windows(codes: torch.Tensor, starts: torch.Tensor) -> Batch:
 
 
 class _Layer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.attention_norm = nn.LayerNorm(WIDTH)
-        self.queries_keys_values = nn.Linear(WIDTH, 3 * WIDTH)
-        self.mix = nn.Linear(WIDTH, WIDTH)
+        self.attention_norm = nn.LayerNorm(width)
+        self.queries_keys_values = nn.Linear(width, 3 * width)
+        self.mix = nn.Linear(width, width)
         self.feed_forward = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -61,20 +61,20 @@ class _Layer(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, alphabet_size: int) -> None:
+    def __init__(self, alphabet_size: int, width: int) -> None:
         super().__init__()
-        self.characters = nn.Embedding(alphabet_size, WIDTH)
-        self.positions = nn.Embedding(CONTEXT, WIDTH)
-        self.layers = nn.Sequential(*(_Layer() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
-        self.head = nn.Linear(WIDTH, alphabet_size)
+        self.characters = nn.Embedding(alphabet_size, width)
+        self.positions = nn.Embedding(CONTEXT, width)
+        self.layers = nn.Sequential(*(_Layer(width) for _ in range(LAYERS)), nn.LayerNorm(width))
+        self.head = nn.Linear(width, alphabet_size)
 
     def forward(self, codes: torch.Tensor) -> torch.Tensor:
         return self.head(self.layers(self.characters(codes) + self.positions.weight[: codes.shape[1]]))
 
 
-def new_model(corpus: Corpus, seed: int = 0) -> Transformer:
+def new_model(corpus: Corpus, seed: int = 0, width: int = WIDTH) -> Transformer:
     torch.manual_seed(seed)
-    return Transformer(len(corpus.alphabet))
+    return Transformer(len(corpus.alphabet), width)
 
 
 def new_optimizer(model: nn.Module) -> torch.optim.Optimizer:

@@ -14,6 +14,7 @@ _COMMANDS = {
     "run": "run a whole job on this machine",
     "launch": "run a whole job on other hosts, over ssh",
     "demo": "train a small transformer with compressed gradients",
+    "bench": "time dense and compressed exchanges against Gloo or NCCL",
     "codecs": "list the codecs, with their settings and sizes",
     "plan": "predict a step's time, and choose what to compress, for a cluster of any size",
     "trace": "merge a job's traces, and show where its time went",

@@ -1,0 +1,99 @@
+"""Time and memory against the gradients' size and the run's length, and a job of many workers, all on loopback."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import psutil
+
+from psrt import config
+from psrt.compression.direction import bytes_of
+from psrt.net.messages import Tensor
+from psrt.worker import engine
+from psrt.worker.operation import Operation
+
+
+def _peak_mib(process: psutil.Process) -> float:
+    with open(f"/proc/{process.pid}/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
+
+
+def _work(mib: float, steps: int, spec: str) -> None:
+    """Rank 0 prints a line of JSON after each tenth of the steps."""
+    worker = engine.start(config.for_worker())
+    values, seconds = np.empty(int(mib * 2**18), np.float32), []
+    services = [
+        p for p in psutil.Process(os.getppid()).children() if worker.rank == 0 and p.environ()["DMLC_ROLE"] != "worker"
+    ]
+    watched = {"worker": psutil.Process(), **{process.environ()["DMLC_ROLE"]: process for process in services}}
+    for step in range(1, steps + 1):
+        values[:] = worker.rank
+        worker.barrier()
+        started, operations = (
+            time.perf_counter(),
+            [Operation(Tensor("x", "float32", values.shape, "mean", spec), bytes_of(values), bytes_of(values))],
+        )
+        worker.submit(operations)
+        worker.wait(operations)
+        seconds.append(time.perf_counter() - started)
+        if abs(values[-1] - (worker.size - 1) / 2) > 1e-3:
+            raise SystemExit("the mean is wrong")
+        if worker.rank == 0 and step % max(1, steps // 10) == 0:
+            memory = {
+                role: (process.memory_info().rss / 2**20, _peak_mib(process)) for role, process in watched.items()
+            }
+            print(json.dumps({"step": step, "seconds": statistics.median(seconds), **memory}))
+            seconds = seconds[-5:]
+    worker.close()
+
+
+def _job(workers: int, servers: int, mib: float, steps: int, spec: str = "none") -> list[dict[str, Any]]:
+    command = [sys.executable, "-m", "psrt", "run", f"--workers={workers}", f"--servers={servers}", "--"]
+    command += [sys.executable, "-m", "benchmarks.scale", "--work", str(mib), str(steps), spec]
+    variables = {**os.environ, "BYTEPS_ENABLE_IPC": "0", "OPENBLAS_NUM_THREADS": "1"}
+    output = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return [json.loads(line.partition("] ")[2]) for line in output.splitlines()]
+
+
+def _sizes() -> Iterator[str]:
+    yield "one tensor, 2 workers, 2 servers: MiB, seconds, seconds per GiB, peak MiB of a worker and of a server"
+    for mib in (64, 256, 1024, 2560):
+        last = _job(2, 2, mib, 3)[-1]
+        seconds, peaks = last["seconds"], (last["worker"][1], last["server"][1])
+        yield f"{mib:6}{seconds:8.2f}{seconds * 1024 / mib:8.2f}{peaks[0]:8.0f}{peaks[1]:8.0f}"
+
+
+def _steps() -> Iterator[str]:
+    yield "256 KiB with onebit, 2 workers, 1 server: step, and MiB of a worker, the server and the scheduler"
+    for line in _job(2, 1, 0.25, 10_000, "onebit")[::3]:
+        yield f"{line['step']:6}" + "".join(f"{line[role][0]:8.1f}" for role in ("worker", "server", "scheduler"))
+
+
+def _workers() -> Iterator[str]:
+    started, last = time.perf_counter(), _job(64, 8, 1, 10)[-1]
+    total = time.perf_counter() - started
+    yield f"64 workers and 8 servers, 10 rounds of 1 MiB: {last['seconds']:.2f} s a round, {total:.0f} s in all"
+
+
+def main() -> None:
+    parts = {"sizes": _sizes, "steps": _steps, "workers": _workers}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--work", nargs=3, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.work:
+        return _work(float(options.work[0]), int(options.work[1]), options.work[2])
+    for part in options.only or parts:
+        for line in parts[part]():
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

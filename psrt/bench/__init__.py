@@ -1,0 +1,1 @@
+"""What `psrt bench` measures. The benchmarks use it too."""

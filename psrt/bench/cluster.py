@@ -1,0 +1,50 @@
+"""One worker's part of `psrt bench`."""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+import psrt.torch as ps
+from psrt.bench.turns import take_turns
+
+
+def measure(mib: float, specs: Sequence[str], repeats: int, with_peer: bool) -> None:
+    ps.init()
+    device = (
+        torch.device("cuda", ps.local_rank()) if ps.local_size() <= torch.cuda.device_count() else torch.device("cpu")
+    )
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    length = max(1, int(mib * 2**18))
+    values = torch.randn((length // 1024, 1024) if length >= 1 << 16 else length, device=device)
+    tensor, sent = values.clone(), {}
+
+    def finished(reduce: Callable[[], object]) -> None:
+        reduce()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def through_psrt(spec: str) -> None:
+        before = ps.stats()
+        ps.push_pull_inplace(tensor, name=f"bench {spec}", compression=spec)
+        sent[f"psrt {spec}"] = (ps.stats() - before).bytes_sent
+
+    reductions: dict[str, Callable[[], object]] = {}
+    if with_peer:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        reductions[backend] = functools.partial(dist.all_reduce, tensor, group=dist.new_group(backend=backend))
+    reductions |= {f"psrt {spec}": functools.partial(through_psrt, spec) for spec in specs}
+    contenders = {name: functools.partial(finished, reduce) for name, reduce in reductions.items()}
+    seconds = take_turns(contenders, repeats, before=lambda: finished(lambda: tensor.copy_(values)))
+    if ps.rank() == 0:
+        print(f"{tensor.nbytes / 2**20:.3g} MiB on {device.type}, {ps.size()} ranks; median of {repeats}")
+        print(f"{'':<24}{'time':>12}{'faster':>9}{'gradient':>15}{'rank 0 sent':>14}")
+        first = statistics.median(next(iter(seconds.values())))
+        for name, times in seconds.items():
+            median, pushed = statistics.median(times), f"{sent[name] / 1e6:11.2f} MB" if name in sent else ""
+            rate = 8e-9 * tensor.nbytes / median
+            print(f"{name:<24}{1000 * median:9.1f} ms{first / median:8.2f}x{rate:8.2f} Gbit/s{pushed}")
+    ps.shutdown()
