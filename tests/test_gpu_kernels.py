@@ -50,7 +50,7 @@ def test_payloads_state_and_results_are_the_cpus_bits(spec, device):
 def test_the_kernels_are_clean_under_the_sanitizers(tmp_path):
     preloaded = [run(["g++", f"-print-file-name={name}"]).stdout.strip() for name in ("libasan.so", "libstdc++.so")]
     library = simulated.build(tmp_path, simulated.SANITIZED)
-    command = [sys.executable, Path(parity.__file__), "--library", library]
+    command = [sys.executable, Path(parity.__file__), "--library", library, "--cases", "60"]
     done = run(command, LD_PRELOAD=" ".join(preloaded), ASAN_OPTIONS="detect_leaks=0")
     assert "cases agree" in done.stdout
 

@@ -59,6 +59,16 @@ def test_a_death_inside_a_collective_ends_the_other_rank_with_an_error(tmp_path,
 
 
 @pytest.mark.slow
+def test_payloads_are_sent_again_after_a_servers_death(tmp_path, shim_library):
+    with Cluster(tmp_path, servers=2, SHIM_LIBRARY=shim_library, PSRT_TIMEOUT=60) as cluster:
+        cluster.start("scheduler"), cluster.start("server")
+        victim = cluster.start("server").process
+        for worker in [cluster.worker(machine, script("gpu_failover.py", victim.pid)) for machine in range(2)]:
+            assert worker.wait() == 0, worker.output
+        assert victim.wait(10) == -signal.SIGKILL
+
+
+@pytest.mark.slow
 def test_gpu_check_runs_on_the_simulated_device(shim_library):
     """On a Python that has this one's packages, but not its editable psrt."""
     command = ["make", "gpu-check", f"PYTHON={Path(sys.executable).resolve()}", f"OPTIONS=--library {shim_library}"]

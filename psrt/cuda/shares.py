@@ -92,9 +92,7 @@ class DeviceTransfer(Transfer):
     @classmethod
     def of(cls, share: Share) -> "DeviceTransfer":
         whole = 0, share.layout.chunks
-        # The courier takes a source's length for its statistics. This one occupies no memory.
-        source = np.broadcast_to(np.uint8(0), share.layout.dense_bytes).data
-        transfer = cls(share.operation, [source], (), share.chunks, whole, whole)
+        transfer = cls(share.operation, (), (), share.chunks, whole, whole)
         transfer.device_share = share
         return transfer
 
