@@ -1,9 +1,12 @@
 """A parameter-server runtime for PyTorch whose servers aggregate compressed gradients.
 
-The public API is `psrt.torch` and the names below. Every other module is internal.
+The public API is `psrt.torch`, `psrt.objects`, `psrt.codecs` and the names below. All else is internal.
 """
 
 from psrt.errors import (
+    ObjectExistsError,
+    ObjectLimitError,
+    ObjectLostError,
     PeerLostError,
     PeerTimeoutError,
     ProtocolError,
@@ -15,6 +18,9 @@ from psrt.errors import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "ObjectExistsError",
+    "ObjectLimitError",
+    "ObjectLostError",
     "PeerLostError",
     "PeerTimeoutError",
     "ProtocolError",

@@ -81,7 +81,7 @@ def _variable(name: str, parse: Parser, default: Any = None, secret: bool = Fals
 @dataclass(frozen=True)
 class Config:
     role: str = _variable("DMLC_ROLE", _role, "worker")
-    machines: int = _variable("DMLC_NUM_WORKER", _integer(1, MAX_MEMBERS), 1)
+    machines: int = _variable("DMLC_NUM_WORKER", _integer(0, MAX_MEMBERS), 1)
     machine: int = _variable("DMLC_WORKER_ID", _integer(0, MAX_MEMBERS - 1), 0)
     servers: int = _variable("DMLC_NUM_SERVER", _integer(0, MAX_MEMBERS), 0)
     scheduler_host: str = _variable("DMLC_PS_ROOT_URI", _host, "")
@@ -116,6 +116,8 @@ class Config:
     min_workers: int = _variable("PSRT_MIN_WORKERS", _integer(0, MAX_MEMBERS), 0)
     token: str = _variable("PSRT_TOKEN", str, "", secret=True)
     encrypts: bool = _variable("PSRT_ENCRYPT", _switch, False)
+    asynchronous: bool = _variable("BYTEPS_ENABLE_ASYNC", _switch, False)
+    object_bytes: int = _variable("PSRT_OBJECT_BYTES", _integer(0, 1 << 50), 1 << 30)
     job_id: str = _variable("PSRT_JOB_ID", str, "")
     traces: bool = _variable("BYTEPS_TRACE_ON", _switch, False)
     trace_start: int | None = _variable("BYTEPS_TRACE_START_STEP", _integer(0, 1 << 50))
@@ -153,7 +155,7 @@ VARIABLES = {field.metadata["name"]: field for field in dataclasses.fields(Confi
 WITHOUT_EFFECT = {
     "DMLC_ENABLE_RDMA": "psrt has no RDMA, and uses TCP",
     "DMLC_ENABLE_UCX": "psrt has no UCX, and uses TCP",
-    **dict.fromkeys(["BYTEPS_SERVER_ENABLE_SCHEDULE", "BYTEPS_ENABLE_MIXED_MODE", "BYTEPS_ENABLE_ASYNC"], ""),
+    **dict.fromkeys(["BYTEPS_SERVER_ENABLE_SCHEDULE", "BYTEPS_ENABLE_MIXED_MODE"], ""),
     **dict.fromkeys(["BYTEPS_PCIE_SWITCH_SIZE", "BYTEPS_KEY_HASH_FN", "BYTEPS_OMP_THREAD_PER_GPU"], ""),
     **dict.fromkeys(["BYTEPS_SOCKET_PATH", "BYTEPS_NCCL_*", "BYTEPS_RDMA_*", "BYTEPS_UCX_*", "PS_RESEND*"], ""),
 }
@@ -184,8 +186,6 @@ def parse(environ: Mapping[str, str]) -> Config:
             values[name] = field.metadata["parse"](text)
         except ValueError as expected:
             raise SetupError(f"{name} is {text!r}, but must be {expected}") from None
-    if environ.get("BYTEPS_ENABLE_ASYNC", "").strip().lower() not in _OFF:
-        raise SetupError("BYTEPS_ENABLE_ASYNC is set, but psrt trains synchronously only: unset it")
     unused = [name for name, text in environ.items() if has_no_effect(name) and text.strip().lower() not in _OFF]
     fields = {VARIABLES[name].name: value for name, value in values.items()}
     config = Config(**fields, given=frozenset(values), unused=tuple(sorted(unused)))
@@ -247,6 +247,8 @@ def check_job(config: Config) -> None:
         if config.servers == 0:
             raise SetupError("DMLC_NUM_SERVER is 0, but gradients need at least one server to cross machines")
     if config.role == "worker":
+        if config.machines == 0:
+            raise SetupError("DMLC_NUM_WORKER is 0, which is for a scheduler and servers that hold only objects")
         if config.machines > 1:
             _require(config, "DMLC_WORKER_ID")
         if config.machine >= config.machines:

@@ -23,3 +23,15 @@ class TensorMismatchError(PsrtError):
 
 class ProtocolError(PsrtError):
     """A peer sent something that the wire protocol does not allow."""
+
+
+class ObjectExistsError(PsrtError):
+    """Objects cannot be changed, and this name has one."""
+
+
+class ObjectLostError(PeerLostError):
+    """A server that held part of the object has gone."""
+
+
+class ObjectLimitError(PsrtError):
+    """There is no room for another object."""

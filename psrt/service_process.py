@@ -51,5 +51,8 @@ class ServiceProcess:
         except subprocess.TimeoutExpired:
             pass
         finally:
-            self._process.kill()
-            self._process.communicate()
+            self.kill()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.communicate()

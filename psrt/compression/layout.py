@@ -180,6 +180,11 @@ class Layout:
             return _native.copy(payload, out)
         transcode([Coded(payload, self.down, self.stream(run, SERVER))], 1, Coded(out, self._plain), self._shared(run))
 
+    def decode_push(self, run: Run, payload: memoryview, sender: int, out: memoryview) -> None:
+        """What one sender encoded, on its own."""
+        source = Coded(payload, self.up, self.stream(run, sender))
+        transcode([source], 1, Coded(out, self._plain), self._shared(run))
+
     def widened(self, run: Run | None, values: memoryview) -> Floats:
         """A whole tensor in fp32, with the run's momentum and residual. Whoever sends it writes the next residual."""
         x, memory = np.empty(self.length, np.float32), run and self._worker_memory(run)

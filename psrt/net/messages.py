@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from psrt.net.object_messages import ObjectMessage
+from psrt.net.pace_messages import PaceMessage
 from psrt.net.progress import Progress, Status, StatusRequest
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 SERVER_RESIDUAL = " (server residual)"
 CODEC_STATE = "codec state"  # the label of what engines send without their programs
@@ -378,4 +380,5 @@ Message = (
     | Knock | Challenge | Proof | Admitted | Waitlisted | Ready | Rostered | Dropped | Unreachable
     | LocalReport | LocalOrder
     | Progress | StatusRequest | Status
+    | PaceMessage | ObjectMessage
 )  # fmt: skip

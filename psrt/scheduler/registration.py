@@ -44,7 +44,7 @@ def add_local_rank(siblings: dict[int, Arrival], peer: bytes, member: Register) 
 
 class Registrations:
     def __init__(self, machines: int, servers: int, running_servers: int = 0) -> None:
-        if not (0 < machines <= MAX_MEMBERS and 0 <= servers <= MAX_MEMBERS):
+        if not (0 <= machines <= MAX_MEMBERS and 0 <= servers <= MAX_MEMBERS):
             raise SetupError(f"a job cannot have {machines} workers and {servers} servers")
         self._machine_count, self._server_count = machines, servers
         self._servers_awaited = max(0, servers - running_servers)

@@ -24,10 +24,12 @@ from psrt.net.messages import (
     Waiting,
     Waitlisted,
 )
+from psrt.net.pace_messages import TurnRequest
 from psrt.scheduler.actions import Action, Send, Warn
 from psrt.scheduler.joining import Joining
 from psrt.scheduler.lateness import Lateness
 from psrt.scheduler.members import Member, Members
+from psrt.scheduler.quorum import Quorums
 from psrt.scheduler.registration import describe
 from psrt.scheduler.store import Store
 from psrt.scheduler.waitlist import Waitlist
@@ -44,6 +46,7 @@ class RunningJob:
     def _begin_generation(self) -> None:
         self.live = set(range(len(self.members.workers)))  # the ranks of the machines that are not absent
         self._lateness, self._joining = Lateness(self.live), Joining(self.live)
+        self._quorums = Quorums(self.live)
         self._at_barrier: dict[int, Barrier] = {}
         self._finished: set[int] = set()
         self._suspended: set[int] = set()
@@ -52,7 +55,7 @@ class RunningJob:
 
     @property
     def over(self) -> bool:
-        return len(self._finished) >= len(self.live) and self.live <= self._finished
+        return len(self._finished) >= len(self.live) > 0 and self.live <= self._finished
 
     @property
     def will_resume(self) -> bool:
@@ -82,14 +85,17 @@ class RunningJob:
         if isinstance(message, Barrier):
             return self._arrive(member, message)
         if isinstance(message, Waiting):
-            if awaited := self._lateness.awaited_leaver(member.rank, message.stalls):
+            stalls = tuple(stall for stall in message.stalls if not self._quorums.covers(stall.name))
+            if awaited := self._lateness.awaited_leaver(member.rank, stalls):
                 return self._remove_machine(self.members.workers[awaited[0]], PeerLostError(awaited[1]))
             warning = self._lateness.report(member.rank, message.stalls, now)
             return [Send(member.peer, Notice(warning))] if warning else []
         if isinstance(message, Leave):
             self._lateness.leave(member.rank, str(member), message)
             self._suspended.update([member.rank] if message.resumes else [])
-            return []
+            return self.to_ranks(self._quorums.leave(member.rank))
+        if isinstance(message, TurnRequest):
+            return self.to_ranks(self._quorums.handle(member.rank, message))
         if isinstance(message, Goodbye):
             return self._dismiss(member, message.lingers) if message.epoch == self.members.epoch else []
         if isinstance(message, StoreRequest):
@@ -151,6 +157,7 @@ class RunningJob:
                     Send(sibling.peer, Goodbye() if sibling.rank in self._finished else wire.abort_for(cause))
                 )
         actions += self._announce(f"{cause}; the other {left} workers go on, without any residuals that it held")
+        actions += self.to_ranks(self._quorums.lose(sibling.rank for sibling in members.machines[member.machine]))
         return actions + self.to_ranks(self._joining.release()) + self._open_barrier()
 
     def add_server(self, peer: bytes, identity: Register) -> list[Action]:

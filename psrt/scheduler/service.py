@@ -12,6 +12,7 @@ from psrt.log import logger
 from psrt.net import access, sockets, wire
 from psrt.net.messages import Message, Ping, Register
 from psrt.net.numbering import HEAL_SECONDS, Numbering
+from psrt.net.object_messages import Found
 from psrt.scheduler.actions import Event, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
 from psrt.scheduler.state import SchedulerState
 
@@ -47,6 +48,7 @@ class Scheduler:
         self._gate = access.Gate(config.token, "the scheduler")
         self._numberings: dict[bytes, Numbering] = {}  # of those who have registered, until their connections end
         self._down_since: dict[bytes, float] = {}
+        self._lost_clients: set[bytes] = set()
         self._running = True
 
     def run(self) -> None:
@@ -75,6 +77,8 @@ class Scheduler:
             elif now - self._down_since.setdefault(peer, now) >= HEAL_SECONDS:
                 del self._numberings[peer], self._down_since[peer]
                 self._apply(PeerLostEvent(peer))
+        while self._lost_clients:
+            self._apply(PeerLostEvent(self._lost_clients.pop()))
 
     def _send(self, peer: bytes, message: Message) -> bool:
         return sockets.route(self._router, peer, wire.pack(message))
@@ -112,7 +116,10 @@ class Scheduler:
         for action in self._state.handle(event, time.monotonic()):
             if isinstance(action, Send):
                 frame, numbering = wire.pack(action.message), self._numberings.get(action.peer)
-                sockets.route(self._router, action.peer, *numbering.numbered(frame) if numbering else [frame])
+                if numbering:
+                    sockets.route(self._router, action.peer, *numbering.numbered(frame))
+                elif not sockets.route(self._router, action.peer, frame) and isinstance(action.message, Found):
+                    self._lost_clients.add(action.peer)
             elif isinstance(action, Warn):
                 logger.warning("%s", action.text)
             elif action.error:

@@ -4,9 +4,11 @@ from psrt.errors import PeerLostError, ProtocolError, PsrtError, SetupError
 from psrt.net import wire
 from psrt.net.control import FIRST_REMINDER_SECONDS, REMINDER_SECONDS, start_timeout
 from psrt.net.messages import Abort, Goodbye, Message, Missing, Register, Rostered
+from psrt.net.object_messages import CatalogRequest, Found, Holder
 from psrt.net.progress import Progress, Status, StatusRequest
 from psrt.scheduler.actions import Action, Event, Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
 from psrt.scheduler.board import Board
+from psrt.scheduler.catalog import Catalog, Replies, ToClient
 from psrt.scheduler.members import Members
 from psrt.scheduler.registration import Arrival, Registrations, describe
 from psrt.scheduler.running import RunningJob
@@ -19,6 +21,7 @@ class SchedulerState:
     def __init__(self, job: str, machines: int, servers: int, start_seconds: float, now: float, min_workers: int = 0):
         self._start_seconds, self._min_workers, self._machines = start_seconds, min_workers, machines
         self._members, self._board = Members(job), Board(job, now)
+        self._catalog, self._catalog_epoch = Catalog(), self._members.epoch
         self._registrations: Registrations | None = Registrations(machines, servers)
         self.running: RunningJob | None = None
         self._gathered: dict[bytes, Register] = {}  # for a job that has yet to start, or to resume
@@ -57,11 +60,12 @@ class SchedulerState:
             return self._keep_refusing(self._refusal, event, now)
         try:
             if isinstance(event, TickEvent):
-                actions = self._tick(now)
+                actions = self._tick(now) + [Send(peer, Found(0, ())) for peer in self._catalog.clients]
             elif isinstance(event, PeerLostEvent):
                 actions = self._lose(event.peer)
             else:
                 actions = self._receive(event.peer, event.message, now)
+            actions += self._update_catalog()
             return actions + self._finish(self.running, now) if self.running and self.running.over else actions
         except PsrtError as error:
             actions = [Send(peer, wire.abort_for(error)) for peer in self._identities()]
@@ -70,6 +74,17 @@ class SchedulerState:
             self._refusal, self._refused = error, len(self._gathered)
             self._deadline = min(self._deadline, now + REFUSAL_SECONDS)
             return [*actions, *self._keep_refusing(error, event, now)]
+
+    def _update_catalog(self) -> list[Action]:
+        if self._catalog_epoch == self._members.epoch:
+            return []
+        self._catalog_epoch = self._members.epoch
+        holders = [Holder(s.number, s.identity.address, s.identity.port) for s in self._members.servers]
+        return self._from_catalog(self._catalog.on_servers(holders))
+
+    def _from_catalog(self, replies: Replies) -> list[Action]:
+        servers = {server.number: server.peer for server in self._members.servers}
+        return [Send(r.peer if isinstance(r, ToClient) else servers[r.server], r.message) for r in replies]
 
     def _exit(self, error: PsrtError | None) -> list[Action]:
         self._over = True
@@ -98,7 +113,7 @@ class SchedulerState:
 
     def _lose(self, peer: bytes) -> list[Action]:
         if not self.knows(peer):
-            return []
+            return self._from_catalog(self._catalog.lose_client(peer))
         if self.running and peer not in self._gathered:
             return self.running.lose(peer)
         raise PeerLostError(f"{describe(self._identities()[peer])} died or became unreachable")
@@ -109,6 +124,8 @@ class SchedulerState:
         if not self.knows(peer):
             if isinstance(message, Register):
                 return self._register(peer, message, now)
+            if isinstance(message, CatalogRequest):
+                return self._from_catalog(self._catalog.handle(peer, message))
             refusal = ProtocolError(f"the sender of a {type(message).__name__} message is no member of this job")
             return [] if isinstance(message, Abort | Progress | Goodbye) else [Send(peer, wire.abort_for(refusal))]
         if isinstance(message, Progress):

@@ -15,10 +15,14 @@ from psrt.net import access, addresses, bulk, sockets, wire
 from psrt.net.bulk import Channel, Payload
 from psrt.net.control import LOOK_SECONDS, Control
 from psrt.net.messages import Attached, Goodbye, Hello, Knock, Proof, Push, Register, Roster, Rostered, Welcome
+from psrt.net.object_messages import Drop, ShelfRequest
+from psrt.net.pace_messages import Change, Seed
 from psrt.net.shared_memory import OwnedRegion
 from psrt.net.topology import Topology
 from psrt.server.folding import elements_folded
+from psrt.server.held_weights import HeldWeights
 from psrt.server.observer import Observer
+from psrt.server.shelf import Answer, Shelf
 from psrt.server.state import Delivery, PushEvent, Reply, ServerState
 
 _POOL_ELEMENTS = 1 << 19  # a smaller fold is over sooner than a hand-over to another thread and back
@@ -58,6 +62,7 @@ class _Server:
     def __init__(self, config: Config, roster: Roster, router: sockets.Socket, control: Control) -> None:
         self._config, self._roster, self._router, self._control = config, roster, router, control
         self._state = ServerState(Topology(roster.local_sizes), roster.epoch)
+        self._weights, self._shelf = HeldWeights(), Shelf(config.object_bytes)
         self._gate = access.Gate(config.token, f"server {roster.rank}")
         self._member_of: dict[bytes, int] = {}
         self._rank_of: dict[int, int] = {}  # these three by member
@@ -86,6 +91,8 @@ class _Server:
                             return
                         if isinstance(message, Roster):
                             self._follow(message)
+                        elif isinstance(message, Drop):
+                            self._answer_clients(self._shelf.drop(message.key))
                 if self._waker.descriptor in ready:
                     self._waker.clear()
                 for _ in range(_MESSAGES_PER_TURN):
@@ -115,6 +122,7 @@ class _Server:
                 self._regions.pop(member).close()
         topology = Topology(roster.local_sizes, roster.absent)
         self._state.begin_epoch(topology, roster.epoch, self._rank_of.values(), placed_by[0] != placed_by[1])
+        self._weights = HeldWeights()  # the workers offer their copies in each epoch
         self._control.send(Rostered(roster.epoch))
 
     def _receive(self, frames: list[zmq.Frame]) -> None:
@@ -129,6 +137,8 @@ class _Server:
                 return self._channels[member].attach(self._regions[member].memory)
             if isinstance(message, Hello | Knock | Proof):  # again, after a dropped connection
                 return self._welcome(member)
+            if isinstance(message, Seed | Change):
+                return self._hold_weights(rank, message, payload)
             actions = self._state.handle(PushEvent(rank, message, payload))
         except ProtocolError as error:
             raise ProtocolError(f"server {self._roster.rank} refused a message from rank {rank}: {error}") from None
@@ -142,6 +152,16 @@ class _Server:
             else:
                 self._channels[self._roster.members[action.rank]].send(action.message)
 
+    def _hold_weights(self, rank: int, message: Seed | Change, payload: memoryview) -> None:
+        if message.generation[-1:] == (self._roster.epoch,):
+            for receiver, weights, values in self._weights.handle(rank, message, payload):
+                if channel := self._channels.get(self._roster.members[receiver]):
+                    channel.send(weights, Payload(values))
+
+    def _answer_clients(self, answers: list[Answer]) -> None:
+        for peer, message, payload in answers:
+            Channel(self._router, peer).send(message, Payload(payload))
+
     def _meet_stranger(self, peer: bytes, frames: list[zmq.Frame]) -> None:
         """Whatever a stranger sends, the job goes on."""
         channel = Channel(self._router, peer)
@@ -150,6 +170,8 @@ class _Server:
             if answer := self._gate.answer(peer, message):
                 channel.send(answer)
                 return
+            if isinstance(message, ShelfRequest):
+                return self._answer_clients(self._shelf.handle(peer, message, channel.open(frames[1:])[1]))
             if not isinstance(message, Hello) or message.job != self._roster.job:
                 raise ProtocolError("the sender is not a member of this server's job")
             if message.member in self._channels or message.member not in self._rank_of:

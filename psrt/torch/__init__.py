@@ -19,6 +19,7 @@ from psrt.torch._lifecycle import (
     suspend,
 )
 from psrt.torch._optimizer import DistributedOptimizer
+from psrt.torch._paces import Async, FirstK, LocalSteps
 from psrt.torch._sync_batch_norm import SyncBatchNorm
 from psrt.torch.compression import Compression
 from psrt.torch.cross_barrier import CrossBarrier
@@ -36,10 +37,13 @@ from psrt.torch.parallel import DistributedDataParallel
 from psrt.worker.stats import Stats
 
 __all__ = [
+    "Async",
     "Compression",
     "CrossBarrier",
     "DistributedDataParallel",
     "DistributedOptimizer",
+    "FirstK",
+    "LocalSteps",
     "Stats",
     "SyncBatchNorm",
     "allgather",

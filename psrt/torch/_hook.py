@@ -14,6 +14,7 @@ from psrt.torch._codec_choice import choose_for_gradients
 from psrt.torch._collectives import Plan
 from psrt.torch._compression_control import HookControl, steer
 from psrt.torch._gradients import Gradients
+from psrt.torch._paces import refuse_async
 
 
 class HookState:
@@ -82,6 +83,7 @@ def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future
 
 
 def gradients_of(model: torch.nn.parallel.DistributedDataParallel, compression: Any) -> Gradients:
+    refuse_async("DistributedDataParallel")
     choice = choose_for_gradients(compression)
     gradients = Gradients(psrt_group_for(model.process_group).group, "model", choice)
     gradients.add(model.module.named_parameters())

@@ -10,7 +10,9 @@ from psrt.torch import _pending_parameter as pending
 from psrt.torch._averager import Averager, Means, in_layout_of
 from psrt.torch._broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from psrt.torch._lifecycle import init, local_rank, local_size, rank, shutdown, size
-from psrt.torch._optimizer import Distributed, NamedParameters, OptimizerType, distribute
+from psrt.torch._optimizer import Distributed, distribute
+from psrt.torch._paces import refuse_async
+from psrt.torch._wrapping import NamedParameters, OptimizerType
 from psrt.torch.compression import Compression
 
 __all__ = [
@@ -164,6 +166,7 @@ def CrossBarrier(
 
     The optimizer must update each parameter independently of the others. Step number `num_steps` waits as usual.
     """
+    refuse_async("CrossBarrier")
     named = model.named_parameters() if named_parameters is None else named_parameters
     crossing = cast(_Crossing, distribute(_Crossing, optimizer, named, compression, backward_passes_per_step))
     crossing._steps_left = num_steps

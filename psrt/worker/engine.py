@@ -18,6 +18,7 @@ from psrt.worker.operation import BARRIER, JOIN, Operation
 from psrt.worker.pipeline import Pipeline
 from psrt.worker.runner import Runner
 from psrt.worker.stats import Stats
+from psrt.worker.turns import Pacing
 
 
 class Engine:
@@ -26,7 +27,7 @@ class Engine:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.rank, self.topology, self.generation = 0, Topology([1]), 0
-        self.stats = Stats()
+        self.stats, self.pacing = Stats(), Pacing()
         self.observer = Observer(config, self.stats)
         self.waitlisted: Waitlisted | None = None
         self._lock = threading.RLock()
@@ -45,7 +46,7 @@ class Engine:
                 self._run(self._membership)
 
     def _run(self, membership: Membership) -> None:
-        loop = EventLoop(self.config, membership, self.stats, self.observer, self.states)
+        loop = EventLoop(self.config, membership, self.stats, self.observer, self.states, self.pacing)
         self._take_place(loop.roster)
         self._runner = Runner(membership, loop)
 
@@ -96,6 +97,8 @@ class Engine:
         started = time.perf_counter()
         try:
             for operation in reversed(operations):  # the last is likely to finish last, so this wakes once
+                if self.pacing:
+                    self.pacing.wait(operation.wait)
                 operation.wait()
         finally:
             seconds = time.perf_counter() - started

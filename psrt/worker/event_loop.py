@@ -12,6 +12,7 @@ from psrt.compression.state import StateStore
 from psrt.config import Config
 from psrt.errors import PsrtError
 from psrt.net import wire
+from psrt.net.bulk import Payload
 from psrt.net.messages import (
     Barrier,
     Demands,
@@ -28,6 +29,7 @@ from psrt.net.messages import (
     StoreRequest,
     Waiting,
 )
+from psrt.net.pace_messages import TurnAnswer, Weights
 from psrt.net.sockets import Waker
 from psrt.net.topology import Topology
 from psrt.worker.courier import Courier
@@ -42,6 +44,7 @@ from psrt.worker.stand_in import stand_in
 from psrt.worker.state_export import answer
 from psrt.worker.stats import Stats
 from psrt.worker.tuning import Tuner
+from psrt.worker.turns import Pacing
 
 _TICK_SECONDS = 0.1
 _REPORT_SECONDS = 0.5
@@ -50,7 +53,15 @@ _MAX_STALLS_REPORTED = 2000
 
 
 class EventLoop:
-    def __init__(self, config: Config, membership: Membership, stats: Stats, observer: Observer, states: StateStore):
+    def __init__(
+        self,
+        config: Config,
+        membership: Membership,
+        stats: Stats,
+        observer: Observer,
+        states: StateStore,
+        pacing: Pacing,
+    ):
         self._config, self._membership, self._control = config, membership, membership.control
         self._observer, self._servers, self.roster = observer, membership.servers, membership.roster
         topology = Topology(self.roster.local_sizes)
@@ -61,6 +72,7 @@ class EventLoop:
             self._courier = Courier(exchange, self._servers.links, machine, stats, config.codec_threads, observer)
         self.pipeline = Pipeline(topology, machine, self._courier, membership.reducer)
         self.pipeline.states = states
+        self._pacing, self._stats, pacing.leaving = pacing, stats, False
         self.last_to_join = 0
         self.regroups = False  # the next barrier is a step boundary
         self._boundary: Barrier | None = None
@@ -75,7 +87,7 @@ class EventLoop:
     def leave(self, resumes: bool) -> None:
         """Ends the loop once every submitted operation has its result, here and on every other machine."""
         if not self._leaving:
-            self._leaving = True
+            self._leaving = self._pacing.leaving = True
             self._control.send(Leave(self.pipeline.submitted(), resumes))
             self._confirm_results()
 
@@ -140,6 +152,8 @@ class EventLoop:
         pipeline, local_group = self.pipeline, self._membership.local_group
         if self._state_requests:
             self._state_requests = [request for request in self._state_requests if not self._answer(request)]
+        if self._pacing:
+            self._keep_pace()
         while pipeline.start_due() or pipeline.staged or pipeline.reduced:
             if local_group and (pipeline.staged or pipeline.reduced):
                 report = LocalReport(self._config.local_rank, tuple(pipeline.staged), tuple(pipeline.reduced))
@@ -163,7 +177,16 @@ class EventLoop:
             self._courier.send()
         if self._leaving and self._goodbye_epoch < self.roster.epoch and self._has_finished():
             self._goodbye_epoch = self.roster.epoch
-            self._control.send(Goodbye(bool(pipeline.states), self.roster.epoch))
+            self._control.send(Goodbye(bool(pipeline.states or self._pacing), self.roster.epoch))
+
+    def _keep_pace(self) -> None:
+        pacing = self._pacing
+        for operation in pacing.operations:
+            operation.submitted_at = time.monotonic()
+            self.pipeline.submit(operation)
+        for server, message, payload in pacing.outgoing:
+            self._stats.bytes_sent += self._servers.links[server].send(message, Payload(payload))
+        pacing.operations, pacing.outgoing = [], []
 
     def _has_finished(self) -> bool:
         return self.pipeline.idle and (self._courier is None or self._courier.exchange.settled)
@@ -184,6 +207,8 @@ class EventLoop:
             self.pipeline.release(BARRIER)
         elif isinstance(message, Roster):
             self._follow(message)
+        elif isinstance(message, TurnAnswer):
+            self._pacing.on_answer(message)
         elif isinstance(message, Join):
             self.pipeline.collect_demands()
         elif isinstance(message, Demands):
@@ -203,6 +228,7 @@ class EventLoop:
         topology = Topology(roster.local_sizes)
         machine = topology.machine_of[roster.rank]
         self._servers.follow(roster)
+        self._pacing.on_roster(roster)
         self._observer.on_roster(roster, self._control.endpoint)
         if self._courier:
             self._courier.recover(placement_for(roster), self._servers.links, roster.epoch, machine, afresh=regrouped)
@@ -232,6 +258,9 @@ class EventLoop:
         def read() -> None:
             assert self._courier is not None
             for message, payload in link.receive():
+                if isinstance(message, Weights):
+                    self._pacing.on_weights(message, payload)
+                    continue
                 for transfer in self._courier.receive(index, message, payload, time.monotonic()):
                     self.pipeline.on_carried(transfer)
 

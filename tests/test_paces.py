@@ -1,0 +1,40 @@
+"""Training out of lockstep, in real jobs."""
+
+import pytest
+from processes import BIN, Cluster, run, script
+from verdicts import Verdicts, checks_in, on_machines_of_2_and_1
+
+
+@pytest.fixture(scope="module", params=["machines of 2 and 1", pytest.param("alone", marks=pytest.mark.slow)])
+def verdicts(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    command = script("torch_checks.py", folder, "pace_checks.py")
+    if request.param == "alone":
+        return Verdicts(folder, 1, run(command).stderr)
+    return on_machines_of_2_and_1(folder, command)
+
+
+@pytest.mark.parametrize("check", checks_in("pace_checks.py"))
+def test_pace(verdicts, check):
+    verdicts.assert_passed(check)
+
+
+@pytest.mark.slow
+def test_training_goes_on_when_servers_and_a_worker_are_killed(tmp_path):
+    with Cluster(tmp_path, workers=3, servers=3, PSRT_MIN_WORKERS=2, PSRT_TIMEOUT=60) as cluster:
+        services = [cluster.start("server") for _ in range(3)] + [cluster.start("scheduler")]
+        command = script("pace_faults.py", *(server.process.pid for server in services[:2]))
+        victim, *survivors = (cluster.worker(machine, command) for machine in range(3))
+        for role in (*survivors, *services[2:]):
+            assert role.wait(120) == 0, "".join(role.output for role in cluster.roles)
+        assert victim.wait() and all("all is accounted for" in role.output for role in survivors)
+        assert services[3].output.count("died or became unreachable") == 3
+
+
+@pytest.mark.slow
+def test_a_late_rank_is_named_and_one_machine_needs_no_server():
+    command = [BIN / "psrt", "run", "--workers", "1", "--local-size", "2", "--", *script("pace_late.py")]
+    done = run(command, check=False, PSRT_TIMEOUT=8)
+    output = done.stdout + done.stderr
+    assert done.returncode and "set BYTEPS_FORCE_DISTRIBUTED=1" in output and "4 rounds" in output, output
+    assert "rank 0 has waited 8 s for rank 1 to call step() or finish()" in output
