@@ -24,9 +24,9 @@ ASSUMED = {
     "fp16": CodecFacts(4.3e-8, Speed(8e9, 8e9), _GPU_CAST),
     "bf16": CodecFacts(2.8e-6, Speed(8e9, 8e9), _GPU_CAST),
     "quant:bits=8": CodecFacts(9.7e-5, Speed(3e9, 6e9), _GPU_CODEC),
-    "rotate:bits=4": CodecFacts(0.0094, Speed(2e9, 4e9), _GPU_CODEC),
-    "rotate:bits=3": CodecFacts(0.035, Speed(2e9, 4e9), _GPU_CODEC),
-    "rotate": CodecFacts(0.13, Speed(3e9, 4e9), _GPU_CODEC),
+    "rotate:bits=4": CodecFacts(0.019, Speed(2e9, 4e9), _GPU_CODEC),
+    "rotate:bits=3": CodecFacts(0.071, Speed(2e9, 4e9), _GPU_CODEC),
+    "rotate": CodecFacts(0.28, Speed(3e9, 4e9), _GPU_CODEC),
 }
 
 Work = Callable[[], object]
