@@ -89,7 +89,9 @@ class Cluster:
     def __str__(self) -> str:
         ranks = f"{self.machines} machine{'s' * (self.machines > 1)} of {self.gpus} rank{'s' * (self.gpus > 1)}"
         rate = (
-            f"{float(f'{self.bandwidth / 1e9:.3g}'):g} Gbit/s" if self.bandwidth >= 999.5e6 else f"{self.bandwidth / 1e6:.3g} Mbit/s"
+            f"{float(f'{self.bandwidth / 1e9:.3g}'):g} Gbit/s"
+            if self.bandwidth >= 999.5e6
+            else f"{self.bandwidth / 1e6:.3g} Mbit/s"
         )
         return f"{ranks}, {self.servers - self.spare_servers} colocated and {self.spare_servers} spare servers, {rate}"
 

@@ -1,0 +1,161 @@
+"""compression="auto" and the replay of plans. The checks replace the bandwidth that auto measures on loopback."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from checks import run_checks
+from models import assert_same_on_all_ranks, batch, loss_of, mlp
+
+import psrt.torch as ps
+from psrt import SetupError
+from psrt.planner.plan import load_plan
+from psrt.planner.profile import load_profile
+from psrt.torch import _auto, _session, _survey
+
+ps.init()
+RANK, FOLDER, WIDTH = ps.rank(), Path(sys.argv[1]), 256
+SLOW, FAST = 1e6, 1e13
+link = {"bandwidth": SLOW}
+measure_network = _survey.Survey.network
+
+
+def network(survey):
+    cluster, hardware = measure_network(survey)
+    return dataclasses.replace(cluster, **link), dataclasses.replace(hardware, transport_rate=FAST)
+
+
+_survey.Survey.network, _survey._MAX_PROBE_BYTES = network, 1 << 19
+
+
+class Training:
+    def __init__(self, compression, wrapper="ddp", width=WIDTH, bandwidth=SLOW):
+        link["bandwidth"] = bandwidth
+        self.model = self.network = mlp(width=width)
+        self.optimizer = self.control = torch.optim.SGD(self.network.parameters(), 0.1)
+        if wrapper == "ddp":
+            self.model = self.control = ps.DistributedDataParallel(self.network, compression=compression)
+        else:
+            wrapper(self.optimizer, self.network.named_parameters(), compression)
+
+    def run(self, steps):
+        for step in range(steps):
+            self.optimizer.zero_grad()
+            loss_of(self.model(batch(step))).backward()
+            self.optimizer.step()
+        return self
+
+    def codec(self):
+        """Of the one large tensor, which every rank must agree on."""
+        gradients = self.control._idle_gradients()
+        (spec,) = set(ps.allgather_object(gradients.tensor(self.network[2].weight).codec))
+        assert_same_on_all_ranks(self.network.parameters())
+        return spec
+
+    def ratio(self):
+        before = ps.stats()
+        self.run(1)
+        moved = ps.stats() - before
+        dense, sent = ps.push_pull(torch.tensor([moved.dense_bytes_sent, moved.bytes_sent], dtype=torch.float64))
+        return float(dense / sent)
+
+
+def check_auto_switches_every_rank_after_seven_steps():
+    for wrapper in ("ddp", ps.DistributedOptimizer):
+        training = Training("auto", wrapper).run(6)
+        assert training.codec() == "none"
+        with pytest.raises(SetupError, match="has not planned yet"):
+            training.control.save_plan(FOLDER / "early.json")
+        assert training.run(1).codec() == "rotate" and training.ratio() > 5
+    written = Path(os.environ["PSRT_PLAN_DIR"])
+    plan, profile = load_plan(written / "model-0.plan.json"), load_profile(written / "model-0.profile.json")
+    assert plan.codecs["2.weight"] == "rotate" and plan.predicted_seconds < plan.dense_seconds / 5
+    assert (profile.cluster.machines, len(profile.tensors), profile.hardware.device) == (2, 6, "cpu")
+
+
+def check_auto_leaves_a_fast_link_alone():
+    training = Training("auto:slack=30%", bandwidth=FAST).run(8)
+    training.control.save_profile(FOLDER / "fast.json")
+    assert training.codec() == "none"
+
+
+@contextlib.contextmanager
+def impatience():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_auto, "_PATIENCE", 0), patch.setattr(_auto, "_PATIENCE_AFTER_DRIFT", 0)
+        yield
+
+
+def check_auto_plans_again_when_the_bandwidth_changes_and_hands_residuals_on():
+    training = Training("auto:codec=topk,slack=30%").run(9)
+    assert training.codec() == "topk" and any(ps.allgather_object(training.control.residual_ratios()))
+    link["bandwidth"] = FAST
+    with impatience():
+        training.run(6)
+    assert training.run(1).codec() == "none" and not any(training.control.residual_ratios().values())
+
+
+def check_one_rank_seeing_a_new_roster_brings_all_to_a_survey():
+    training = Training("auto:slack=30%", bandwidth=FAST).run(7)
+    observer, link["bandwidth"] = _session.current().engine.observer, SLOW
+    if RANK == 1:
+        observer.on_roster(observer.roster._replace(), "")
+    assert training.run(6).codec() == "rotate"
+
+
+def check_a_checkpoint_brings_its_plan_to_a_new_auto_run():
+    state = Training("auto:codec=topk").run(9).control.compression_state_dict()
+    resumed = Training("auto:codec=topk")
+    with pytest.raises(SetupError, match="has shape"):
+        (other := Training("auto", width=200)).control.load_compression_state_dict(state)
+    resumed.control.load_compression_state_dict(state)
+    assert (other.codec(), resumed.codec(), resumed.run(8).codec()) == ("none", "topk", "topk")
+
+
+def check_auto_waits_while_a_rank_has_joined():
+    training = Training("auto")
+    with training.model.join():
+        training.run(3 if RANK == 0 else 10)
+    assert training.codec() == "none" and training.run(7).codec() == "rotate"
+
+    training = Training("auto", ps.DistributedOptimizer).run(3 if RANK == 0 else 10)
+    ps.broadcast_parameters(training.network.state_dict(), ps.join())
+    assert training.codec() == "none" and training.run(7).codec() == "rotate"
+
+
+def check_a_plan_replays_bit_for_bit():
+    path = FOLDER / f"replay {RANK}.json"
+    Training("auto").run(7).control.save_plan(path)
+    weights = []
+    for compression in (str(path), path, "none"):
+        session = _session.current()  # the same names and steps, as in a new process
+        counters, session.counters["() model"] = session.counters.copy(), 1000
+        session.kept_steps.clear()
+        weights.append(Training(compression).run(3).network[2].weight)
+        session.counters = counters
+    assert torch.equal(weights[0], weights[1]) and not torch.equal(weights[0], weights[2])
+
+
+def check_a_plan_that_does_not_fit_is_refused():
+    path = FOLDER / f"misfit {RANK}.json"
+    training = Training("fp16").run(1)
+    training.control.save_plan(path)
+    for wrapper in ("ddp", ps.DistributedOptimizer):
+        with pytest.raises(SetupError, match=r"'0\.weight' has 1600 elements in the model and 2048 in the plan"):
+            Training(str(path), wrapper, width=200)
+    plan = json.loads(path.read_text())
+    path.write_text(json.dumps({**plan, "tensors": plan["tensors"][1:]}))
+    with pytest.raises(SetupError, match=r"lacks the tensor '0\.weight'"):
+        training.control.set_compression(path)
+    assert training.run(1).codec() == "fp16"
+    with pytest.raises(SetupError, match="for a whole model"):
+        ps.push_pull(torch.ones(3), compression="auto")
+
+
+if __name__ == "__main__":
+    run_checks(globals(), RANK)

@@ -1,0 +1,67 @@
+"""compression="auto" and the replay of plans, in real jobs."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from processes import Cluster, eventually, psrt_run, run, script
+from verdicts import checks_in, on_machines_of_2_and_1
+
+from benchmarks import network
+from psrt.planner.plan import load_plan
+from psrt.planner.profile import load_profile
+
+needs_network = pytest.mark.skipif(not network.available(), reason="needs root and iproute2")
+
+
+@pytest.fixture(scope="module")
+def verdicts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    return on_machines_of_2_and_1(folder, script("auto_checks.py", folder), PSRT_PLAN_DIR=folder / "plans")
+
+
+@pytest.mark.parametrize("check", checks_in("auto_checks.py"))
+def test_in_a_job(verdicts, check):
+    verdicts.assert_passed(check)
+
+
+def test_the_plan_is_logged_with_its_gain(verdicts):
+    assert re.search(r"model 0: auto chose 1 with rotate, 5 exact .* predicts .* dense \([\d.]+x\)", verdicts.output)
+
+
+def test_a_launcher_refuses_a_mistaken_goal_or_a_damaged_plan(tmp_path):
+    (tmp_path / "plan.json").write_text("{")
+    for setting, message in (("auto:bits=2", "no setting 'bits'"), (tmp_path / "plan.json", "not valid JSON")):
+        done = psrt_run(["true"], check=False, PSRT_COMPRESSION=setting)
+        assert done.returncode == 1 and message in done.stderr
+
+
+@pytest.mark.slow
+@needs_network
+def test_auto_measures_a_real_link_and_follows_it_when_it_slows(tmp_path):
+    variables = {"PSRT_COMPRESSION": "auto:slack=10%", "PSRT_PLAN_DIR": tmp_path}
+    with network.shaped_hosts(2, 1e9) as hosts, Cluster(tmp_path, 2, 2, DMLC_PS_ROOT_URI=hosts[0].address) as job:
+        job.start("scheduler", host=hosts[0])
+        for machine, host in enumerate(hosts):
+            job.start("server", host=host)
+            job.worker(machine, script("auto_training.py", tmp_path / "stop"), host=host, **variables)
+        leader, plan = job.roles[2], tmp_path / "model-0.plan.json"
+        eventually(lambda: "auto chose" in leader.output, 120)
+        assert "auto chose no compression" in leader.output
+        for host in hosts:
+            run(host.command(*["tc", "qdisc", "change", "dev", "eth0", "root", "tbf", "rate", "20mbit", "burst", "5000", "latency", "50ms"]))
+        eventually(lambda: plan.exists() and "rotate" in load_plan(plan).codecs["2.weight"], 120)
+        (tmp_path / "stop").touch()
+        assert not any(role.wait() for role in job.roles), leader.output
+    assert "the bandwidth has changed" in leader.output
+    assert load_profile(tmp_path / "model-0.profile.json").cluster.bandwidth == pytest.approx(20e6, rel=0.25)
+
+
+@pytest.mark.slow
+@needs_network
+def test_the_benchmarks_run():
+    root, python = Path(__file__).parents[1], [sys.executable, "-m"]
+    arguments = ["benchmarks.auto", "rotate", "--workers=2", "--steps=1", "--rounds=1", "--rate=1gbit"]
+    assert "best fixed codec, rotate" in run([*python, *arguments], cwd=root).stdout
+    assert "3 random models" in run([*python, "benchmarks.planner", "--random=3"], cwd=root).stdout
