@@ -20,8 +20,10 @@ _STEPS_TO_PLAN = 8
 _SETTLING_STEPS = 2
 
 
-def _train(fixed: list[str], steps: int, rounds: int, folder: Path) -> dict[str, list[float]]:
+def _train(options: argparse.Namespace) -> dict[str, list[float]]:
     """The contenders take turns, so that a drift in the machine's speed reaches all alike."""
+    import torch
+
     import psrt.torch as ps
     from psrt.demo import workload
 
@@ -32,8 +34,9 @@ def _train(fixed: list[str], steps: int, rounds: int, folder: Path) -> dict[str,
 
     def run(model: Any, count: int) -> list[float]:
         moments = [time.perf_counter()]
-        for batch in itertools.islice(batches, count):
-            workload.loss_on(model, batch).backward()
+        for _ in range(count):
+            inputs, targets = map(torch.cat, zip(*itertools.islice(batches, options.batches), strict=True))
+            workload.loss_on(model, (inputs, targets)).backward()
             optimizers[model].step()
             optimizers[model].zero_grad()
             moments.append(time.perf_counter())
@@ -42,13 +45,13 @@ def _train(fixed: list[str], steps: int, rounds: int, folder: Path) -> dict[str,
     automatic, plain = models
     run(automatic, _STEPS_TO_PLAN)
     if ps.rank() == 0:
-        automatic.save_plan(folder / "plan.json")
-        automatic.save_profile(folder / "profile.json")
-    times: dict[str, list[float]] = {spec: [] for spec in ["auto", *fixed]}
-    for _, spec in itertools.product(range(rounds), times):
+        automatic.save_plan(options.keep / "plan.json")
+        automatic.save_profile(options.keep / "profile.json")
+    times: dict[str, list[float]] = {spec: [] for spec in ["auto", *options.fixed]}
+    for _, spec in itertools.product(range(options.rounds), times):
         if spec != "auto":
             plain.set_compression(spec)
-        times[spec] += run(automatic if spec == "auto" else plain, _SETTLING_STEPS + steps)
+        times[spec] += run(automatic if spec == "auto" else plain, _SETTLING_STEPS + options.steps)
     return times
 
 
@@ -57,12 +60,13 @@ def main() -> None:
     parser.add_argument("fixed", nargs="*", default=["none", *SAFE_CODECS], help="fp16, none, or what auto may use")
     parser.add_argument("--workers", type=int, default=4, help="each with a server")
     parser.add_argument("--rate", type=bits_per_second, default=100e6, help="such as 1gbit, or unshaped")
-    parser.add_argument("--steps", type=int, default=6, help="timed in each turn")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=4, help="timed in each turn")
+    parser.add_argument("--batches", type=int, default=1, help="joined for a step, to give it more compute")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the plan and the profile there")
     options = parser.parse_intermixed_args()
     if cluster.is_worker():
-        return cluster.work(lambda: _train(options.fixed, options.steps, options.rounds, options.keep))
+        return cluster.work(lambda: _train(options))
 
     setting = cluster.Cluster(options.workers, options.workers, 0, options.rate)
     with tempfile.TemporaryDirectory() as scratch:

@@ -12,6 +12,7 @@ from benchmarks import network
 from psrt.planner.plan import load_plan
 from psrt.planner.profile import load_profile
 
+SLOW_LINK = "tc qdisc change dev eth0 root tbf rate 20mbit burst 5000 latency 50ms"
 needs_network = pytest.mark.skipif(not network.available(), reason="needs root and iproute2")
 
 
@@ -38,6 +39,13 @@ def test_a_launcher_refuses_a_mistaken_goal_or_a_damaged_plan(tmp_path):
 
 
 @pytest.mark.slow
+def test_auto_times_the_kernels_of_a_simulated_gpu(tmp_path, shim_library):
+    psrt_run(script("auto_on_gpu.py", tmp_path / "profile.json"), SHIM_LIBRARY=shim_library)
+    profile = load_profile(tmp_path / "profile.json")
+    assert profile.hardware.device == "cuda" and profile.codecs["rotate"].gpu and not profile.codecs["none"].gpu
+
+
+@pytest.mark.slow
 @needs_network
 def test_auto_measures_a_real_link_and_follows_it_when_it_slows(tmp_path):
     variables = {"PSRT_COMPRESSION": "auto:slack=10%", "PSRT_PLAN_DIR": tmp_path}
@@ -50,7 +58,7 @@ def test_auto_measures_a_real_link_and_follows_it_when_it_slows(tmp_path):
         eventually(lambda: "auto chose" in leader.output, 120)
         assert "auto chose no compression" in leader.output
         for host in hosts:
-            run(host.command(*["tc", "qdisc", "change", "dev", "eth0", "root", "tbf", "rate", "20mbit", "burst", "5000", "latency", "50ms"]))
+            run(host.command(*SLOW_LINK.split()))
         eventually(lambda: plan.exists() and "rotate" in load_plan(plan).codecs["2.weight"], 120)
         (tmp_path / "stop").touch()
         assert not any(role.wait() for role in job.roles), leader.output

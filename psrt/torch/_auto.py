@@ -16,6 +16,7 @@ from psrt.planner.plan import Plan, PlannedTensor
 from psrt.planner.planner import Planner, on_cpu, without_stalls
 from psrt.planner.profile import Cluster, CodecFacts, Hardware, Profile
 from psrt.tables import duration
+from psrt.torch import _residents
 from psrt.torch._codec_choice import Choice, rules_by_name
 from psrt.torch._gradients import Gradients
 from psrt.torch._handle import Handle
@@ -25,7 +26,7 @@ from psrt.torch._survey import Survey
 _WARM_UP_STEPS = 2  # DDP rebuilds its buckets after the first
 _STEP_DRIFT = 1.15  # a change in the step's time that is worth a look at the network
 _BANDWIDTH_DRIFT = 1.25  # and one in the bandwidth that is worth a new plan
-# Seconds of training for each second of the last survey. A faster link need not show in the steps, so look anyway.
+# Seconds of training for each second of probing. A faster link need not show in the steps, so look anyway.
 _PATIENCE_AFTER_DRIFT, _PATIENCE = 10, 200
 _FIRST_PRIORITY = 1 << 40
 
@@ -45,8 +46,7 @@ class Auto:
         self._ballot: Handle[torch.Tensor] | None = None
         self._steps = 0
         self._codecs: dict[str, CodecFacts] = {}
-        self._usual_step: float | None = None
-        self._surveyed_at = self._survey_seconds = 0.0
+        self._usual_step = self._surveyed_at = self._probe_seconds = 0.0
         self._roster = gradients.group.engine.observer.roster
         self.profile: Profile | None = None
         self.plan: Plan | None = None
@@ -67,10 +67,9 @@ class Auto:
             return len(durations) >= STEPS_KEPT - 1  # and the step that is under way
         if len(durations) < STEPS_KEPT or self._gradients.group.position:
             return False
-        step = statistics.median(durations)
-        self._usual_step = self._usual_step or step
-        patience = _PATIENCE_AFTER_DRIFT if _differs(step, self._usual_step, _STEP_DRIFT) else _PATIENCE
-        return time.monotonic() - self._surveyed_at > patience * self._survey_seconds
+        drifted = _differs(statistics.median(durations), self._usual_step, _STEP_DRIFT)
+        patience = _PATIENCE_AFTER_DRIFT if drifted else _PATIENCE
+        return time.monotonic() - self._surveyed_at > patience * self._probe_seconds
 
     def on_step(self) -> None:
         ballot, self._ballot, group = self._ballot, None, self._gradients.group
@@ -81,10 +80,10 @@ class Auto:
         present, wishes = ballot.wait().tolist() if ballot else (0, 0)
         # A rank that has called join() would miss the switch. Ranks learn of a death at different moments.
         if wishes and (present == len(group.members) or group.engine.config.min_workers):
-            started, self._roster = time.monotonic(), group.engine.observer.roster
+            self._roster = group.engine.observer.roster
+            self._usual_step = statistics.median(self._clock.durations() or [0.0])
             self._survey(Survey(self._gradients))
-            self._surveyed_at, self._usual_step = time.monotonic(), None
-            self._survey_seconds = self._surveyed_at - started
+            self._surveyed_at = time.monotonic()
             self._clock.restart()
 
     def _reason_to_plan(self, cluster: Cluster) -> str:
@@ -96,14 +95,15 @@ class Auto:
         return "the bandwidth has changed" if _differs(cluster.bandwidth, known.bandwidth, _BANDWIDTH_DRIFT) else ""
 
     def _survey(self, survey: Survey) -> None:
-        gradients = self._gradients
+        gradients, started = self._gradients, time.monotonic()
         cluster, hardware = survey.network()
+        self._probe_seconds = time.monotonic() - started
         reason, leads = self._reason_to_plan(cluster), gradients.group.position == 0
         due, lacks_speeds = survey.reduce("decision", [bool(reason), not self._codecs])
         if not due:
             return
         if lacks_speeds:
-            self._codecs = survey.codecs(list(dict.fromkeys(["none", "fp16", *self._goal.codecs])))
+            self._codecs = survey.codecs(list(dict.fromkeys(["none", "fp16", *self._goal.codecs])), self._clock.device)
         profile = self._profile(survey, cluster, hardware)
         planner = Planner(profile, self._goal) if profile else None
         # One rank plans, since CPUs may round differently.
@@ -116,6 +116,7 @@ class Auto:
         self._switch(gradients, Choice(rules_by_name(codecs), goal=self._goal))
         tensors = tuple(PlannedTensor(n, p.numel(), codecs[n]) for n, p in zip(names, gradients.names, strict=True))
         self.profile, self.plan = profile, Plan(tensors, planner.seconds_of(codecs), planner.uniform_seconds("none"))
+        self._usual_step = self.plan.predicted_seconds or 0.0
         if leads:
             self._publish(planner.profile, self.plan, reason or "the members have changed")
 
@@ -123,7 +124,7 @@ class Auto:
         gradients, (tensors, progress) = self._gradients, survey.gradients(self._clock)
         if not tensors:
             return None
-        if self._clock.device.type != "cuda":
+        if self._clock.device.type != _residents.DEVICE_TYPE:
             threads, copy_rate = hardware.training_cores * torch.get_num_threads(), self._codecs["none"].cpu.decode
             hardware = dataclasses.replace(hardware, device="cpu", training_cores=threads, local_rate=copy_rate)
         least = gradients.group.engine.config.min_compress_bytes

@@ -5,6 +5,7 @@ Only reduced values decide what happens next, and no shape depends on the number
 
 import dataclasses
 import os
+import statistics
 import time
 import zlib
 from collections.abc import Sequence
@@ -14,17 +15,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from psrt.compression.layout import CHUNK_ELEMENTS, layout_of
+from psrt.cuda.rounds import missing_kernel
+from psrt.cuda.timing import codec_seconds
 from psrt.observe.recorder import clock_identity
 from psrt.planner import speeds
 from psrt.planner.costs import PAYLOAD_SHARE, link_bytes
 from psrt.planner.profile import Cluster, CodecFacts, Gradient, Hardware, Speed
+from psrt.torch import _residents
 from psrt.torch._gradients import Gradients
 from psrt.torch._step_clock import STEPS_KEPT, StepClock
 
 _PROBE_SECONDS = 0.1
 _FIRST_PROBE_BYTES, _MAX_PROBE_BYTES = 1 << 18, 1 << 26
 _SMALL_TENSORS, _SMALL_ELEMENTS = 32, 256
-_MAX_CORES = 4096
+_MAX_STRIPES, _MAX_CORES = 16, 4096
+_GPU_SAMPLE_SHAPE = 4096, 1024
 
 
 class Survey:
@@ -62,6 +68,9 @@ class Survey:
         small = torch.zeros(_SMALL_TENSORS, _SMALL_ELEMENTS, dtype=torch.float32, device="cpu")
         latency = min(self._timed("latency", [small[0]])[0] for _ in range(3))
         tensor_seconds = min(self._timed("small", list(small))[1] for _ in range(3)) / _SMALL_TENSORS
+        stripes = min(cluster.servers, _MAX_STRIPES)
+        striped = [torch.zeros(stripes * CHUNK_ELEMENTS, dtype=torch.float32, device="cpu")]
+        striped_seconds = statistics.median(self._timed("striped", striped)[1] for _ in range(3))
         length = _FIRST_PROBE_BYTES
         while True:
             probe = [torch.zeros(length // 4, dtype=torch.float32, device="cpu")]
@@ -73,9 +82,11 @@ class Survey:
         seconds, cpu_seconds = np.min(timings, axis=0).tolist()
         load = max(float(link_bytes(cluster, np.array(1.0), np.array(1.0))), 0.5) * length
         bandwidth = 8 * load / PAYLOAD_SHARE / max(seconds - latency, seconds / 2)
+        transport_rate = length / cluster.gpus / max(cpu_seconds - striped_seconds, cpu_seconds / 2, 1e-6)
         hardware = dataclasses.replace(
             self._hardware(cluster.gpus),
-            transport_rate=length / cluster.gpus / max(cpu_seconds, 1e-6),
+            transport_rate=transport_rate,
+            message_seconds=max(0.0, striped_seconds - tensor_seconds - striped[0].nbytes / transport_rate) / stripes,
             tensor_seconds=tensor_seconds,
         )
         return dataclasses.replace(cluster, bandwidth=bandwidth, latency=latency), hardware
@@ -94,12 +105,27 @@ class Survey:
             server_threads=config.server_threads,
         )
 
-    def codecs(self, specs: Sequence[str]) -> dict[str, CodecFacts]:
+    def _gpu_paces(self, spec: str, device: torch.device) -> tuple[float, float]:
+        """Seconds for a byte to encode and to decode, or zeros if the codec cannot run on the device."""
+        layout = layout_of("float32", _GPU_SAMPLE_SHAPE, "mean", spec)
+        if device.type != _residents.DEVICE_TYPE or not layout.lossy or not layout.up.format or missing_kernel(layout):
+            return 0.0, 0.0
+        # A generator of its own, or measuring would change the training's random numbers.
+        sample = torch.randn(_GPU_SAMPLE_SHAPE, generator=torch.Generator(), dtype=torch.float32, device="cpu").to(
+            device
+        )
+        if (resident := _residents.resident(self._engine, sample, sample)) is None:
+            return 0.0, 0.0
+        encode, decode, _ = codec_seconds(resident.rounds.device, layout, resident.source, repeats=3)
+        return encode / sample.nbytes, decode / sample.nbytes
+
+    def codecs(self, specs: Sequence[str], device: torch.device) -> dict[str, CodecFacts]:
         facts = [speeds.measure(spec) for spec in specs]
         paces = self.reduce("codecs", [(1 / each.cpu.encode, 1 / each.cpu.decode) for each in facts], "mean")
+        gpu_paces = self.reduce("kernels", [self._gpu_paces(spec, device) for spec in specs])
         return {
-            spec: CodecFacts(each.error, Speed(*(1 / pace).tolist()), speeds.ASSUMED.get(spec, each).gpu)
-            for spec, each, pace in zip(specs, facts, paces, strict=True)
+            spec: CodecFacts(each.error, Speed(*(1 / cpu).tolist()), Speed(*(1 / gpu).tolist()) if gpu.all() else None)
+            for spec, each, cpu, gpu in zip(specs, facts, paces, gpu_paces, strict=True)
         }
 
     def gradients(self, clock: StepClock) -> tuple[list[Gradient], dict[str, float]]:
