@@ -23,6 +23,7 @@ loader = DataLoader(dataset, batch_sampler=sampler)
 
 state = elastic.State(model=model, optimizer=optimizer, sampler=sampler, step=0)
 while sampler.epoch < 20:
+    loss = torch.tensor(torch.nan)  # a newcomer may arrive at the very end of an epoch
     for features, labels in state.batches(loader):
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(features), labels)

@@ -68,6 +68,12 @@ def test_suspend_and_resume():
 
 
 @pytest.mark.slow
+def test_a_worker_that_suspends_alone_comes_back_with_the_others_state():
+    first, second = re.findall("ended .*", psrt_run(script("suspending_alone.py"), PSRT_MIN_WORKERS=1).stdout)
+    assert first == second
+
+
+@pytest.mark.slow
 def test_the_example():
     output = psrt_run([sys.executable, Path(__file__).parents[1] / "examples/elastic.py"], PSRT_MIN_WORKERS=1).stdout
     assert float(re.search(r"epoch 20: step 1280, 2 ranks, .* loss (\S+)", output)[1]) < 0.3

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from processes import BIN, SCRIPTS, Cluster, Role, eventually, script
+from processes import BIN, SCRIPTS, Cluster, Role, eventually, psrt_run, script
 from relay import Relay
 from simulation import Simulation
 
@@ -141,12 +141,18 @@ def test_psrt_run_outlives_a_server_and_a_worker(tmp_path):
         progresses([job], 90)
         children = {(e := child.environ())["DMLC_ROLE"] + e.get("RANK", ""): child for child in job.children()}
         for victim in ("server", "worker0"):
-            children[victim].kill()
+            children[victim].send_signal(signal.SIGKILL if victim == "server" else signal.SIGSTOP)
             eventually(lambda: f"pid {children[victim].pid}) died" in job.output)  # noqa: B023
         progresses([job])
         finish(tmp_path, [job])
+        assert "the job went on without it" in job.output
     finally:
         job.process.kill()
+
+
+def test_psrt_run_reports_a_failure_that_nobody_outlives():
+    program = "import os, sys, time; late = int(os.environ['RANK']); time.sleep(late); sys.exit(7 * late)"
+    assert psrt_run([sys.executable, "-c", program], check=False, PSRT_MIN_WORKERS=1).returncode == 7
 
 
 @pytest.mark.parametrize("cut", [pytest.param(cut, marks=on_test_hosts) for cut in ("server", "worker", "path")])

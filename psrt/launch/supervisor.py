@@ -98,7 +98,6 @@ class _Supervisor:
         self._relays: list[Relay] = []
         self._running: dict[subprocess.Popen[bytes], Command] = {}
         self._failures: list[tuple[int, Command]] = []
-        self._a_worker_finished = False
         self._escalation: list[tuple[float, signal.Signals]] = []
         self._stopping = False  # once true, exits are this process's doing and say nothing about the job
         self._interrupted = False
@@ -160,8 +159,7 @@ class _Supervisor:
                 self._stopping = not self._interrupted
                 self._signal_all(self._escalation.pop(0)[1])
         self._drain()
-        survived = self._a_worker_finished and not self._interrupted and all(c.expendable for _, c in self._failures)
-        if survived or not self._failures:
+        if not self._failures:
             return 0
         # Survivors of a failure exit with 1, sometimes before its cause has finished exiting.
         code, command = min(self._failures, key=lambda failure: (failure[0] == 1, failure[1].is_service))
@@ -229,10 +227,18 @@ class _Supervisor:
                 child.stdin.close()
             if code and not self._stopping and not (self._interrupted and command.is_service):
                 self._failures.append((code, command))
-            self._a_worker_finished |= not (code or command.is_service)
-            only_services = all(other.is_service for other in self._running.values())
+            if not (code or command.is_service or self._interrupted):
+                self._forgive()
+            # The job may have gone on without a worker that is frozen, and will never exit by itself.
+            only_services = all(o.is_service or (o.expendable and _is_stopped(c)) for c, o in self._running.items())
             if only_services or (code and not self._interrupted and not command.expendable):
                 self._wind_down()
+
+    def _forgive(self) -> None:
+        """A worker has finished, so the job outlived the expendable children that failed before."""
+        for failure in [failure for failure in self._failures if failure[1].expendable]:
+            print(f"psrt: {_describe_failure(*failure)}; the job went on without it", file=sys.stderr)
+            self._failures.remove(failure)
 
     def _wind_down(self) -> None:
         soon = time.monotonic() + _REPORT_SECONDS
@@ -247,6 +253,11 @@ class _Supervisor:
         self._signal_all(signal.SIGKILL)
         for child in self._running:
             child.wait()
+
+
+def _is_stopped(child: "subprocess.Popen[bytes]") -> bool:
+    state = os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    return state is not None and state.si_code == os.CLD_STOPPED
 
 
 def _send(child: "subprocess.Popen[bytes]", data: bytes) -> None:

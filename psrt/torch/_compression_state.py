@@ -12,7 +12,7 @@ from psrt.compression.codec import MOMENTUM, RESIDUAL, WARM_START
 from psrt.compression.plugin import Floats
 from psrt.compression.spec import parse_spec
 from psrt.compression.state import Snapshot, Units
-from psrt.errors import SetupError
+from psrt.errors import PeerLostError, SetupError
 from psrt.log import logger
 from psrt.net.messages import StatePart, Tensor
 from psrt.torch import _residuals
@@ -48,9 +48,10 @@ def _holders(per_rank: bool, machines: list[tuple[int, ...]]) -> list[tuple[int,
     return [(rank,) for ranks in machines for rank in ranks] if per_rank else machines
 
 
-def save(gradients: Gradients, first_machine_only: bool = False) -> dict[str, Any]:
-    """With `first_machine_only`: what a newcomer starts from, which is that machine's momentum and no debts."""
-    engine, machines = gradients.group.engine, _residuals.machines_of(gradients)[: 1 if first_machine_only else None]
+def save(gradients: Gradients, own_machine_only: bool = False) -> dict[str, Any]:
+    """With `own_machine_only`: what a newcomer starts from, which is this machine's momentum and no debts."""
+    engine, machines = gradients.group.engine, _residuals.machines_of(gradients)
+    machines = [ranks for ranks in machines if engine.rank in ranks or not own_machine_only]
     collection, entries = Collection(engine.states, engine.rank), {}
     fetches: list[Operation] = []
     for parameter in gradients.names:
@@ -61,7 +62,7 @@ def save(gradients: Gradients, first_machine_only: bool = False) -> dict[str, An
             parse_spec(tensor.codec).per_rank,
         )
         arrays = {WARM_START: snapshot.arrays[WARM_START].copy()} if WARM_START in snapshot.arrays else {}
-        for slot in (MOMENTUM,) if first_machine_only else (RESIDUAL, MOMENTUM):
+        for slot in (MOMENTUM,) if own_machine_only else (RESIDUAL, MOMENTUM):
             if slot in snapshot.arrays:
                 holders = _holders(per_rank, machines)
                 arrays[slot] = np.zeros((len(holders), length), np.float32)
@@ -69,7 +70,7 @@ def save(gradients: Gradients, first_machine_only: bool = False) -> dict[str, An
                     for rank in ranks:
                         share = _residuals.own_elements(gradients, tensor, rank)
                         collection.add(rank, StatePart(tensor.name, step, slot, share.start, share.stop), row[share])
-        if step and _residuals.on_servers(gradients, tensor) and not first_machine_only:
+        if step and _residuals.on_servers(gradients, tensor) and not own_machine_only:
             arrays[_SERVER_RESIDUAL] = np.empty(length, np.float32)
             fetches.append(_residuals.fetch(tensor, step, (engine.rank,), arrays[_SERVER_RESIDUAL]))
         entries[gradients.own_name(parameter)] = {
@@ -83,7 +84,14 @@ def save(gradients: Gradients, first_machine_only: bool = False) -> dict[str, An
         }
     for request in collection.requests():
         engine.tell_scheduler(request)
-    _residuals.run(gradients, [*collection.operations, *fetches])
+    engine.submit(collection.operations)
+    _residuals.run(gradients, fetches)
+    for operation in collection.operations:
+        try:
+            operation.wait()
+        except PeerLostError:  # a rank that has died took its state with it
+            if engine.failed:
+                raise
     state: dict[str, Any] = {"format": FORMAT, "version": VERSION, "compression": gradients.choice.rules.text}
     state |= {"local_sizes": [len(ranks) for ranks in machines], "tensors": entries}
     return {**state, "checksum": _checksum(state)}
@@ -117,6 +125,9 @@ def _check(gradients: Gradients, state: Mapping[str, Any]) -> None:
             raise SetupError(
                 f"{name!r} has shape {list(parameter.shape)}, but {entry['shape']} in the compression state"
             )
+        order = list(gradients.tensor(parameter).shape)
+        if entry["sent_as"][1:] != order and {RESIDUAL, MOMENTUM} & set(entry) and not gradients.choice.compressor:
+            raise SetupError(f"{name!r} lies in memory as {order}, but its state as {entry['sent_as'][1:]}: match the memory format")
         if parse_spec(entry["codec"]).spec != spec:
             raise SetupError(
                 f"{name!r} is compressed with {spec}, but its state is of {entry['codec']}: "

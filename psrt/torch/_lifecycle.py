@@ -74,6 +74,9 @@ def resume(num_workers: int, num_servers: int, global_rank: int | None = None, c
     # A worker that is new to the job counts from 0.
     for gradients in session.wrappers.values():
         gradients.settled().lineages.clear()
+        for parameter, name in gradients.names.items():
+            if name in engine.states:
+                engine.states.replace(name, 0, gradients.snapshot(parameter))
     session.kept_steps.clear()
     follow_regrouping()
 

@@ -61,7 +61,8 @@ class State:
         if reserved := [name for name in members if name.startswith("_") or hasattr(State, name)]:
             raise ValueError(f"{reserved[0]!r} cannot name a member of a State")
         _lifecycle.init()
-        self._is_newcomer, self._has_synced = _session.current().engine.waitlisted is not None, False
+        self._is_newcomer = self._has_synced = False
+        self._generation = -1
         vars(self).update(members)
 
     def __getattr__(self, name: str) -> Any:
@@ -92,8 +93,10 @@ class State:
         Here the dead give up their ranks, and newcomers get theirs and a copy of rank 0's state.
         """
         engine = _session.current().engine
-        changed = regrouped = engine.sync()
-        if not (changed or not self._has_synced):
+        if engine.waitlisted:  # for the first time, or after it suspended alone
+            self._is_newcomer, self._has_synced = True, False
+        regrouped = engine.sync()
+        if engine.generation == self._generation:
             return False
         while True:
             if regrouped:
@@ -105,6 +108,7 @@ class State:
                     raise
             if not (regrouped := engine.sync()):  # nobody died meanwhile, so all have the state
                 break
+        self._generation = engine.generation
         for member in self._members().values():
             if isinstance(member, torch.nn.parallel.DistributedDataParallel):
                 member.require_forward_param_sync = True  # as it is on a newcomer
@@ -114,17 +118,18 @@ class State:
         session = _session.current()
         engine = session.engine
         places = allgather_object((self._has_synced, self._is_newcomer), "sync()")
-        if places[0] == (False, True):
+        root = next((rank for rank, (synced, _) in enumerate(places) if synced), 0)
+        if places[root] == (False, True):
             raise PsrtError("every worker that had the training state has died: restart from a checkpoint")
-        group = Group(engine, (0, *(rank for rank, (synced, _) in enumerate(places) if rank and not synced)))
+        group = Group(engine, tuple(rank for rank, (synced, _) in enumerate(places) if rank == root or not synced))
         if engine.rank in group.members and len(group.members) > 1:
             wrappers = {prefix: gradients.settled() for prefix, gradients in session.wrappers.items()}
 
-            def of_rank_0() -> tuple[dict[str, Any], dict[str, Any]]:
+            def of_root() -> tuple[dict[str, Any], dict[str, Any]]:
                 return self.state_dict(), {prefix: _codecs_of(gradients) for prefix, gradients in wrappers.items()}
 
-            members, codecs = copy_object(of_rank_0, group, 0, f"sync() for {group.tag}")
-            if engine.rank:
+            members, codecs = copy_object(of_root, group, root, f"sync() for {group.tag}")
+            if engine.rank != root:
                 self.load_state_dict(members)
                 for prefix in codecs.keys() & wrappers.keys() if self._is_newcomer else ():
                     _adopt(wrappers[prefix], *codecs[prefix])
@@ -149,7 +154,7 @@ class State:
 
 def _codecs_of(gradients: Gradients) -> tuple[dict[str, Any], dict[str, int]]:
     lineages = {gradients.own_name(parameter): gradients.lineages[parameter] for parameter in gradients.names}
-    return _compression_state.save(gradients, first_machine_only=True), lineages
+    return _compression_state.save(gradients, own_machine_only=True), lineages
 
 
 def _adopt(gradients: Gradients, state: dict[str, Any], lineages: dict[str, int]) -> None:

@@ -114,6 +114,8 @@ class Exchange:
     ) -> Iterator[tuple[int, Held | Needs, memoryview | None]]:
         """Begins an epoch, and gives what each server must be told. `afresh` if every machine has every result."""
         held = [] if afresh else [kept for lane in self._lanes for kept in lane.retention.everything()]
+        if afresh:
+            self._transfers.clear()
         self._lay_lanes(placement, epoch, machine)
         self._tuner.share_among(sum(map(bool, placement.shares)))
         for whole in held:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from psrt.compression.codec import DENSE
 from psrt.compression.state import StateStore
 from psrt.errors import PeerLostError, PsrtError
-from psrt.net.messages import Barrier, Demand, Join, LocalOrder, Message, RoundCount, Settled, Slot, Staged, Tensor
+from psrt.net.messages import CODEC_STATE, Barrier, Demand, Join, LocalOrder, Message, RoundCount, Settled, Slot, Staged, Tensor
 from psrt.net.topology import Topology
 from psrt.worker.courier import Courier
 from psrt.worker.operation import BARRIER, JOIN, Operation
@@ -218,6 +218,9 @@ class Pipeline:
 
     def regroup(self, topology: Topology, machine: int) -> None:
         """Opens a step boundary at which the members changed. Rounds count from 0 again, as a newcomer's do."""
+        # What is left of an export is for a collector that has died, or that has all it wanted.
+        self._turns = {name: turns for name, turns in self._turns.items() if turns[0].tensor.label != CODEC_STATE}
+        self._due.clear()
         if len(self._turns) > 1:
             raise PsrtError("another thread submitted a tensor while sync() was changing the job's members")
         self._topology, self._machine, self._rounds, self._kept_steps = topology, machine, {}, {}
