@@ -150,6 +150,18 @@ def test_a_residual_is_owed_at_the_old_learning_rate_and_loss_scale(spec, simd_l
     np.testing.assert_allclose(applied + rate / scale * state.candidate.arrays[RESIDUAL], wanted, atol=1e-5)
 
 
+def test_units_that_were_unknown_are_taken_not_to_have_changed():
+    store = StateStore()
+    history = [Units(), Units(1e-3), Units(1e-3, 65536), Units(2e-3, 65536), Units()]
+    assert [begin(store, step, units).residual_factor for step, units in enumerate(history)][1:] == [1, 1, 0.5, 1]
+
+
+def test_a_step_count_that_starts_again_does_not_keep_a_skipped_step():
+    store = StateStore()
+    begin(store, 5).candidate.arrays[RESIDUAL][:] = np.nan
+    assert not begin(store, 0).kept.arrays
+
+
 def test_a_learning_rate_of_zero_neither_divides_nor_cancels_the_debt():
     store = StateStore()
     factors = [begin(store, step, (rate, 1)).residual_factor for step, rate in enumerate([0, 0.2, 0, 0.1])]

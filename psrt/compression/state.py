@@ -8,12 +8,22 @@ import numpy as np
 
 from psrt.compression.plugin import Floats
 
+UNKNOWN = -1.0
+
 
 class Units(NamedTuple):
-    """What a step's gradients are measured in."""
+    """What a step's gradients are measured in. One that is unknown is taken not to have changed."""
 
-    rate: float = 1.0  # the learning rate
-    scale: float = 1.0  # the loss scale
+    rate: float = UNKNOWN  # the learning rate
+    scale: float = UNKNOWN
+
+    @property
+    def loss_scale(self) -> float:
+        return abs(self.scale)
+
+
+def _ratio(numerator: float, denominator: float) -> float:
+    return numerator / denominator if numerator >= 0 and denominator > 0 else 1.0
 
 
 class Away(Protocol):
@@ -50,13 +60,12 @@ class RoundState(NamedTuple):
 
     @property
     def scale_factor(self) -> float:
-        return self.candidate.units.scale / self.kept.units.scale
+        return _ratio(self.candidate.units.scale, self.kept.units.scale)
 
     @property
     def residual_factor(self) -> float:
         """A residual is owed at the old learning rate and loss scale."""
-        rate = self.candidate.units.rate
-        return self.scale_factor * (self.kept.units.rate / rate if rate else 1.0)
+        return self.scale_factor * _ratio(self.kept.units.rate, self.candidate.units.rate)
 
 
 @dataclass(eq=False)
@@ -68,7 +77,7 @@ class _Entry:
 
 
 class StateStore:
-    """Each tensor's state. A round with another step count says that the last round was kept.
+    """Each tensor's state. A round with a higher step count says that the last was kept; a lower one starts afresh.
 
     A server's state belongs to a lineage, which changes when the workers have taken it over or replaced it.
     """
@@ -85,7 +94,7 @@ class StateStore:
     def kept(self, name: str, step: int, lineage: str = "") -> Snapshot:
         """What a round of that step would read."""
         entry = self._entries.get(name)
-        if entry is None or entry.lineage != lineage:
+        if entry is None or entry.lineage != lineage or step < entry.step:
             return Snapshot()
         return entry.candidate if entry.candidate and step != entry.step else entry.kept
 
@@ -98,7 +107,7 @@ class StateStore:
     def settled(self, name: str, step: int, lineage: str = "") -> Snapshot:
         """As `kept`, but changes to it last."""
         kept, entry = self.kept(name, step, lineage), self._entries.get(name)
-        if entry is None or entry.lineage != lineage:
+        if entry is None or entry.lineage != lineage or step < entry.step:
             self.replace(name, step, kept, lineage)
         elif entry.step != step:
             # The old arrays serve as the next candidate's.

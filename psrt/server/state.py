@@ -155,7 +155,7 @@ class ServerState:
             raise ProtocolError(f"cannot aggregate {tensor.name!r}: {error}") from None
         if not 0 <= offer.first < offer.end <= layout.chunks:
             raise ProtocolError(f"{tensor.name!r} has no chunks {offer.first} to {offer.end}")
-        if not (0 <= offer.rate < math.inf and 0 < offer.scale < math.inf):
+        if not (math.isfinite(offer.rate) and math.isfinite(offer.scale) and offer.scale):
             raise ProtocolError(
                 f"{tensor.name!r} has a learning rate of {offer.rate} and a loss scale of {offer.scale}"
             )
@@ -179,7 +179,7 @@ class ServerState:
         if current.state and current.units != (offer.rate, offer.scale):
             raise TensorMismatchError(
                 f"ranks disagree about {tensor.name!r}: rank {current.opener} has (learning rate, loss scale) "
-                f"{tuple(current.units)}, but rank {rank} has {offer.rate, offer.scale}"
+                f"{tuple(current.units)}, but rank {rank} has {offer.rate, offer.scale}; -1 means not attached"
             )
         return current
 
@@ -262,7 +262,7 @@ class ServerState:
             if piece.payload is not None:
                 values = layout.up.cut(piece.payload, piece.first, first, end)
                 contributions.append(Contribution(values, len(current.machines[machine]), machine))
-        run = Run(name, current.step, first, end, current.state, current.units.scale)
+        run = Run(name, current.step, first, end, current.state, current.units.loss_scale)
         ranks = current.ranks
         # Ranks that are named must all be there. Among everyone, only a broadcast has one that it cannot do without.
         lacks_root = self._topology.absent and current.tensor.op == "copy" and length and not contributions

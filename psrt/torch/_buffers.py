@@ -55,3 +55,9 @@ def write_back(host: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
         with torch.inference_mode(tensor.is_inference()):
             tensor.detach().copy_(host.view(tensor.shape))
     return tensor
+
+
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.detach().permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))

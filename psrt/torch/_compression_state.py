@@ -127,7 +127,7 @@ def _check(gradients: Gradients, state: Mapping[str, Any]) -> None:
             )
         order = list(gradients.tensor(parameter).shape)
         if entry["sent_as"][1:] != order and {RESIDUAL, MOMENTUM} & set(entry) and not gradients.choice.compressor:
-            raise SetupError(f"{name!r} lies in memory as {order}, but its state as {entry['sent_as'][1:]}: match the memory format")
+            raise SetupError(f"{name!r} lies in memory as {order}, but its state as {entry['sent_as'][1:]}")
         if parse_spec(entry["codec"]).spec != spec:
             raise SetupError(
                 f"{name!r} is compressed with {spec}, but its state is of {entry['codec']}: "

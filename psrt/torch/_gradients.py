@@ -1,6 +1,7 @@
 """One model's gradients: their names, codecs and priorities, and which steps were kept."""
 
 import math
+import re
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ from psrt.log import logger
 from psrt.net.messages import Tensor
 from psrt.torch import _residents, _session
 from psrt.torch._attachment import Attachment
-from psrt.torch._buffers import bytes_of, dtype_name, on_host, write_back
+from psrt.torch._buffers import bytes_of, dtype_name, in_memory_order, on_host, write_back
 from psrt.torch._codec_choice import Choice
 from psrt.torch._collectives import Group, Plan
 from psrt.worker.operation import Operation
@@ -51,7 +52,9 @@ class Gradients:
         self.sent_as: dict[torch.Tensor, tuple[str, tuple[int, ...]]] = {}  # dtype, and shape in memory order
         self._attachment = Attachment(session.kept_steps)
         self._tensors: dict[torch.Tensor, Tensor] = {}
-        self._counts_steps = choice.rules.text != "none"
+        # Where members change, a newcomer cannot know whether a codec was ever used.
+        self._counts_steps = choice.rules.text != "none" or bool(group.engine.config.min_workers)
+        self._sparse_overflow = False
         session.wrappers[self.prefix] = self
         self._step: dict[torch.Tensor, Operation] = {}
         self.auto: StepWatcher | None = None
@@ -77,9 +80,14 @@ class Gradients:
         engine, ranks = self.group.engine, self.group.ranks
         return engine.config.uses_servers and (not ranks or len(engine.topology.machines_of(ranks)) > 1)
 
+    def _usual_shape(self, parameter: torch.Tensor) -> tuple[int, ...]:
+        """DDP's buckets hold a gradient in its parameter's memory order, if that has no gaps."""
+        ordered = in_memory_order(parameter)
+        return tuple((ordered if self.kind == "model" and ordered.is_contiguous() else parameter).shape)
+
     def tensor(self, parameter: torch.Tensor) -> Tensor:
         """How the gradient travels."""
-        dtype, shape = self.sent_as.get(parameter) or (dtype_name(parameter), tuple(parameter.shape))
+        dtype, shape = self.sent_as.get(parameter) or (dtype_name(parameter), self._usual_shape(parameter))
         config, lineage = self.group.engine.config, self.lineages[parameter]
         least = config.min_compress_bytes if config.uses_servers and parameter.dim() > 1 else math.inf
         spec = applied_spec(self.codec_of(parameter), dtype, math.prod(shape), least)
@@ -97,11 +105,11 @@ class Gradients:
 
     def vetted(self, choice: Choice) -> Choice:
         """Momentum belongs before the codec or after it, never both."""
-        if choice.takes_momentum and (groups := [g for g in self._attachment.groups() if g.get("momentum")]):
-            spec = choice.rules.text.replace("momentum=0.9", f"momentum={groups[0]['momentum']}")
-            choice = Choice(parse_rules(spec))
-            for group in groups:
-                group.update(momentum=0, **{"nesterov": False} if "nesterov" in group else {})
+        if choice.takes_momentum and self._attachment.groups():
+            spec = re.sub("momentum=[^,]+", f"momentum={self._attachment.take_momentum()}", choice.rules.text)
+            choice = choice._replace(rules=parse_rules(spec))
+        elif not any(rule.codec.values["momentum"] for rule in choice.rules.rules):
+            self._attachment.return_momentum()
         self._attachment.read()
         for parameter in self.names:
             if (codec := self.codec_of(parameter, choice)).values["momentum"] and self._attachment.momentum(parameter):
@@ -126,7 +134,12 @@ class Gradients:
         """Averages a gradient in `memory`. `values` gives its dtype and its shape there."""
         if self.auto:
             self.auto.on_gradient(parameter)
+        self._counts_steps |= self._attachment.ledger.shared
         if not self._step and self._counts_steps:
+            if self.choice.takes_momentum and not self._attachment.groups():
+                raise SetupError(
+                    "BytePS's momentum takes the place of the optimizer's: call model.attach(optimizer) first"
+                )
             self._attachment.ledger.begin(self.prefix)
             self._attachment.read()
         tensor, form = self._tensors.get(parameter), (dtype_name(values), tuple(values.shape))
@@ -171,7 +184,9 @@ class Gradients:
 
     def average_sparse(self, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         """Blocks."""
-        return self.group.sum_sparse(self.names[parameter], gradient) / len(self.group.members)
+        total = self.group.sum_sparse(self.names[parameter], gradient)
+        self._sparse_overflow |= self._counts_steps and not total.values().isfinite().all()
+        return total / len(self.group.members)
 
     def end_step(self) -> None:
         """Waits for the step's results. A loss scaler skips a step with any overflow, so codecs forget it too."""
@@ -180,7 +195,8 @@ class Gradients:
         self.group.engine.wait(operations)
         if operations:
             self.group.engine.count_step()
-            self._attachment.ledger.finish(self.prefix, operations)
+            self._attachment.ledger.finish(self.prefix, operations, self._sparse_overflow)
+            self._sparse_overflow = False
             if self.auto:
                 self.auto.on_step()
 

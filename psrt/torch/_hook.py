@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from psrt.torch import _residents
 from psrt.torch._backend import psrt_group_for
-from psrt.torch._buffers import bytes_of, on_host, write_back
+from psrt.torch._buffers import bytes_of, in_memory_order, on_host, write_back
 from psrt.torch._codec_choice import choose_for_gradients
 from psrt.torch._collectives import Plan
 from psrt.torch._compression_control import HookControl, steer
@@ -34,16 +34,10 @@ def _gradients_in(bucket: dist.GradBucket) -> Iterator[tuple[torch.Tensor, torch
     if parameters[0].is_complex() and not buffer.is_complex():
         buffer = torch.view_as_complex(buffer.view(-1, 2))
     for parameter, flat in zip(parameters, buffer.split([p.numel() for p in parameters]), strict=True):
-        if parameter.is_contiguous() or not _in_memory_order(parameter).is_contiguous():
+        if parameter.is_contiguous() or not in_memory_order(parameter).is_contiguous():
             yield parameter, flat.view(parameter.shape)
         else:
             yield parameter, flat.as_strided(parameter.shape, parameter.stride())
-
-
-def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_contiguous():
-        return tensor
-    return tensor.detach().permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
 def _plans(gradients: Gradients, bucket: dist.GradBucket) -> tuple[list[Plan], bool]:
@@ -55,12 +49,12 @@ def _plans(gradients: Gradients, bucket: dist.GradBucket) -> tuple[list[Plan], b
         return [gradients.average(parameter, values) for parameter, values in pairs], False
     if resident := _residents.resident(gradients.group.engine, buffer, buffer):
         parts = zip(pairs, _residents.split(resident, [values.nbytes for _, values in pairs]), strict=True)
-        operations = [gradients.operation(p, _in_memory_order(values), part) for (p, values), part in parts]
+        operations = [gradients.operation(p, in_memory_order(values), part) for (p, values), part in parts]
         return [Plan(operations, lambda: None)], True
     host = on_host(buffer)
     memory, operations = bytes_of(host), []
     for parameter, values in pairs:
-        operations.append(gradients.operation(parameter, _in_memory_order(values), memory[: values.nbytes]))
+        operations.append(gradients.operation(parameter, in_memory_order(values), memory[: values.nbytes]))
         memory = memory[values.nbytes :]
     return [Plan(operations, lambda: write_back(host, buffer))], buffer.is_cpu
 

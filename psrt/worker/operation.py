@@ -72,7 +72,7 @@ class Operation:
         return self.layout.chunks_covering(*byte_range or (0, len(values)))
 
     def run(self, first: int, end: int) -> Run:
-        return Run(self.tensor.name, self.step or 0, first, end, self.state, self.units.scale, self.ranges)
+        return Run(self.tensor.name, self.step or 0, first, end, self.state, self.units.loss_scale, self.ranges)
 
     def stage(
         self,

@@ -8,7 +8,19 @@ from collections.abc import Iterator, Sequence
 from psrt.compression.codec import DENSE
 from psrt.compression.state import StateStore
 from psrt.errors import PeerLostError, PsrtError
-from psrt.net.messages import CODEC_STATE, Barrier, Demand, Join, LocalOrder, Message, RoundCount, Settled, Slot, Staged, Tensor
+from psrt.net.messages import (
+    CODEC_STATE,
+    Barrier,
+    Demand,
+    Join,
+    LocalOrder,
+    Message,
+    RoundCount,
+    Settled,
+    Slot,
+    Staged,
+    Tensor,
+)
 from psrt.net.topology import Topology
 from psrt.worker.courier import Courier
 from psrt.worker.operation import BARRIER, JOIN, Operation

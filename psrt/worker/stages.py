@@ -67,7 +67,7 @@ def _clipped(operation: Operation, source: memoryview) -> Generator[Operation, N
         yield _exact(operation, mean, "mean", "the squared norm", 0)
         if math.isfinite(bound := math.sqrt(mean[0])):
             x.clip(-bound, bound, out=x)
-    elif (bound := limit * operation.units.scale) < math.sqrt(energy) < math.inf:
+    elif (bound := limit * operation.units.loss_scale) < math.sqrt(energy) < math.inf:
         x *= np.float32(bound / math.sqrt(energy))
     clipped = np.empty(layout.dense_bytes, np.uint8).data
     layout.narrow(x, 1, clipped)

@@ -69,7 +69,7 @@ def check_residuals_follow_the_learning_rate_and_the_loss_scale():
 
 def check_an_overflow_in_one_model_voids_the_step_of_another_under_the_same_optimizer():
     def last_gradient(overflows):
-        probes = [Probe("ddp", "topk") for _ in range(2)]
+        probes = [Probe("ddp", spec) for spec in ("topk", "none")]
         optimizer = torch.optim.SGD([p for probe in probes for p in probe.network.parameters()], lr=1.0)
         for probe in probes:
             probe.control.attach(optimizer)
@@ -102,6 +102,8 @@ def check_momentum_is_applied_once():
         probe.optimizer.step()
     assert moved.optimizer.param_groups[0]["momentum"] == 0
     torch.testing.assert_close(moved.network.state_dict(), plain.network.state_dict())
+    moved.control.set_compression("none")
+    assert moved.optimizer.param_groups[0]["momentum"] == 0.6
 
 
 def check_a_state_resumes_bit_for_bit_under_either_wrapper():
