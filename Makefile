@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# Many tests wait for a timeout or a heartbeat, so more of them run at once than there are cores.
+PYTEST := $(BIN)/python -m pytest -q --numprocesses=3 --dist=loadfile
 
 .PHONY: demo gpu-check test test-slow lint
 
@@ -9,10 +11,10 @@ demo: .venv/psrt.stamp
 	$(BIN)/psrt demo
 
 test: .venv/psrt.stamp .venv/dev.stamp
-	$(BIN)/python -m pytest -q
+	$(PYTEST)
 
 test-slow: .venv/psrt.stamp .venv/dev.stamp
-	$(BIN)/python -m pytest -q -m slow
+	$(PYTEST) -m slow
 
 # The one target without .venv: it uses what $(PYTHON) has, and the wheels in $(WHEELS). docs/gpu.md lists the needs.
 WHEELS ?= .whl

@@ -24,7 +24,7 @@ CMD ["bpslaunch"]
 FROM python:3.11-bookworm AS worker
 COPY constraints.txt /opt/psrt/
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
-    pip install --no-cache-dir --constraint /opt/psrt/constraints.txt /wheels/psrt-*.whl \
+    pip install --no-cache-dir --constraint /opt/psrt/constraints.txt /wheels/psrt-*.whl cupy-cuda13x \
     && useradd --create-home --uid 1000 trainer
 USER 1000
 WORKDIR /home/trainer

@@ -29,7 +29,7 @@ def _has_cupy() -> bool:
 
 def open_device(device: torch.device) -> Device | None:
     if torch.version.hip or not _has_cupy():
-        extra = f"pip install 'psrt[cuda{(torch.version.cuda or '').partition('.')[0]}]'"
+        extra = f"pip install cupy-cuda{(torch.version.cuda or '').partition('.')[0]}x"
         logger.warning(
             _ON_THE_CPU, "there are no kernels for ROCm" if torch.version.hip else f"CuPy is missing ({extra})"
         )
