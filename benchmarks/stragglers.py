@@ -1,7 +1,7 @@
 """Time to a held-out loss when the last of four workers is slow: `python -m benchmarks.stragglers`.
 
-Each backward pass is padded by sleeping to a fixed length, as if an accelerator ran it, so that workers that share
-cores do not slow each other. All paces use the task's optimizer as it is. Weights are evaluated after the run.
+Each worker's forward and backward pass is padded by sleeping to a fixed length, as if an accelerator ran it, so that
+workers can share cores. All paces use the task's optimizer as it is. Weights are evaluated after the run.
 """
 
 import argparse
@@ -19,6 +19,15 @@ PACES = ["lockstep", "first 3 of 4", "async", "local steps"]
 _STEPS_PER_SNAPSHOT = 4
 
 
+def _seconds_per_pass(task: Any) -> float:
+    losses, seconds = task.losses(task.model(0), 0, 0), []
+    for _ in range(15):
+        started = time.thread_time()
+        next(losses).backward()
+        seconds.append(time.thread_time() - started)
+    return statistics.median(seconds)
+
+
 def _time_to_target(task: Any, name: str, seed: int, options: argparse.Namespace) -> tuple[float, int]:
     """The seconds until rank 0's weights reach the target, and the updates that they then hold."""
     import psrt.torch as ps
@@ -31,14 +40,13 @@ def _time_to_target(task: Any, name: str, seed: int, options: argparse.Namespace
     waits_for_all = name in ("lockstep", "local steps")
     steps = int(options.seconds / (slowest if waits_for_all else own))
     losses, snapshots = task.losses(model, ps.rank(), seed), []
+    padding = max(0.0, own - _seconds_per_pass(task))
     ps.barrier()
     started = time.perf_counter()
     for step in range(1, steps + 1):
-        due = time.perf_counter() + own
         optimizer.zero_grad()
-        loss = next(losses)
-        time.sleep(max(0.0, due - time.perf_counter()))  # before backward, in which lockstep waits for the others
-        loss.backward()
+        time.sleep(padding)  # before backward, in which lockstep waits for the others
+        next(losses).backward()
         optimizer.step()
         elapsed = time.perf_counter() - started
         if ps.rank() == 0 and step % _STEPS_PER_SNAPSHOT == 0:
@@ -65,10 +73,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", choices=["digits", "text"], default="digits")
     parser.add_argument("--target", type=float, default=0.2, help="the held-out loss to reach")
-    parser.add_argument("--step-ms", type=float, default=25, help="how long a healthy worker's step is padded to")
+    parser.add_argument("--step-ms", type=float, default=40, help="how long a healthy worker's step is padded to")
     parser.add_argument("--slowdown", type=float, default=3)
-    parser.add_argument("--seconds", type=float, default=8, help="how long each pace may train")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
+    parser.add_argument("--seconds", type=float, default=13, help="how long each pace may train")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     options = parser.parse_args()
     if cluster.is_worker():
         return cluster.work(lambda: _measure(options))

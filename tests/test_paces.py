@@ -1,7 +1,7 @@
 """Training out of lockstep, in real jobs."""
 
 import pytest
-from processes import BIN, Cluster, run, script
+from processes import Cluster, run, script
 from verdicts import Verdicts, checks_in, on_machines_of_2_and_1
 
 
@@ -32,9 +32,9 @@ def test_training_goes_on_when_servers_and_a_worker_are_killed(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_late_rank_is_named_and_one_machine_needs_no_server():
-    command = [BIN / "psrt", "run", "--workers", "1", "--local-size", "2", "--", *script("pace_late.py")]
-    done = run(command, check=False, PSRT_TIMEOUT=8)
-    output = done.stdout + done.stderr
-    assert done.returncode and "set BYTEPS_FORCE_DISTRIBUTED=1" in output and "4 rounds" in output, output
-    assert "rank 0 has waited 8 s for rank 1 to call step() or finish()" in output
+def test_a_late_rank_is_named_and_one_machine_needs_no_server(tmp_path):
+    with Cluster(tmp_path, workers=1, servers=0, PSRT_TIMEOUT=8) as cluster:
+        machine = cluster.worker(0, script("pace_late.py"), BYTEPS_LOCAL_SIZE=2)
+        assert machine.wait() and "set BYTEPS_FORCE_DISTRIBUTED=1" in machine.output, machine.output
+    assert "4 rounds" in machine.output and "5 rounds" not in machine.output
+    assert "rank 0 has waited 8 s for rank 1 to call step() or finish()" in machine.output

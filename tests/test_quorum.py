@@ -42,6 +42,14 @@ def test_a_long_wait_names_who_is_missing():
         quorums.handle(0, Overdue(NAME, 100.0, 100.0, False))
 
 
+def test_a_finished_worker_waits_only_while_the_others_make_progress():
+    quorums = Quorums(range(2))
+    quorums.handle(0, Activity(NAME, FINISHED)), quorums.handle(1, ready())
+    assert quorums.handle(0, Overdue(NAME, 500.0, 100.0, False)) == []
+    with pytest.raises(PeerTimeoutError, match="100 s for rank 1 to call"):
+        quorums.handle(0, Overdue(NAME, 600.0, 100.0, False))
+
+
 class Worker:
     """Takes its steps, blocks until all have, as in a barrier, and finishes."""
 

@@ -18,7 +18,7 @@ class Ready(NamedTuple):
 
 
 class Overdue(NamedTuple):
-    """A ready worker is still waiting."""
+    """A worker is still waiting, for a turn or for the others to finish."""
 
     name: str
     seconds: float

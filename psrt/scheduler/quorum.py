@@ -37,6 +37,7 @@ class _Quorum:
         self._applied: Counter[int] = Counter()
         self._contributions: Counter[int] = Counter()
         self._hurried: set[int] = set()
+        self._last_progress: dict[int, tuple[int, float]] = {}  # by finished rank: the rounds, and its wait by then
 
     def handle(self, rank: int, message: TurnRequest) -> Replies:
         if isinstance(message, Ready):
@@ -44,13 +45,19 @@ class _Quorum:
         elif isinstance(message, Activity):
             if message.activity not in (WORKING, BLOCKED, FINISHED):
                 raise ProtocolError(f"rank {rank} reported an unknown activity")
-            self._activity[rank] = message.activity
+            self._activity[rank], self._last_progress[rank] = message.activity, (self._rounds, 0.0)
         elif isinstance(message, CaughtUp):
             self._applied[rank] = max(self._applied[rank], message.rounds)
             self._hurried.discard(rank)
         elif rank in self._ready:
             self._past_deadline |= message.past_deadline
-            return self.decide() or self._complain(rank, message)
+            return self.decide() or self._complain(rank, message, self._awaited() or self._too_stale())
+        elif self._activity.get(rank) == FINISHED:  # the others may train on for any length of time
+            if self._last_progress[rank][0] != self._rounds:
+                self._last_progress[rank] = self._rounds, message.seconds
+            stalled = message._replace(seconds=message.seconds - self._last_progress[rank][1])
+            late = [r for r in self._running() if r not in self._ready and self._activity.get(r) != FINISHED]
+            return self._complain(rank, stalled, late) if late else []
         return self.decide()
 
     def _running(self) -> list[int]:
@@ -105,8 +112,8 @@ class _Quorum:
         self._applied = Counter(dict.fromkeys(running, self._rounds))
         return [(rank, Closed(self._name)) for rank in running]
 
-    def _complain(self, rank: int, message: Overdue) -> Replies:
-        late = listing("rank", self._awaited() or self._too_stale())
+    def _complain(self, rank: int, message: Overdue, ranks: list[int]) -> Replies:
+        late = listing("rank", ranks)
         text = f"rank {rank} has waited {message.seconds:.0f} s for {late} to call step() or finish() of {self._name}"
         if message.seconds >= message.limit:
             raise PeerTimeoutError(f"{text}; the limit is {message.limit:g} s")

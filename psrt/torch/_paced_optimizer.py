@@ -10,6 +10,7 @@ from psrt.torch import _lifecycle, _session
 from psrt.torch._asynchronous import AsyncPacer
 from psrt.torch._codec_choice import choose_for_gradients
 from psrt.torch._collectives import Group
+from psrt.torch._compression_control import steer
 from psrt.torch._first_k import FirstKPacer
 from psrt.torch._gradients import Gradients, owner_of
 from psrt.torch._local_steps import LocalStepsPacer
@@ -141,5 +142,5 @@ def keep_pace(
     mix_in(Paced, optimizer)
     paced._pacer, paced._parameter_names, paced.backward_passes_per_step = pacer, names, passes
     gradients.claim(parameters)  # an earlier wrapper gives them up
-    gradients.log_summary()
+    steer(gradients).log_summary()
     return optimizer

@@ -110,10 +110,11 @@ class Turns:
         """Returns once every rank has finished, with the model up to date."""
         self._closed, self.thread = False, None
         self.report(FINISHED)
-        # The others may train on for any length of time. If they stall, they fail the job.
+        started, limit = time.monotonic(), self.engine.config.timeout
         while not self._closed:
-            self.wait(lambda: self._closed or self._hurried_to > self._reported, _REMINDER_SECONDS)
-            if self._hurried_to > self._reported:
+            if not self.wait(lambda: self._closed or self._hurried_to > self._reported, min(_REMINDER_SECONDS, limit)):
+                self.engine.tell_scheduler(Overdue(self.name, time.monotonic() - started, limit, False))
+            elif self._hurried_to > self._reported:
                 self._make_way()
         self._catch_up()
 
