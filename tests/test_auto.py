@@ -53,7 +53,7 @@ def test_auto_measures_a_real_link_and_follows_it_when_it_slows(tmp_path):
         job.start("scheduler", host=hosts[0])
         for machine, host in enumerate(hosts):
             job.start("server", host=host)
-            job.worker(machine, script("auto_training.py", tmp_path / "stop"), host=host, **variables)
+            job.worker(machine, script("auto_training.py", tmp_path / "stop", 0.3), host=host, **variables)
         leader, plan = job.roles[2], tmp_path / "model-0.plan.json"
         eventually(lambda: "auto chose" in leader.output, 120)
         assert "auto chose no compression" in leader.output
@@ -64,6 +64,28 @@ def test_auto_measures_a_real_link_and_follows_it_when_it_slows(tmp_path):
         assert not any(role.wait() for role in job.roles), leader.output
     assert "the bandwidth has changed" in leader.output
     assert load_profile(tmp_path / "model-0.profile.json").cluster.bandwidth == pytest.approx(20e6, rel=0.25)
+
+
+@pytest.mark.slow
+def test_auto_plans_again_as_members_go_and_come(tmp_path):
+    command = script("auto_training.py", tmp_path / "stop", 0.01)
+    with Cluster(tmp_path, 2, 2, PSRT_MIN_WORKERS=1, PSRT_COMPRESSION="auto") as job:
+        leader, other = job.worker(0, command), job.worker(1, command)
+        doomed, *services = (job.start(role) for role in ("server", "server", "scheduler"))
+
+        def plans_for(members):
+            eventually(lambda: members in leader.output or leader.process.poll() is not None, 120)
+            assert members in leader.output
+
+        plans_for("2 machines of 1 rank, 2 colocated")
+        doomed.process.kill()
+        plans_for("the members have changed: 2 machines of 1 rank, 1 colocated")
+        newcomer = job.worker(2, command, DMLC_NUM_WORKER=3)
+        plans_for("the members have changed: 3 machines")
+        other.child().kill()
+        eventually(lambda: "2 machines" in leader.output.rpartition("3 machines")[2], 120)
+        (tmp_path / "stop").touch()
+        assert not any(role.wait() for role in (leader, newcomer, *services)), leader.output + newcomer.output
 
 
 @pytest.mark.slow

@@ -47,7 +47,6 @@ def job(tmp_path_factory):
         cluster.worker(1, script("stepping.py", folder / "stop"))
         eventually(lambda: scrape(port).get(("psrt_steps_total", "worker", "1"), 0) > 25)
         seen.metrics, seen.json, seen.text = scrape(port), status_of(cluster.port, "--json"), status_of(cluster.port)
-        seen.lit = f"tcp://127.0.0.1:{cluster.port}" in beacon.endpoints()
         listeners = [c.laddr for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr.port == port]
         seen.metrics_addresses = [address.ip for address in listeners]
         watch = [BIN / "psrt", "status", str(cluster.port), "--watch", "--json"]
@@ -76,8 +75,23 @@ def test_watching_ends_with_the_job(job):
     assert job.watched[0] < job.watched[1] and job.watch_code == 0
 
 
-def test_a_job_can_be_found_from_its_machine(job):
-    assert job.lit
+def test_a_job_on_this_machine_needs_no_address_and_no_token(tmp_path, monkeypatch, capsys):
+    command = [BIN / "psrt", "run", "--", *script("stepping.py", tmp_path / "stop")]
+    with subprocess.Popen(command, env=environment()) as launcher:
+        find_all = beacon.jobs
+
+        def only_ours():
+            ours = {child.pid for child in psutil.Process(launcher.pid).children(recursive=True)}
+            return {endpoint: pid for endpoint, pid in find_all().items() if pid in ours}
+
+        try:
+            eventually(only_ours)
+            monkeypatch.setattr(beacon, "jobs", only_ours)
+            assert main(["status"]) == 0 and "rank 1" in capsys.readouterr().out
+        finally:
+            (tmp_path / "stop").touch()
+    monkeypatch.setattr(beacon, "jobs", dict)
+    assert main(["status"]) == 1 and "no running job" in capsys.readouterr().err
 
 
 def test_metrics_cover_the_job_and_stay_on_loopback(job):

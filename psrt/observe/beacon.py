@@ -24,7 +24,7 @@ def _holds(pid: str, inode: str) -> bool:
     """Anyone may bind any name, so believe only a process of this user that has the socket open."""
     descriptors = Path("/proc", pid, "fd")
     with contextlib.suppress(OSError):
-        if os.getuid() in (0, descriptors.stat().st_uid):
+        if os.getuid() == descriptors.stat().st_uid:
             for descriptor in descriptors.iterdir():
                 with contextlib.suppress(OSError):
                     if os.readlink(descriptor) == f"socket:[{inode}]":
@@ -32,10 +32,21 @@ def _holds(pid: str, inode: str) -> bool:
     return False
 
 
-def endpoints() -> list[str]:
+def jobs() -> dict[str, int]:
+    """By scheduler endpoint, one of the job's processes."""
     try:
         table = Path("/proc/net/unix").read_text(errors="replace")
     except OSError:
-        return []
+        return {}
     found = re.findall(rf"(\d+) @{_PREFIX}\|(\d+)\|(\S+)$", table, re.MULTILINE)
-    return sorted({endpoint for inode, pid, endpoint in found if _holds(pid, inode)})
+    return {endpoint: int(pid) for inode, pid, endpoint in found if _holds(pid, inode)}
+
+
+def access_variables(pid: int) -> dict[str, str]:
+    """What the job's launcher gave the process to get in with. `psrt run` makes up a token that nobody sees."""
+    try:
+        entries = Path("/proc", str(pid), "environ").read_bytes().split(b"\0")
+    except OSError:
+        return {}
+    pairs = (os.fsdecode(entry).partition("=") for entry in entries)
+    return {name: value for name, _, value in pairs if name in ("PSRT_TOKEN", "PSRT_ENCRYPT")}

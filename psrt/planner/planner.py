@@ -47,7 +47,9 @@ class Planner:
     def _devices(self, spec: str) -> tuple[bool, ...]:
         """Whether on the GPU, with the runtime's default first."""
         has_kernels = self.profile.hardware.device == "cuda" and self.profile.codecs[spec].gpu is not None
-        return (True, False) if has_kernels and spec != "none" and parse_spec(spec).values["device"] != "cpu" else (False,)
+        return (
+            (True, False) if has_kernels and spec != "none" and parse_spec(spec).values["device"] != "cpu" else (False,)
+        )
 
     def choose(self) -> Choices:
         return self.search.mildest(self.goal.slack)

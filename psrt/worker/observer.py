@@ -45,8 +45,11 @@ class Observer:
             self._closers.append(beacon.light(endpoint).close)
         if config.traces:
             first_step, end_step = config.trace_steps
+            number = (
+                roster.members[roster.rank] if roster.generation else roster.rank
+            )  # a newcomer's rank was another's
             self._recorder = Recorder(
-                config.trace_directory, roster.job, "worker", roster.rank,
+                config.trace_directory, roster.job, "worker", number,
                 machine=config.machine, local_sizes=roster.local_sizes, servers=len(roster.servers),
                 first_step=first_step, end_step=end_step,
             )  # fmt: skip

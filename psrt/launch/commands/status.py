@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _on_this_machine() -> str:
-    found = beacon.endpoints()
+    found = sorted(beacon.jobs())
     if not found:
         raise SetupError("found no running job on this machine: name its scheduler, as in `psrt status HOST:PORT`")
     if len(found) > 1:
@@ -62,6 +62,8 @@ def _endpoint(text: str | None, settings: config.Config) -> str:
 def run(options: argparse.Namespace) -> int:
     settings = config.parse(os.environ)
     endpoint = _endpoint(options.scheduler, settings)
+    if pid := beacon.jobs().get(endpoint):
+        settings = config.parse({**os.environ, **beacon.access_variables(pid)})
     status = ask(settings, endpoint, _ANSWER_SECONDS)
     while True:
         if options.json:
