@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psrt.compression.layout import CHUNK_ELEMENTS, layout_of
+from psrt.compression.layout import layout_of
 from psrt.compression.rules import applied_spec
 from psrt.compression.spec import parse_spec
 from psrt.planner.profile import Cluster, Profile
-from psrt.worker.placement import MIN_STRIPE_BYTES, server_shares
+from psrt.worker.placement import server_shares
 
 Seconds = NDArray[np.float64]
 
@@ -117,15 +117,9 @@ class CostModel:
         if codec.per_rank or option.codec == "none":
             fold = machines * payload / facts["none"].cpu.decode * (not free)
         colocated, spare = shares(cluster)
-        # A small tensor shares a message with others. A larger one is cut over the servers.
-        messages = np.minimum(
-            np.floor(np.minimum(up / MIN_STRIPE_BYTES, self._elements / CHUNK_ELEMENTS)), cluster.servers
-        )
-        overhead = rounds * (hardware.tensor_seconds + hardware.message_seconds * messages / ranks)
-        # The transport's rate is that of full messages, so it counts their overhead already.
-        transport = np.maximum(payload / hardware.transport_rate, rounds * hardware.message_seconds * messages)
-        server = fold + machines * (transport + rounds * hardware.tensor_seconds)
-        cores = (ranks * (engine + rounds * hardware.tensor_seconds) + transport + colocated * server) / hardware.cores
+        overhead = rounds * hardware.tensor_seconds
+        server = fold + machines * (payload / hardware.transport_rate + overhead)
+        cores = (ranks * (engine + overhead) + payload / hardware.transport_rate + colocated * server) / hardware.cores
 
         link = link_bytes(cluster, up, down) * 8 / (cluster.bandwidth * PAYLOAD_SHARE)
         folding = max(colocated, spare) * fold / hardware.server_threads

@@ -62,7 +62,6 @@ class Hardware:
     host_rate: float = 12e9  # between one GPU and the host
     transport_rate: float = 2e9  # what one core can send, while it receives as much
     tensor_seconds: float = 50e-6  # a rank's CPU time for a round, whatever its size
-    message_seconds: float = 50e-6  # the same, for a message to a server and its answer
     launch_seconds: float = 30e-6  # a GPU's time for one encode or decode, whatever its size
 
     def __post_init__(self) -> None:

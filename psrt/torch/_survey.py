@@ -5,7 +5,6 @@ Only reduced values decide what happens next, and no shape depends on the number
 
 import dataclasses
 import os
-import statistics
 import time
 import zlib
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from psrt.compression.layout import CHUNK_ELEMENTS, layout_of
+from psrt.compression.layout import layout_of
 from psrt.cuda.rounds import missing_kernel
 from psrt.cuda.timing import codec_seconds
 from psrt.observe.recorder import clock_identity
@@ -29,7 +28,7 @@ from psrt.torch._step_clock import STEPS_KEPT, StepClock
 _PROBE_SECONDS = 0.1
 _FIRST_PROBE_BYTES, _MAX_PROBE_BYTES = 1 << 18, 1 << 26
 _SMALL_TENSORS, _SMALL_ELEMENTS = 32, 256
-_MAX_STRIPES, _MAX_CORES = 16, 4096
+_MAX_CORES = 4096
 _GPU_SAMPLE_SHAPE = 4096, 1024
 
 
@@ -68,9 +67,6 @@ class Survey:
         small = torch.zeros(_SMALL_TENSORS, _SMALL_ELEMENTS, dtype=torch.float32, device="cpu")
         latency = min(self._timed("latency", [small[0]])[0] for _ in range(3))
         tensor_seconds = min(self._timed("small", list(small))[1] for _ in range(3)) / _SMALL_TENSORS
-        stripes = min(cluster.servers, _MAX_STRIPES)
-        striped = [torch.zeros(stripes * CHUNK_ELEMENTS, dtype=torch.float32, device="cpu")]
-        striped_seconds = statistics.median(self._timed("striped", striped)[1] for _ in range(3))
         length = _FIRST_PROBE_BYTES
         while True:
             probe = [torch.zeros(length // 4, dtype=torch.float32, device="cpu")]
@@ -82,11 +78,9 @@ class Survey:
         seconds, cpu_seconds = np.min(timings, axis=0).tolist()
         load = max(float(link_bytes(cluster, np.array(1.0), np.array(1.0))), 0.5) * length
         bandwidth = 8 * load / PAYLOAD_SHARE / max(seconds - latency, seconds / 2)
-        transport_rate = length / cluster.gpus / max(cpu_seconds - striped_seconds, cpu_seconds / 2, 1e-6)
         hardware = dataclasses.replace(
             self._hardware(cluster.gpus),
-            transport_rate=transport_rate,
-            message_seconds=max(0.0, striped_seconds - tensor_seconds - striped[0].nbytes / transport_rate) / stripes,
+            transport_rate=length / cluster.gpus / max(cpu_seconds, 1e-6),
             tensor_seconds=tensor_seconds,
         )
         return dataclasses.replace(cluster, bandwidth=bandwidth, latency=latency), hardware
