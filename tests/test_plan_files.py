@@ -50,6 +50,7 @@ def test_a_plan_survives_an_editor(tmp_path, encoding):
         ("psrt-plan", "psrt-profile", "holds a profile, not a plan"),
         ('"rotate"', '"rotat"', r"head\.weight.*unknown codec 'rotat'"),
         ("20000", "-1", r"head\.weight.*elements is -1"),
+        ('"rotate"', '""', "codec is empty"),
         ("20000", "NaN", "elements is NaN"),
         ('"codec": "rotate"', '"codek": "rotate"', "did you mean 'codec'"),
         (', "codec": "rotate"', "", "'codec' is missing"),

@@ -18,6 +18,8 @@ class PlannedTensor:
     codec: str
 
     def __post_init__(self) -> None:
+        if not self.codec.strip():
+            raise ValueError('codec is empty: write "none" for an exact tensor')
         object.__setattr__(self, "codec", parse_spec(self.codec, "codec").spec)
 
 

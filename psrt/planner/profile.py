@@ -66,6 +66,7 @@ class Hardware:
 
     def __post_init__(self) -> None:
         require_positive(self, "cores", "codec_threads", "server_threads", "local_rate", "host_rate", "transport_rate")
+        object.__setattr__(self, "device", self.device.strip().lower())
         if self.device not in ("cpu", "cuda"):
             raise ValueError(f"device is {self.device!r}, but must be cpu or cuda")
 
