@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from processes import psrt_run, run, script
+from processes import BIN, psrt_run, run, script
 from verdicts import Verdicts, checks_in, on_machines_of_2_and_1
 
 # The backend's checks end by replacing the default group, so they come last.
@@ -27,9 +27,12 @@ def verdicts_of(tmp_path_factory):
             return Verdicts(folder, 1, done.stderr, done.returncode)
         if shape == "machines of 2 and 1":
             return on_machines_of_2_and_1(folder, command)
-        counts = {"workers": 2} if shape == "2 machines" else {"workers": 1, "servers": 0, "local_size": 2}
         narrow = {"BYTEPS_PARTITION_BYTES": 65536, "BYTEPS_SCHEDULING_CREDIT": 2}  # so that gradients queue
-        done = psrt_run(command, check=False, PSRT_TIMEOUT=60, **narrow, **counts)
+        if shape == "2 machines":
+            done = psrt_run(command, check=False, PSRT_TIMEOUT=60, **narrow)
+        else:
+            one_machine = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 1, "BYTEPS_LOCAL_SIZE": 2}
+            done = run([BIN / "bpslaunch", *command], check=False, PSRT_TIMEOUT=60, **one_machine)
         return Verdicts(folder, 2, done.stdout + done.stderr, done.returncode)
 
     return job

@@ -233,6 +233,7 @@ class EventLoop:
         if self._courier:
             self._courier.recover(placement_for(roster), self._servers.links, roster.epoch, machine, afresh=regrouped)
         if regrouped:
+            self._state_requests = []
             if self._membership.local_group:
                 self._membership.local_group.regroup(topology, machine)
             self.pipeline.regroup(topology, machine)
