@@ -69,7 +69,9 @@ def test_suspend_and_resume():
 
 @pytest.mark.slow
 def test_a_worker_that_suspends_alone_comes_back_with_the_others_state(tmp_path):
-    first, second = re.findall("ended .*", psrt_run(script("suspending_alone.py", tmp_path), PSRT_MIN_WORKERS=1, PSRT_TIMEOUT=60).stdout)
+    first, second = re.findall(
+        "ended .*", psrt_run(script("suspending_alone.py", tmp_path), PSRT_MIN_WORKERS=1, PSRT_TIMEOUT=60).stdout
+    )
     assert first == second
 
 

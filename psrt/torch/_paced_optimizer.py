@@ -12,7 +12,6 @@ from psrt.torch._codec_choice import choose_for_gradients
 from psrt.torch._collectives import Group
 from psrt.torch._compression_control import steer
 from psrt.torch._first_k import FirstKPacer
-from psrt.torch._compression_control import steer
 from psrt.torch._gradients import Gradients, owner_of
 from psrt.torch._local_steps import LocalStepsPacer
 from psrt.torch._pacer import Pacer

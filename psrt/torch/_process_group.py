@@ -4,6 +4,7 @@
 # mypy: disable-error-code="override, assignment"
 
 import datetime
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -91,6 +92,10 @@ class ProcessGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """Given a `device_id`, torch asks whether it can connect that device early."""
+        return super()._get_backend(device) if device.type == "cpu" else types.SimpleNamespace(supports_splitting=False)
 
     def _next(self) -> str:
         return self.session.next_name(f"{self.sequence} call")

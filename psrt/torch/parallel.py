@@ -114,6 +114,12 @@ class DistributedDataParallel(_TorchDDP, CompressionControl):
         self._hook_state.active_ranks = functools.cache(lambda: work.wait() and int(count))
         return None
 
+    def _delayed_all_reduce_hook(self, grad: torch.Tensor) -> torch.Tensor:
+        """torch never waits for this sum, and one that passes through the host reaches a GPU only when waited for."""
+        assert self._delay_grad_buffer is not None
+        dist.all_reduce(self._delay_grad_buffer.div_(self.process_group.size()), group=self.process_group)
+        return grad
+
     def _check_default_group(self) -> None:
         if not self._default_ranks:
             super()._check_default_group()
