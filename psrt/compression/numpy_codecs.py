@@ -64,7 +64,7 @@ class Sketch(NumpyCodec):
 
 class AdaQ(NumpyCodec):
     name = "adaq"
-    advice = "indices and two means, in NumPy; as slow to converge as topk"
+    advice = "indices and two means, in NumPy; slow to converge, as topk is"
     settings = {"ratio": fraction(0.03)}
     contractive = feedback_by_default = True
     _HEAD = struct.Struct("<ffH")  # the two means, and how many of the places are the positives'

@@ -32,7 +32,7 @@ class Rotate(Codec):
 
 class Quant(Codec):
     name = "quant"
-    advice = "as dense at 4 bits, and zeros stay zero"
+    advice = "very close to dense at 4 bits, and zeros stay zero"
     settings = {
         "bits": whole(4, 2, 8),
         "block": power_of_two(256, 8, 4096),

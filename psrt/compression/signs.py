@@ -7,7 +7,7 @@ from psrt.compression.settings import momentum, power_of_two, switch
 
 class OneBit(Codec):
     name = "onebit"
-    advice = "1 bit with feedback; good under SGD, slow under Adam"
+    advice = "1 bit with feedback; rotate:bits=1 loses less"
     settings = {"block": power_of_two(256, 8, 4096)}
     feedback_by_default = True
     _kind = Kind.onebit

@@ -62,7 +62,7 @@ class Dgc(TopK):
 
 class RandomK(TopK):
     name = "randomk"
-    advice = "no indices and the cheapest server, but the slowest to converge"
+    advice = "no indices and the cheapest server, but slow to converge"
     settings = {**TopK.settings, "ratio": fraction(0.1), "rescale": switch(False)}
     serves_as_downlink = False
     _kind = Kind.randomk
