@@ -9,7 +9,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native csrc/cpu/module.cpp)
+nanobind_add_module(_native csrc/cpu/module.cpp csrc/net/buffers.cpp csrc/net/schema.cpp csrc/net/stream.cpp)
 
 # One source, built once per instruction set. Without contraction every build gives the same bits.
 function(add_kernels level)

@@ -145,6 +145,11 @@ class Config:
         return not self.given.isdisjoint(_MEANINGS)
 
     @property
+    def bulk_uses_libzmq(self) -> bool:
+        """Only libzmq encrypts, or has I/O threads. Without them, peers of either kind understand each other."""
+        return self.encrypts or self.io_threads is not None
+
+    @property
     def uses_servers(self) -> bool:
         return self.machines > 1 or self.force_distributed
 

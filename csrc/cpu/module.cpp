@@ -10,6 +10,7 @@
 #include <optional>
 #include <stdexcept>
 
+#include "../net/bindings.h"
 #include "kernels.h"
 
 namespace nb = nanobind;
@@ -229,6 +230,10 @@ void copy(nb::handle source, nb::handle out) {
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // torch keeps hook state, and so formats, alive past the interpreter
+  bind_buffers(m);
+  bind_schema(m);
+  bind_stream(m);
+
   nb::enum_<Kind>(m, "Kind")
       .value("float16", Kind::float16).value("bfloat16", Kind::bfloat16)
       .value("float32", Kind::float32).value("float64", Kind::float64)

@@ -1,25 +1,23 @@
-"""The bulk path between a worker and a server: ZeroMQ frames, or shared memory on one host."""
+"""The bulk path between a worker and a server: frames over TCP, or shared memory on one host."""
 
-import weakref
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
-
-import numpy as np
-import zmq
 
 from psrt import _native
 from psrt.errors import ProtocolError
 from psrt.log import logger
-from psrt.net import sockets, wire
+from psrt.net import wire
 from psrt.net.messages import Message
 from psrt.net.shared_memory import ALIGNMENT, Allocator
+from psrt.net.sockets import Frame
 from psrt.net.wire import Location
 
 REGION_BYTES = 128 << 20  # half for each direction
 _MIN_SHARED_BYTES = 16384  # below this a frame is cheaper
-_MIN_ZERO_COPY_BYTES = 1 << 19  # pyzmq wakes a Python thread to free each zero-copy frame
 _BUSY, _FREE = 1, 0  # in the byte that precedes a payload's alignment gap
 
 NO_PAYLOAD = memoryview(b"")
+new_buffer = _native.new_buffer
 
 
 class Payload(NamedTuple):
@@ -30,15 +28,12 @@ class Payload(NamedTuple):
         return Payload(self.data[:length], self.location and self.location._replace(length=length))
 
 
-def new_buffer(length: int) -> memoryview:
-    return np.empty(length, np.uint8).data
-
-
 class Channel:
     """One end of a link. A payload that shared memory cannot hold travels as a frame."""
 
-    def __init__(self, socket: sockets.Socket, peer: bytes | None = None) -> None:
-        self._socket, self.peer = socket, peer
+    def __init__(self, send_frames: Callable[[Sequence[Frame]], None], peer: bytes | None = None) -> None:
+        """Only a server's end has a `peer`."""
+        self._send_frames, self.peer = send_frames, peer
         self._inbox: memoryview | None = None
         self._outbox: memoryview | None = None
         self._allocator = Allocator(REGION_BYTES // 2)
@@ -75,45 +70,26 @@ class Channel:
         return Payload(outbox[offset : offset + length], Location(offset, length))
 
     def send(self, message: Message, payload: Payload | None = None) -> int:
-        """Returns the bytes sent. The scheduler, not this method, reports a peer that is gone."""
+        """Returns the bytes sent. The payload must not change until the peer has it."""
         data, location = payload or (NO_PAYLOAD, None)
-        if location is None and (shared := self._reserve_shared(len(data))):
-            _native.copy(data, shared.data)
-            location = shared.location
+        if self._outbox is not None:
+            if location is None and (shared := self._reserve_shared(len(data))):
+                _native.copy(data, shared.data)
+                location = shared.location
+            self.shared_bytes_sent += len(data) if location else 0
         header = wire.pack(message, location)
-        self.shared_bytes_sent += len(data) if location else 0
         logger.debug("sending %s with %d bytes", type(message).__name__, len(data))
-        try:
-            if self.peer is not None:
-                self._socket.send(self.peer, sockets.MORE | sockets.NOBLOCK)
-            if location is None and len(data):
-                self._socket.send(header, sockets.MORE | sockets.NOBLOCK)
-                self._socket.send(data, sockets.NOBLOCK, copy=len(data) < _MIN_ZERO_COPY_BYTES)
-            else:
-                self._socket.send(header, sockets.NOBLOCK)
-        except zmq.ZMQError as error:
-            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
-                raise
+        self._send_frames((header, data) if location is None and data else (header,))
         return len(header) + len(data)
 
-    def open(self, frames: list[zmq.Frame]) -> tuple[Message, memoryview]:
+    def open(self, frames: list[memoryview]) -> tuple[Message, memoryview]:
         """A received message. The sender gets shared memory back when the payload's last view is dropped."""
         if not 1 <= len(frames) <= 2:
             raise ProtocolError(f"a message of {len(frames)} frames")
-        message, location = wire.unpack_with_location(frames[0].bytes)
+        message, location = wire.unpack_with_location(frames[0])
         if location is None:
-            return message, frames[1].buffer if len(frames) == 2 else NO_PAYLOAD
+            return message, frames[1] if len(frames) == 2 else NO_PAYLOAD
         offset, length = location
         if self._inbox is None or offset < ALIGNMENT or not 0 < length <= len(self._inbox) - offset:
             raise ProtocolError("a payload outside the shared memory")
-        lease = np.frombuffer(self._inbox, np.uint8, length, offset)
-        weakref.finalize(lease, self._inbox.__setitem__, offset - ALIGNMENT, _FREE).atexit = False
-        return message, lease.data
-
-
-def receive_frames(socket: sockets.Socket) -> list[zmq.Frame]:
-    """One waiting message, without copying."""
-    frames = [socket.recv(copy=False)]
-    while frames[-1].more:
-        frames.append(socket.recv(copy=False))
-    return frames
+        return message, _native.lease(self._inbox, offset, length, offset - ALIGNMENT)

@@ -1,5 +1,6 @@
 """A connection to the scheduler or a server from a process that is no member of the job."""
 
+import functools
 import time
 from types import TracebackType
 
@@ -21,7 +22,7 @@ class Outsider(bulk.Channel):
         context = context or self._own_context
         assert context is not None
         self.socket, self.service = sockets.data_socket(context, zmq.DEALER, config), service
-        super().__init__(self.socket)
+        super().__init__(functools.partial(sockets.send_frames, self.socket))
         self.watch = sockets.ConnectionWatch(self.socket, service)
         try:
             sockets.connect(self.socket, endpoint)
@@ -40,7 +41,7 @@ class Outsider(bulk.Channel):
             if time.monotonic() >= deadline:
                 raise PeerTimeoutError(f"{self.service} did not answer{self.watch.hint}")
             zmq.select([self.socket, self.watch.socket], [], [], max(0.0, deadline - time.monotonic()))
-        message, payload = self.open(bulk.receive_frames(self.socket))
+        message, payload = self.open(sockets.waiting_messages(self.socket, 1)[0])
         if isinstance(message, Abort):
             raise wire.error_from(message)
         return message, payload

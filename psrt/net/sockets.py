@@ -6,7 +6,7 @@ import secrets
 import socket
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import zmq
@@ -24,12 +24,18 @@ if TYPE_CHECKING:
 else:
     Socket, Context = zmq.Socket, zmq.Context
 
+Frame = bytes | memoryview
+
 # Plain integers: arithmetic on pyzmq's enums costs more than a small send.
 NOBLOCK, MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
 _TCPI_MIN_RTT = 148  # its offset in Linux's struct tcp_info
-_MAX_FRAME_BYTES = 2 * MAX_PARTITION_BYTES
+MAX_FRAME_BYTES = 2 * MAX_PARTITION_BYTES
+_MIN_ZERO_COPY_BYTES = 1 << 19  # pyzmq wakes a Python thread to free each zero-copy frame
+_MESSAGES_PER_TURN = 8
+KEEPALIVE_IDLE_SECONDS = 2
+SERVER_PATIENCE = 12  # heartbeat timeouts for which a server keeps a connection that takes nothing
 FAREWELL_MS = 1000  # how long a closing socket may take to deliver its last words
 
 
@@ -41,15 +47,23 @@ def _new_socket(context: Context, kind: int, config: Config | None) -> Socket:
     made = context.socket(kind)
     made.linger = 0
     made.sndhwm = 0  # byte windows bound what is queued; a message count would drop or block
-    made.maxmsgsize = _MAX_FRAME_BYTES
+    made.maxmsgsize = MAX_FRAME_BYTES
     if kind == zmq.ROUTER:
         made.router_mandatory = made.router_handover = 1
     else:
-        # It outlasts a dropped connection, and nobody can guess it. libzmq reserves ids that start with a zero.
-        made.routing_id = b"p" + secrets.token_bytes(16)
+        made.routing_id = new_identity()
     if config and config.encrypts:
         _encrypt(made, config.token)
     return made
+
+
+def new_identity() -> bytes:
+    """It outlasts a dropped connection, and nobody can guess it. libzmq reserves ids that start with a zero."""
+    return b"p" + secrets.token_bytes(16)
+
+
+def encryption_mismatch(service: str) -> SetupError:
+    return SetupError(f"{service} and this process disagree on PSRT_ENCRYPT")
 
 
 def _encrypt(made: Socket, token: str) -> None:
@@ -68,8 +82,8 @@ def control_socket(context: Context, kind: int, config: Config) -> Socket:
     """libzmq's own thread answers heartbeats, so a peer that holds the GIL is late, not dead."""
     made = _new_socket(context, kind, config)
     made.rcvhwm = 0  # a full queue would stop the answers
-    made.heartbeat_ivl = _milliseconds(config.heartbeat_interval)
-    made.heartbeat_timeout = _milliseconds(config.heartbeat_timeout)
+    made.heartbeat_ivl = milliseconds(config.heartbeat_interval)
+    made.heartbeat_timeout = milliseconds(config.heartbeat_timeout)
     return made
 
 
@@ -77,14 +91,14 @@ def data_socket(context: Context, kind: int, config: Config | None = None) -> So
     """No ZMTP heartbeats, which close a healthy connection whose queue is full. TCP notices a cut link."""
     made = _new_socket(context, kind, config)
     if config:
-        made.tcp_keepalive, made.tcp_keepalive_idle, made.tcp_keepalive_intvl = 1, 2, 1
-        made.tcp_maxrt = _milliseconds(config.heartbeat_timeout * (1 if kind == zmq.DEALER else 12))
+        made.tcp_keepalive, made.tcp_keepalive_idle, made.tcp_keepalive_intvl = 1, KEEPALIVE_IDLE_SECONDS, 1
+        made.tcp_maxrt = milliseconds(config.heartbeat_timeout * (1 if kind == zmq.DEALER else SERVER_PATIENCE))
     if kind == zmq.DEALER:
         made.rcvhwm = 0  # windows bound it, and a worker that holds the GIL must not look cut off
     return made
 
 
-def _milliseconds(seconds: float) -> int:
+def milliseconds(seconds: float) -> int:
     return max(1, min(int(seconds * 1000), 2**31 - 1))
 
 
@@ -128,6 +142,37 @@ def route(router: Socket, peer: bytes, *frames: bytes) -> bool:
     return True
 
 
+def send_frames(sender: Socket, frames: Sequence[Frame]) -> None:
+    """Large frames must not change until the peer has them. A message for a peer that is gone is dropped."""
+    try:
+        for frame in frames[:-1]:
+            sender.send(frame, MORE | NOBLOCK)
+        sender.send(frames[-1], NOBLOCK, copy=len(frames[-1]) < _MIN_ZERO_COPY_BYTES)
+    except zmq.ZMQError as error:
+        if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+            raise
+
+
+def waiting_messages(source: Socket, most: int = _MESSAGES_PER_TURN) -> list[list[memoryview]]:
+    """As `drain`, without copying."""
+    messages: list[list[memoryview]] = []
+    while len(messages) < most and readable(source):
+        frames = [source.recv(copy=False)]
+        while frames[-1].more:
+            frames.append(source.recv(copy=False))
+        messages.append([frame.buffer for frame in frames])
+    return messages
+
+
+def round_trip(descriptor: int) -> float:
+    """The shortest that the kernel has seen, in seconds. A timed message would count busy CPUs as distance."""
+    with contextlib.suppress(OSError, struct.error):
+        with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+        return min(1.0, struct.unpack_from("I", info, _TCPI_MIN_RTT)[0] / 1e6)
+    return 0.0
+
+
 class ConnectionWatch:
     """Follows a dealer's connection, which libzmq mends in silence, losing messages."""
 
@@ -154,19 +199,13 @@ class ConnectionWatch:
             elif event["event"] == zmq.EVENT_DISCONNECTED:
                 self.down_since = self.down_since or time.monotonic()
             elif event["value"] == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH and not self.has_connected:
-                raise SetupError(f"{self._service} and this process disagree on PSRT_ENCRYPT")
+                raise encryption_mismatch(self._service)
             else:
                 self.hint = ", which hangs up: check that both have the same PSRT_TOKEN and PSRT_ENCRYPT"
         return mended
 
     def round_trip(self) -> float:
-        """The shortest that the kernel has seen, in seconds. A timed message would count busy CPUs as distance."""
-        with contextlib.suppress(OSError, struct.error):
-            if self.down_since is None:
-                with socket.fromfd(self._descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
-                    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
-                return min(1.0, struct.unpack_from("I", info, _TCPI_MIN_RTT)[0] / 1e6)
-        return 0.0
+        return round_trip(self._descriptor) if self.down_since is None else 0.0
 
     def close(self) -> None:
         # libzmq's I/O thread would block on an event that nobody can receive.

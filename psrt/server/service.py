@@ -1,22 +1,22 @@
 """The server's I/O loop and thread pool."""
 
 import collections
+import functools
 import os
 import socket
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-import zmq
-
 from psrt.config import Config
 from psrt.errors import ProtocolError, PsrtError
 from psrt.log import logger
-from psrt.net import access, addresses, bulk, sockets, wire
+from psrt.net import access, addresses, bulk, routers, sockets, wire
 from psrt.net.bulk import Channel, Payload
 from psrt.net.control import LOOK_SECONDS, Control
 from psrt.net.messages import Attached, Goodbye, Hello, Knock, Proof, Push, Register, Roster, Rostered, Welcome
 from psrt.net.object_messages import Drop, ShelfRequest
 from psrt.net.pace_messages import Change, Seed
+from psrt.net.poller import Poller
 from psrt.net.shared_memory import OwnedRegion
 from psrt.net.topology import Topology
 from psrt.server.folding import elements_folded
@@ -26,7 +26,6 @@ from psrt.server.shelf import Answer, Shelf
 from psrt.server.state import Delivery, PushEvent, Reply, ServerState
 
 _POOL_ELEMENTS = 1 << 19  # a smaller fold is over sooner than a hand-over to another thread and back
-_MESSAGES_PER_TURN = 64
 
 
 def serve(config: Config) -> None:
@@ -37,9 +36,8 @@ def serve(config: Config) -> None:
     listener = addresses.server_listener(config, address)
     port = listener.getsockname()[1]
     access.warn_if_open(config, listener, "a server")
-    context = sockets.new_context(config)
-    router = sockets.data_socket(context, zmq.ROUTER, config)
-    sockets.adopt(router, listener)
+    context, poller = sockets.new_context(config), Poller()
+    router = routers.serve_on(listener, context, config, poller)
     control = Control(context, config, sockets.tcp_endpoint(scheduler, config.scheduler_port))
     failure = None
     try:
@@ -48,18 +46,19 @@ def serve(config: Config) -> None:
         roster = control.await_place(deadline)
         assert isinstance(roster, Roster)
         logger.info("server %d listens on %s", roster.rank, addresses.host_port(address, port))
-        _Server(config, roster, router, control).run()
+        _Server(config, roster, router, control).run(poller)
     except PsrtError as error:
         failure = error
         raise
     finally:
         control.close(failure)
         router.close()
+        poller.close()
         context.term()
 
 
 class _Server:
-    def __init__(self, config: Config, roster: Roster, router: sockets.Socket, control: Control) -> None:
+    def __init__(self, config: Config, roster: Roster, router: routers.Router, control: Control) -> None:
         self._config, self._roster, self._router, self._control = config, roster, router, control
         self._state = ServerState(Topology(roster.local_sizes), roster.epoch)
         self._weights, self._shelf = HeldWeights(), Shelf(config.object_bytes)
@@ -75,31 +74,25 @@ class _Server:
         self._observer = Observer(config, roster)
         self._follow(roster)
 
-    def run(self) -> None:
-        poller = zmq.Poller()
-        for source in (self._router, self._waker.descriptor, self._control.socket):
-            poller.register(source, zmq.POLLIN)
+    def run(self, poller: Poller) -> None:
+        control, waker = self._control, self._waker
+        poller.watch(control.socket, control)
+        poller.watch(waker.descriptor, waker)
         next_look = 0.0
         try:
             while True:
-                ready = dict(poller.poll(int(1000 * LOOK_SECONDS)))
-                if self._control.socket in ready or time.monotonic() >= next_look:
+                ready = poller.ready(LOOK_SECONDS)
+                if control in ready or time.monotonic() >= next_look:
                     next_look = time.monotonic() + LOOK_SECONDS
-                    self._observer.report(self._control.send)
-                    for message in self._control.receive():
-                        if isinstance(message, Goodbye):
-                            return
-                        if isinstance(message, Roster):
-                            self._follow(message)
-                        elif isinstance(message, Drop):
-                            self._answer_clients(self._shelf.drop(message.key))
-                if self._waker.descriptor in ready:
-                    self._waker.clear()
-                for _ in range(_MESSAGES_PER_TURN):
+                    if not self._look():
+                        return
+                for key in ready:
+                    if key is waker:
+                        waker.clear()
+                    elif key is not control:
+                        for peer, frames in self._router.receive(key):
+                            self._receive(peer, frames)
                     self._deliver_folded()
-                    if not sockets.readable(self._router):
-                        break
-                    self._receive(bulk.receive_frames(self._router))
         except MemoryError:
             raise PsrtError(f"server {self._roster.rank} ran out of memory") from None
         finally:
@@ -108,6 +101,22 @@ class _Server:
             self._waker.close()
             for region in self._regions.values():
                 region.close()
+
+    def _look(self) -> bool:
+        """False once the job is over."""
+        self._observer.report(self._control.send)
+        self._router.look()
+        for message in self._control.receive():
+            if isinstance(message, Goodbye):
+                return False
+            if isinstance(message, Roster):
+                self._follow(message)
+            elif isinstance(message, Drop):
+                self._answer_clients(self._shelf.drop(message.key))
+        return True
+
+    def _channel_to(self, peer: bytes) -> Channel:
+        return Channel(functools.partial(self._router.send, peer), peer)
 
     def _follow(self, roster: Roster) -> None:
         wait(self._folding)  # they write residuals that the new epoch may fold again
@@ -125,14 +134,14 @@ class _Server:
         self._weights = HeldWeights()  # the workers offer their copies in each epoch
         self._control.send(Rostered(roster.epoch))
 
-    def _receive(self, frames: list[zmq.Frame]) -> None:
-        peer, arrived = frames[0].bytes, time.monotonic()
+    def _receive(self, peer: bytes, frames: list[memoryview]) -> None:
+        arrived = time.monotonic()
         member = self._member_of.get(peer)
         if member is None:
             return self._meet_stranger(peer, frames)
         rank = self._rank_of[member]
         try:
-            message, payload = self._channels[member].open(frames[1:])
+            message, payload = self._channels[member].open(frames)
             if isinstance(message, Attached) and member in self._regions:
                 return self._channels[member].attach(self._regions[member].memory)
             if isinstance(message, Hello | Knock | Proof):  # again, after a dropped connection
@@ -160,18 +169,18 @@ class _Server:
 
     def _answer_clients(self, answers: list[Answer]) -> None:
         for peer, message, payload in answers:
-            Channel(self._router, peer).send(message, Payload(payload))
+            self._channel_to(peer).send(message, Payload(payload))
 
-    def _meet_stranger(self, peer: bytes, frames: list[zmq.Frame]) -> None:
+    def _meet_stranger(self, peer: bytes, frames: list[memoryview]) -> None:
         """Whatever a stranger sends, the job goes on."""
-        channel = Channel(self._router, peer)
+        channel = self._channel_to(peer)
         try:
-            message = wire.unpack(frames[1].bytes)
+            message = wire.unpack(frames[0])
             if answer := self._gate.answer(peer, message):
                 channel.send(answer)
                 return
             if isinstance(message, ShelfRequest):
-                return self._answer_clients(self._shelf.handle(peer, message, channel.open(frames[1:])[1]))
+                return self._answer_clients(self._shelf.handle(peer, message, channel.open(frames)[1]))
             if not isinstance(message, Hello) or message.job != self._roster.job:
                 raise ProtocolError("the sender is not a member of this server's job")
             if message.member in self._channels or message.member not in self._rank_of:

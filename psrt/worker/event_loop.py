@@ -6,8 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import zmq
-
 from psrt.compression.state import StateStore
 from psrt.config import Config
 from psrt.errors import PsrtError
@@ -110,18 +108,26 @@ class EventLoop:
 
     def run(self, waker: Waker, on_wake: Callable[[], None]) -> None:
         next_tick = next_report = time.monotonic() + _TICK_SECONDS
+        poller, local_group = self._membership.poller, self._membership.local_group
+        poller.watch(waker.descriptor, waker)
+        if local_group:
+            poller.watch(local_group.socket, local_group)
         self._on_control()
         while not self._dismissed:
-            roster, handlers, poller = self.roster, self._handlers(waker, on_wake), zmq.Poller()
-            for source in handlers:
-                poller.register(source, zmq.POLLIN)
+            roster = self.roster
+            handlers: dict[Any, Callable[[], None]] = {
+                waker: on_wake,
+                self._control: self._on_control,
+                local_group: self._on_local,
+                **{link: self._reader_of(index, link) for index, link in enumerate(self._servers.links)},
+            }
             self._advance()
             while self.roster is roster and not self._dismissed:
-                ready = poller.poll(int(max(0.0, next_tick - time.monotonic()) * 1000) + 1)
+                ready = poller.ready(next_tick - time.monotonic())
                 woke = time.monotonic()
-                for source, _ in ready:
+                for key in ready:
                     if self.roster is roster and not self._dismissed:
-                        handlers[source]()
+                        handlers[key]()
                 self._advance()
                 self._observer.on_turn(woke)
                 if (now := time.monotonic()) >= next_tick and not self._dismissed:
@@ -131,12 +137,6 @@ class EventLoop:
                         next_report = now + _REPORT_SECONDS
                         self._report_stalls(now)
                         self._control.send(self._observer.progress(self.pipeline.under_way(), now))
-
-    def _handlers(self, waker: Waker, on_wake: Callable[[], None]) -> dict[Any, Callable[[], None]]:
-        handlers: dict[Any, Callable[[], None]] = {waker.descriptor: on_wake, self._control.socket: self._on_control}
-        if self._membership.local_group:
-            handlers[self._membership.local_group.socket] = self._on_local
-        return handlers | {link.socket: self._reader_of(index, link) for index, link in enumerate(self._servers.links)}
 
     def _tick(self) -> None:
         self._on_control()

@@ -9,14 +9,13 @@ import threading
 import time
 from collections.abc import Iterator
 
-import zmq
-
 from psrt.config import Config
 from psrt.errors import PeerLostError, PsrtError
 from psrt.log import logger
 from psrt.net import addresses, sockets
 from psrt.net.control import FIRST_REMINDER_SECONDS, LOOK_SECONDS, REMINDER_SECONDS, Control, start_timeout
 from psrt.net.messages import Ready, Register, Roster, Waitlisted
+from psrt.net.poller import Poller
 from psrt.scheduler.service import Scheduler
 from psrt.worker.local_group import LocalGroup
 from psrt.worker.server_links import ServerLinks
@@ -77,7 +76,10 @@ class Membership:
             min_workers=config.min_workers,
             resumes=resumes,
         )
-        self.servers = ServerLinks(context, config, scheduler, address, stats)
+        self.poller = Poller()
+        self._cleanup.callback(self.poller.close)
+        self.poller.watch(self.control.socket, self.control)
+        self.servers = ServerLinks(context, config, self.poller, scheduler, address, stats)
         self._cleanup.callback(self.servers.close)
         self.control.send(identity)
         self._take(self.control.await_place(deadline))
@@ -104,8 +106,8 @@ class Membership:
         deadline, reminder = time.monotonic() + config.start_timeout, time.monotonic() + FIRST_REMINDER_SECONDS
         self.servers.follow(self.roster)
         while silent := [link for link in self.servers.links if not link.welcomed]:
-            zmq.select([*(link.socket for link in silent), self.control.socket], [], [], LOOK_SECONDS)
-            for link in silent:
+            self.poller.ready(LOOK_SECONDS)
+            for link in self.servers.links:
                 list(link.receive())
             for message in self.servers.news(patient=True):
                 self.control.send(message)

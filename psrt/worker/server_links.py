@@ -3,33 +3,35 @@
 import time
 from collections.abc import Iterator
 
-import zmq
-
 from psrt.config import Config
 from psrt.log import logger
-from psrt.net import addresses, bulk, sockets, wire
+from psrt.net import addresses, dealers, sockets, wire
 from psrt.net.access import Handshake
 from psrt.net.bulk import Channel, Payload
 from psrt.net.messages import Abort, Attached, Dropped, Endpoint, Hello, Message, Roster, Unreachable, Welcome
+from psrt.net.poller import Poller
 from psrt.net.shared_memory import open_region
 from psrt.worker.stats import Stats
 
-_MESSAGES_PER_TURN = 8
+_LONGEST_LOOK_SECONDS = 0.5  # a thread that was kept from dialling must not blame the server
 _UNREACHABLE_SECONDS = 3.0  # longer than the scheduler takes to notice a death, which it can name better
 
 
 class ServerLink(Channel):
-    def __init__(self, context: sockets.Context, config: Config, endpoint: Endpoint, hello: Hello, stats: Stats):
-        self.socket = sockets.data_socket(context, zmq.DEALER, config)
-        super().__init__(self.socket)
-        self.number, self._stats = endpoint.number, stats
-        self.description = f"server {self.number} at {addresses.host_port(endpoint.address, endpoint.port)}"
-        self.watch = sockets.ConnectionWatch(self.socket, self.description)
+    """It is its own key in the poller."""
+
+    def __init__(
+        self, context: sockets.Context, config: Config, poller: Poller, server: Endpoint, hello: Hello, stats: Stats
+    ) -> None:
+        self.number, self._stats = server.number, stats
+        self.description = f"server {self.number} at {addresses.host_port(server.address, server.port)}"
+        self.dealer = dealers.dial(context, config, poller, self, server.address, server.port, self.description)
+        super().__init__(self.dealer.send)
         self.welcomed = False
+        self.seconds_down = 0.0
         self._unsent: list[tuple[Message, Payload | None]] = []
         send = super().send
         self.handshake = Handshake(config.token, self.description, send, lambda: send(hello))
-        sockets.connect(self.socket, sockets.tcp_endpoint(endpoint.address, endpoint.port))
         self.handshake.start()
 
     def send(self, message: Message, payload: Payload | None = None) -> int:
@@ -42,10 +44,7 @@ class ServerLink(Channel):
         return sent
 
     def receive(self) -> Iterator[tuple[Message, memoryview]]:
-        for _ in range(_MESSAGES_PER_TURN):
-            if not sockets.readable(self.socket):
-                return
-            frames = bulk.receive_frames(self.socket)
+        for frames in self.dealer.receive():
             message, payload = self.open(frames)
             if isinstance(message, Abort):
                 if not self.welcomed:  # later, only the scheduler decides who belongs
@@ -73,14 +72,13 @@ class ServerLink(Channel):
         while self._unsent:
             self.send(*self._unsent.pop(0))
 
-    def close(self) -> None:
-        self.watch.close()
-        self.socket.close()
-
 
 class ServerLinks:
-    def __init__(self, context: sockets.Context, config: Config, scheduler: str, address: str, stats: Stats) -> None:
-        self._context, self._config, self._stats = context, config, stats
+    def __init__(
+        self, context: sockets.Context, config: Config, poller: Poller, scheduler: str, address: str, stats: Stats
+    ) -> None:
+        self._context, self._config, self._poller, self._stats = context, config, poller, stats
+        self._looked = time.monotonic()
         self._scheduler, self._address = scheduler, address
         self.links: list[ServerLink] = []  # in the roster's order
         self._reported: tuple[int, ...] = ()
@@ -90,7 +88,7 @@ class ServerLinks:
         known = {link.number: link for link in self.links}
         self.links = [known.pop(s.number) if s.number in known else self._dial(roster, s) for s in roster.servers]
         for link in known.values():
-            link.close()
+            link.dealer.close()
 
     def _dial(self, roster: Roster, server: Endpoint) -> ServerLink:
         hello = Hello(
@@ -99,19 +97,21 @@ class ServerLinks:
         # A server that reaches the scheduler over loopback is on the scheduler's host.
         if addresses.is_loopback(server.address) and not addresses.is_loopback(self._scheduler):
             server = server._replace(address=self._scheduler)
-        return ServerLink(self._context, self._config, server, hello, self._stats)
+        return ServerLink(self._context, self._config, self._poller, server, hello, self._stats)
 
     def news(self, patient: bool = False) -> Iterator[Message]:
         """For the scheduler. While `patient`, a server that has never answered is not given up."""
+        now = time.monotonic()
+        elapsed, self._looked = min(now - self._looked, _LONGEST_LOOK_SECONDS), now
         for link in self.links:
-            if link.watch.update():
+            if link.dealer.look():
                 link.handshake.start()
                 yield Dropped(link.number)
-        now = time.monotonic()
+            link.seconds_down = 0.0 if link.dealer.connected else link.seconds_down + elapsed
         down = {
-            link.number: now - since
+            link.number: link.seconds_down
             for link in self.links
-            if (since := link.watch.down_since) and (link.welcomed or not patient)
+            if link.seconds_down and (link.welcomed or not patient)
         }
         overdue = tuple(down) if max(down.values(), default=0) >= _UNREACHABLE_SECONDS else ()
         if overdue and overdue != self._reported:
@@ -120,8 +120,8 @@ class ServerLinks:
 
     def round_trip(self) -> float:
         """To the farthest server, in seconds."""
-        return max((link.watch.round_trip() for link in self.links), default=0.0)
+        return max((link.dealer.round_trip() for link in self.links), default=0.0)
 
     def close(self) -> None:
         while self.links:
-            self.links.pop().close()
+            self.links.pop().dealer.close()
