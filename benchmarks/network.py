@@ -12,7 +12,9 @@ from pathlib import Path
 
 INTERFACE = "eth0"
 # A larger burst would let a compressed step cross for free.
-_BURST_SECONDS = 0.002
+_BURST_SECONDS, _LONGEST_BURST_SECONDS = 0.002, 0.0025
+# tbf cuts up an offloaded 64 KiB packet that exceeds the burst, and that work would be what a benchmark measured.
+_OFFLOADED_PACKET_BYTES = 70_000
 
 
 def bits_per_second(text: str) -> float | None:
@@ -55,6 +57,11 @@ def _run(command: str) -> None:
     subprocess.run(command.split(), check=True)
 
 
+def _burst_bytes(rate: float) -> int:
+    least = _OFFLOADED_PACKET_BYTES if rate / 8 * _LONGEST_BURST_SECONDS >= _OFFLOADED_PACKET_BYTES else 4000
+    return max(int(rate / 8 * _BURST_SECONDS), least)
+
+
 @contextlib.contextmanager
 def shaped_hosts(count: int, rate: float | None) -> Iterator[list[Host]]:
     if not available():
@@ -74,6 +81,6 @@ def shaped_hosts(count: int, rate: float | None) -> Iterator[list[Host]]:
             _run(f"ip -n {host.namespace} link set {INTERFACE} up")
             _run(f"ip -n {host.namespace} link set lo up")
             for namespace, device in ((switch, port), (host.namespace, INTERFACE)) if rate else ():
-                burst = max(int((rate or 0) / 8 * _BURST_SECONDS), 4000)
+                burst = _burst_bytes(rate or 0)
                 _run(f"tc -n {namespace} qdisc add dev {device} root tbf rate {rate:.0f}bit burst {burst} latency 50ms")
         yield hosts

@@ -32,9 +32,9 @@ inline void combine(Op op, T* into, const uint8_t* from, size_t count, float wei
 
 // `fetch(source, done, count)` gives a tile of a source as T; `deliver(tile, done, count)` stores the result.
 template <class T, class Fetch, class Deliver>
-inline void reduce_tiles(const Reduction& task, Fetch fetch, Deliver deliver) {
+inline void reduce_tiles(const Reduction& task, Fetch fetch, Deliver deliver, size_t start = 0) {
   alignas(32) T tile[kTile];
-  for (size_t done = 0; done < task.count; done += kTile) {
+  for (size_t done = start; done < task.count; done += kTile) {
     const size_t count = std::min(kTile, task.count - done);
     std::memcpy(tile, fetch(task.sources[0], done, count), sizeof(T) * count);
     if (const T weight = T(task.sources[0].weight); weight != 1)
@@ -48,10 +48,29 @@ inline void reduce_tiles(const Reduction& task, Fetch fetch, Deliver deliver) {
 }
 
 template <class T>
-inline void reduce_as(const Reduction& task) {
+inline void reduce_as(const Reduction& task, size_t start = 0) {
   reduce_tiles<T>(
       task, [](const Operand& source, size_t done, size_t) { return source.data + sizeof(T) * done; },
-      [&](const T* tile, size_t done, size_t count) { std::memcpy(task.out + sizeof(T) * done, tile, sizeof(T) * count); });
+      [&](const T* tile, size_t done, size_t count) { std::memcpy(task.out + sizeof(T) * done, tile, sizeof(T) * count); }, start);
+}
+
+// The commonest case, in registers and with all sources streaming at once. It gives the bits that tiles would.
+inline void sum_floats(const Reduction& task) {
+  constexpr size_t kVectors = 4, kStep = 8 * kVectors;
+  const size_t whole = task.count / kStep * kStep;
+  for (size_t done = 0; done < whole; done += kStep) {
+    const auto term = [&](size_t s, size_t v) { return splat(task.sources[s].weight) * load(task.sources[s].data + 4 * (done + 8 * v)); };
+    Lanes sums[kVectors];
+    for (size_t v = 0; v < kVectors; ++v) sums[v] = term(0, v);
+    for (size_t s = 1; s < task.source_count; ++s)
+      for (size_t v = 0; v < kVectors; ++v) sums[v] = sums[v] + term(s, v);
+    float values[kStep];
+    for (size_t v = 0; v < kVectors; ++v) store(values + 8 * v, sums[v]);
+    if (task.divisor != 1)
+      for (float& value : values) value /= task.divisor;
+    std::memcpy(task.out + 4 * done, values, sizeof values);
+  }
+  reduce_as<float>(task, whole);
 }
 
 inline void reduce_halves(const Reduction& task, Kind kind) {
@@ -69,7 +88,7 @@ inline void reduce(const Reduction& task) {
   switch (task.dtype) {
     case Dtype::float16: return reduce_halves(task, Kind::float16);
     case Dtype::bfloat16: return reduce_halves(task, Kind::bfloat16);
-    case Dtype::float32: return reduce_as<float>(task);
+    case Dtype::float32: return task.op == Op::sum ? sum_floats(task) : reduce_as<float>(task);
     case Dtype::float64: return reduce_as<double>(task);
     case Dtype::int8: return reduce_as<int8_t>(task);
     case Dtype::int16: return reduce_as<int16_t>(task);

@@ -61,8 +61,8 @@ struct Bytes {
   PyObject_HEAD
   Block block;
   size_t length;
-  PyObject* lender;  // of shared memory; null for a block of the pool
-  char* busy;
+  PyObject* lender;  // keeps the memory alive; null for a block of the pool
+  char* busy;        // cleared at the end, if there is one
 };
 
 int get_buffer(PyObject* self, Py_buffer* view, int flags) {
@@ -73,7 +73,7 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) {
 void deallocate(PyObject* self) {
   const auto* bytes = reinterpret_cast<Bytes*>(self);
   if (bytes->lender) {
-    __atomic_store_n(bytes->busy, 0, __ATOMIC_RELEASE);
+    if (bytes->busy) __atomic_store_n(bytes->busy, 0, __ATOMIC_RELEASE);
     Py_DECREF(bytes->lender);
   } else if (bytes->block.data) {
     pool.give(bytes->block);
@@ -90,29 +90,34 @@ nb::object checked(PyObject* made) {
   return nb::steal(made);
 }
 
+nb::object view(Block block, size_t length, nb::handle lender = {}, char* busy = nullptr) {
+  const nb::object owner = checked(bytes_type->tp_alloc(bytes_type, 0));
+  auto* bytes = reinterpret_cast<Bytes*>(owner.ptr());
+  bytes->block = block;
+  bytes->length = length;
+  bytes->lender = lender.inc_ref().ptr();
+  bytes->busy = busy;
+  return checked(PyMemoryView_FromObject(owner.ptr()));
+}
+
 nb::object lease(nb::handle memory, size_t offset, size_t length, size_t busy_offset) {
-  nb::object lender = checked(PyMemoryView_GetContiguous(memory.ptr(), PyBUF_WRITE, 'C'));
+  const nb::object lender = checked(PyMemoryView_GetContiguous(memory.ptr(), PyBUF_WRITE, 'C'));
   const Py_buffer& whole = *PyMemoryView_GET_BUFFER(lender.ptr());
   const size_t size = whole.len;
   if (offset > size || length > size - offset || busy_offset >= size) throw std::invalid_argument("outside the memory");
-  const nb::object owner = checked(bytes_type->tp_alloc(bytes_type, 0));
-  auto* bytes = reinterpret_cast<Bytes*>(owner.ptr());
-  bytes->block.data = static_cast<char*>(whole.buf) + offset;
-  bytes->busy = static_cast<char*>(whole.buf) + busy_offset;
-  bytes->length = length;
-  bytes->lender = lender.release().ptr();
-  return checked(PyMemoryView_FromObject(owner.ptr()));
+  char* start = static_cast<char*>(whole.buf);
+  return view({start + offset, 0}, length, lender, start + busy_offset);
+}
+
+nb::object borrow(uintptr_t address, size_t length, nb::handle owner) {
+  return view({reinterpret_cast<char*>(address), 0}, length, owner);
 }
 
 }  // namespace
 
 nb::object new_buffer(size_t length) {
   if (length > size_t(1) << 48) throw std::bad_alloc();
-  const nb::object owner = checked(bytes_type->tp_alloc(bytes_type, 0));
-  auto* bytes = reinterpret_cast<Bytes*>(owner.ptr());
-  bytes->block = pool.take(length);
-  bytes->length = length;
-  return checked(PyMemoryView_FromObject(owner.ptr()));
+  return view(pool.take(length), length);
 }
 
 void bind_buffers(nb::module_& module) {
@@ -121,6 +126,7 @@ void bind_buffers(nb::module_& module) {
   static PyType_Spec spec = {"psrt._native.Bytes", sizeof(Bytes), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
   bytes_type = reinterpret_cast<PyTypeObject*>(checked(PyType_FromSpec(&spec)).release().ptr());
   module.def("new_buffer", &new_buffer, "length"_a);
+  module.def("borrow", &borrow, "address"_a, "length"_a, "owner"_a);
   module.def("lease", &lease, "memory"_a, "offset"_a, "length"_a, "busy_offset"_a);
 }
 

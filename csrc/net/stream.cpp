@@ -5,9 +5,12 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <cstring>
 #include <deque>
 #include <optional>
+#include <system_error>
+#include <utility>
 #include <vector>
 
 #include "bindings.h"
@@ -24,7 +27,7 @@ constexpr size_t kMaxFrames = 8;
 constexpr size_t kReadAheadBytes = 4096;
 constexpr size_t kReleaseGilBytes = 64 << 10;  // below this, getting the GIL back would cost more than the call
 constexpr size_t kMaxLowWater = 1 << 20;
-constexpr size_t kMaxVectors = 64;
+constexpr size_t kMaxVectors = 64, kMaxEvents = 64;
 
 // Returns the call's result, or minus its errno.
 template <class Call>
@@ -92,17 +95,19 @@ class Stream {
     if (!awaits_room_) flush();
   }
 
-  // Goes on sending, and returns what has arrived whole: a list of frames for a message, and a lone memoryview for
-  // the greeting or a command.
-  nb::list advance() {
-    if (awaits_room_) flush();
-    nb::list arrived;
-    while (!ended && read_once(arrived) && !nb::len(arrived)) continue;
+  // What has arrived whole: a list of frames for a message, and a lone memoryview for the greeting or a command.
+  nb::list take() { return std::exchange(arrived_, nb::list()); }
+
+  bool has_news() const { return ended || nb::len(arrived_); }
+
+  void advance(uint32_t events) {
+    if (events & ~EPOLLIN && awaits_room_) flush();
+    if (events == EPOLLOUT) return;
+    while (!has_news() && read_once()) continue;
     // Waking for each packet would cost more than reading it.
     const size_t lacking = frame_bytes_ - filled_;
     const int low_water = int(waits_for_whole_frames_ && lacking > kReadAheadBytes ? std::min(lacking, kMaxLowWater) : 1);
     if (low_water != low_water_) setsockopt(socket_, SOL_SOCKET, SO_RCVLOWAT, &(low_water_ = low_water), sizeof(int));
-    return arrived;
   }
 
   bool ended = false;  // the peer has hung up, or does not speak ZMTP
@@ -141,7 +146,7 @@ class Stream {
   }
 
   // Into the open frame, and a little beyond for the next one's prefix. Says whether more may be waiting.
-  bool read_once(nb::list& arrived) {
+  bool read_once() {
     const size_t lacking = frame_bytes_ - filled_, room = kReadAheadBytes - ahead_bytes_;
     iovec vectors[] = {{frame_data_ + filled_, lacking}, {ahead_ + ahead_bytes_, room}};
     msghdr message{};
@@ -154,12 +159,12 @@ class Stream {
     }
     filled_ += std::min<size_t>(result, lacking);
     ahead_bytes_ += result - std::min<size_t>(result, lacking);
-    parse(arrived);
+    parse();
     return size_t(result) == lacking + room;
   }
 
   // Leaves less than a prefix in `ahead_`, and nothing while a frame is open.
-  void parse(nb::list& arrived) {
+  void parse() {
     const uint8_t *next = ahead_, *end = ahead_ + ahead_bytes_;
     while (!ended) {
       if (frame_) {
@@ -167,7 +172,7 @@ class Stream {
         std::memcpy(frame_data_ + filled_, next, taken);
         next += taken;
         if ((filled_ += taken) < frame_bytes_) break;
-        end_frame(arrived);
+        end_frame();
       }
       const size_t prefix_bytes = next < end && *next & kLong ? kLongPrefixBytes : 2;
       if (size_t(end - next) < prefix_bytes) break;
@@ -192,9 +197,9 @@ class Stream {
     flags_ = flags;
   }
 
-  void end_frame(nb::list& arrived) {
-    (flags_ & kCommand ? arrived : frames_).append(std::exchange(frame_, nb::object()));
-    if (!(flags_ & (kCommand | kMore))) arrived.append(std::exchange(frames_, nb::list()));
+  void end_frame() {
+    (flags_ & kCommand ? arrived_ : frames_).append(std::exchange(frame_, nb::object()));
+    if (!(flags_ & (kCommand | kMore))) arrived_.append(std::exchange(frames_, nb::list()));
     frame_bytes_ = filled_ = 0;
   }
 
@@ -205,7 +210,7 @@ class Stream {
   std::deque<Outgoing> outgoing_;
   bool awaits_room_ = false;
 
-  nb::list frames_;
+  nb::list arrived_, frames_;
   nb::object frame_;
   char* frame_data_ = nullptr;
   size_t frame_bytes_ = 0, filled_ = 0;
@@ -215,6 +220,38 @@ class Stream {
   int low_water_ = 1;
 };
 
+// Moves the streams' bytes until one has news, another descriptor is ready, or the time is up. Returns those descriptors.
+nb::list wait_for_news(int epoll, const nb::dict& streams, double seconds) {
+  using Clock = std::chrono::steady_clock;
+  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  nb::list ready;
+  for (const auto [descriptor, stream] : streams)
+    if (nb::cast<Stream&>(stream).has_news()) ready.append(descriptor);
+  const bool had_news = nb::len(ready);
+  do {
+    const int timeout = had_news ? 0 : std::max<int>(0, std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count());
+    epoll_event events[kMaxEvents];
+    int count;
+    {
+      const nb::gil_scoped_release released;
+      count = epoll_wait(epoll, events, kMaxEvents, timeout);
+      if (count < 0 && errno != EINTR) throw std::system_error(errno, std::generic_category(), "epoll_wait");
+    }
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    for (int i = 0; i < count; ++i) {
+      const nb::int_ descriptor(int(events[i].data.fd));
+      if (PyObject* found = PyDict_GetItem(streams.ptr(), descriptor.ptr())) {
+        Stream& stream = nb::cast<Stream&>(nb::handle(found));
+        if (stream.has_news()) continue;
+        stream.advance(events[i].events);
+        if (!stream.has_news()) continue;
+      }
+      ready.append(descriptor);
+    }
+  } while (!nb::len(ready) && Clock::now() < deadline);
+  return ready;
+}
+
 }  // namespace
 
 void bind_stream(nb::module_& module) {
@@ -222,8 +259,9 @@ void bind_stream(nb::module_& module) {
       .def(nb::init<int, int, size_t, bool>(), "socket"_a, "epoll"_a, "max_frame_bytes"_a, "waits_for_whole_frames"_a)
       .def("send_raw", &Stream::send_raw, "data"_a)
       .def("send", &Stream::send, "frames"_a)
-      .def("advance", &Stream::advance)
+      .def("take", &Stream::take)
       .def_ro("ended", &Stream::ended);
+  module.def("wait_for_news", &wait_for_news, "epoll"_a, "streams"_a, "seconds"_a);
 }
 
 }  // namespace psrt

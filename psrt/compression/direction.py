@@ -23,6 +23,7 @@ class Direction:
     ):
         """Without a format, the elements travel as they are."""
         self.format, self._length, self._chunk_length = format, length, chunk_length
+        self.native = format or FLOAT32  # only floats are ever transcoded
         self.plugin = codec if isinstance(codec, NumpyCodec) and format and format.kind == Kind.opaque else None
         self.framed = bool(format and format.framed)
         self.chunk_bytes, self.total_bytes = (
@@ -31,11 +32,12 @@ class Direction:
 
     def most_bytes(self, first: int, end: int) -> int:
         """Exact, unless the format is framed."""
-        return min(end * self.chunk_bytes, self.total_bytes) - first * self.chunk_bytes
+        stop = end * self.chunk_bytes
+        return (stop if stop < self.total_bytes else self.total_bytes) - first * self.chunk_bytes
 
     def measure(self, payload: memoryview, first: int, end: int) -> int:
         """How many of the payload's first bytes hold these chunks. Raises ValueError."""
-        if self.format and self.framed:
+        if self.framed and self.format:
             return self.format.measure(
                 payload, min(end * self._chunk_length, self._length) - first * self._chunk_length
             )
@@ -43,7 +45,7 @@ class Direction:
 
     def cut(self, payload: memoryview, start: int, first: int, end: int) -> memoryview:
         """Chunks `first` to `end` of a payload that begins at chunk `start`."""
-        rest = payload[self.measure(payload, start, first) :]
+        rest = payload[self.measure(payload, start, first) :] if first > start else payload
         return rest[: self.measure(rest, first, end)]
 
 
@@ -61,46 +63,36 @@ class Memory(NamedTuple):
     clears_sent: bool = False
 
 
-class Coded(NamedTuple):
-    payload: memoryview
-    direction: Direction
-    stream: int = 0
-    weight: float = 1.0
+# A payload, its weight, its format and its sender's stream.
+Source = tuple[memoryview, float, Format, int]
+# The first element at hand and their count; then what all senders have in common: stream, thc's ranges, loss scale.
+Shared = tuple[int, int, int, Floats | None, float]
 
 
-class Shared(NamedTuple):
-    """The elements at hand, and what all senders of their round have in common."""
-
-    first: int
-    length: int
-    stream: int
-    ranges: Floats | None
-    loss_scale: float
+def plugin_source(plugin: NumpyCodec, source: Source, shared: Shared) -> Source:
+    """As the kernels can read it. Raises ValueError."""
+    (payload, weight, _, stream), (first, length, _, _, loss_scale) = source, shared
+    return bytes_of(decode_blocks(plugin, payload, first, length, stream, loss_scale)), weight, FLOAT32, 0
 
 
-def _native_source(source: Coded, shared: Shared) -> tuple[memoryview, float, Format, int]:
-    payload, direction, stream, weight = source
-    if direction.plugin:
-        decoded = decode_blocks(direction.plugin, payload, shared.first, shared.length, stream, shared.loss_scale)
-        return bytes_of(decoded), weight, FLOAT32, 0
-    assert direction.format is not None
-    return payload, weight, direction.format, stream
-
-
-def transcode(
-    sources: Sequence[Coded], divisor: float, out: Coded, shared: Shared, memory: Memory | None = None
+def plugin_transcode(
+    plugin: NumpyCodec,
+    sources: Sequence[Source],
+    divisor: float,
+    out: memoryview,
+    stream: int,
+    shared: Shared,
+    memory: Memory | None,
 ) -> int:
-    """Encodes the sources' weighted sum over `divisor`, and returns the bytes written. Raises ValueError."""
-    inputs = [_native_source(source, shared) for source in sources]
-    plugin, format = out.direction.plugin, out.direction.format
-    assert format is not None
-    if plugin is None:
-        return _native.transcode(inputs, divisor, out.payload, format, out.stream, *shared, memory)
-    x = np.empty(shared.length, np.float32)
-    _native.transcode(inputs, divisor, bytes_of(x), FLOAT32, 0, *shared, memory and memory._replace(next_residual=None))
-    written = encode_blocks(plugin, x, shared.first, out.stream, shared.loss_scale, out.payload)
+    """What `_native.transcode` does for the built-in formats."""
+    first, length, _, _, loss_scale = shared
+    x = np.empty(length, np.float32)
+    _native.transcode(
+        sources, divisor, bytes_of(x), FLOAT32, 0, *shared, memory and memory._replace(next_residual=None)
+    )
+    written = encode_blocks(plugin, x, first, stream, loss_scale, out)
     if memory and memory.next_residual is not None:
-        sent = decode_blocks(plugin, out.payload[:written], shared.first, shared.length, out.stream, shared.loss_scale)
+        sent = decode_blocks(plugin, out[:written], first, length, stream, loss_scale)
         with np.errstate(all="ignore"):
             np.subtract(x, sent, out=memory.next_residual)
     return written

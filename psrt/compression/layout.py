@@ -9,7 +9,7 @@ import numpy as np
 
 from psrt import _native
 from psrt.compression.codec import DENSE, MOMENTUM, RESIDUAL, STEADY, Use
-from psrt.compression.direction import FLOAT32, Coded, Direction, Memory, Shared, bytes_of, transcode
+from psrt.compression.direction import FLOAT32, Direction, Memory, Source, bytes_of, plugin_source, plugin_transcode
 from psrt.compression.plugin import Floats
 from psrt.compression.spec import parse_spec
 from psrt.compression.state import RoundState
@@ -98,11 +98,14 @@ class Layout:
 
         up, down = self._formats(DENSE if self.moves_state else phase)
         sizes = self.item_bytes, self.length, self.chunk_length
-        self._plain, self._wide = Direction(self._dense_format, *sizes), Direction(FLOAT32, *sizes)
+        self._plain = Direction(self._dense_format, *sizes)
         self.up = Direction(up, *sizes, self.codec) if up else self._plain
         self.down = Direction(down, *sizes, self.codec.downlink) if down else self._plain
-        self._wider = max(self.up, self.down, key=lambda direction: direction.chunk_bytes)
-        self.chunk_bytes = self._wider.chunk_bytes
+        wider = max(self.up, self.down, key=lambda direction: direction.chunk_bytes)
+        # The most that chunks weigh in either direction, which is what windows count.
+        self.chunk_bytes, self.payload_bytes = wider.chunk_bytes, wider.most_bytes
+        self.dense_bytes_of = self._plain.most_bytes
+        self._seed = self.codec.values["seed"]
         factored = isinstance(self.codec, PowerSgd) and phase != DENSE and self.codec.matrix(shape)
         self.lossy = bool(up or down or factored)
         self.total_bytes = 4 * factored[2] * (factored[0] + factored[1]) if factored else self.up.total_bytes
@@ -118,11 +121,7 @@ class Layout:
         return self if phase == self.phase or not self.counts_steps else layout_of(*self._key, phase)
 
     def at(self, step: int) -> "Layout":
-        return self.in_phase(self.codec.phase(step))
-
-    def payload_bytes(self, first: int, end: int) -> int:
-        """The most that these chunks weigh in either direction, which is what windows count."""
-        return self._wider.most_bytes(first, end)
+        return self.in_phase(self.codec.phase(step)) if self.counts_steps else self
 
     def dense(self, values: memoryview, first: int, end: int) -> memoryview:
         """The bytes of a whole dense tensor that chunks `first` to `end` cover."""
@@ -149,28 +148,31 @@ class Layout:
         if self.up is self._plain and run.state is None:
             self.reduce(sources, out)
             return len(out)
-        inputs, divisor = [Coded(source, self._plain) for source in sources], len(sources) if self._averages else 1
-        target = Coded(out, self.up, self.stream(run, machine))
-        return transcode(inputs, divisor, target, self._shared(run), self._worker_memory(run))
+        inputs = [(source, 1.0, self._plain.native, 0) for source in sources]
+        memory = self._worker_memory(run) if run.state else None
+        return self._transcode(
+            run, inputs, self._plain, len(sources) if self._averages else 1, out, self.up, machine, memory
+        )
 
     def fold(self, run: Run, parts: Sequence[Contribution], ranks: int, out: memoryview) -> int:
         """Combines the machines' payloads, in the order given, into the result's payload, and returns its length."""
-        weights = [float(part.ranks) if self._averages else 1.0 for part in parts]
-        divisor = ranks if self._averages else 1
+        averages, divisor = self._averages, ranks if self._averages else 1
         if self.moves_state:
             self._move_state(run, parts, out)
         elif self.lossy:
+            way, seed, name, step = self.up, self._seed, run.name, run.step
             inputs = [
-                Coded(part.payload, self.up, self.stream(run, part.machine), weight)
-                for part, weight in zip(parts, weights, strict=True)
+                (payload, float(count) if averages else 1.0, way.native, stream_key(seed, name, step, machine))
+                for payload, count, machine in parts
             ]
-            inputs = inputs or [Coded(memoryview(bytes(self._plain.most_bytes(run.first, run.end))), self._plain)]
-            target = Coded(out, self.down, self.stream(run, SERVER))
-            return transcode(inputs, divisor, target, self._shared(run), self._feedback(run))
+            if not inputs:
+                way = self._plain
+                inputs = [(memoryview(bytes(way.most_bytes(run.first, run.end))), 1.0, way.native, 0)]
+            memory = Memory(*self._slot(run, RESIDUAL), run.state.residual_factor) if run.state else None
+            return self._transcode(run, inputs, way, divisor, out, self.down, SERVER, memory)
         elif parts:
-            _native.reduce(
-                self._dtype, self._op, list(zip((p.payload for p in parts), weights, strict=True)), divisor, out
-            )
+            operands = [(payload, float(count) if averages else 1.0) for payload, count, _ in parts]
+            _native.reduce(self._dtype, self._op, operands, divisor, out)
         else:
             out[:] = bytes(len(out))
         return len(out)
@@ -178,35 +180,54 @@ class Layout:
     def decode(self, run: Run, payload: memoryview, out: memoryview) -> None:
         if self.down is self._plain:
             return _native.copy(payload, out)
-        transcode([Coded(payload, self.down, self.stream(run, SERVER))], 1, Coded(out, self._plain), self._shared(run))
+        source = payload, 1.0, self.down.native, stream_key(self._seed, run.name, run.step, SERVER)
+        self._transcode(run, [source], self.down, 1, out, self._plain, EVERYONE)
 
     def decode_push(self, run: Run, payload: memoryview, sender: int, out: memoryview) -> None:
         """What one sender encoded, on its own."""
-        source = Coded(payload, self.up, self.stream(run, sender))
-        transcode([source], 1, Coded(out, self._plain), self._shared(run))
+        source = payload, 1.0, self.up.native, self.stream(run, sender)
+        self._transcode(run, [source], self.up, 1, out, self._plain, EVERYONE)
+
+    def _transcode(
+        self,
+        run: Run,
+        sources: Sequence[Source],
+        way_in: Direction,
+        divisor: float,
+        out: memoryview,
+        way_out: Direction,
+        sender: int,
+        memory: Memory | None = None,
+    ) -> int:
+        """Encodes the sources' weighted sum over `divisor`, and returns the bytes written. Raises ValueError."""
+        name, step, first, end, _, loss_scale, ranges = run
+        start, stop = first * self.chunk_length, end * self.chunk_length
+        count = (stop if stop < self.length else self.length) - start
+        shared = start, count, stream_key(self._seed, name, step, EVERYONE), ranges, loss_scale
+        stream = stream_key(self._seed, name, step, sender)
+        if way_in.plugin:
+            sources = [plugin_source(way_in.plugin, source, shared) for source in sources]
+        if way_out.plugin:
+            return plugin_transcode(way_out.plugin, sources, divisor, out, stream, shared, memory)
+        return _native.transcode(sources, divisor, out, way_out.native, stream, *shared, memory)
 
     def widened(self, run: Run | None, values: memoryview) -> Floats:
         """A whole tensor in fp32, with the run's momentum and residual. Whoever sends it writes the next residual."""
         x, memory = np.empty(self.length, np.float32), run and self._worker_memory(run)
         memory = memory._replace(next_residual=None) if memory else None
-        transcode([Coded(values, self._plain)], 1, Coded(bytes_of(x), self._wide), self._whole(), memory)
+        _native.transcode(
+            [(values, 1.0, self._plain.native, 0)], 1, bytes_of(x), FLOAT32, 0, 0, self.length, memory=memory
+        )
         return x
 
     def narrow(self, x: Floats, factor: float, out: memoryview) -> None:
-        transcode([Coded(bytes_of(x), self._wide, weight=factor)], 1, Coded(out, self._plain), self._whole())
+        _native.transcode([(bytes_of(x), factor, FLOAT32, 0)], 1, out, self._plain.native, 0, 0, self.length)
 
     def stream(self, run: Run, sender: int) -> int:
-        return stream_key(self.codec.values["seed"], run.name, run.step, sender)
+        return stream_key(self._seed, run.name, run.step, sender)
 
     def elements(self, first: int, end: int) -> slice:
         return slice(min(first * self.chunk_length, self.length), min(end * self.chunk_length, self.length))
-
-    def _whole(self) -> Shared:
-        return Shared(0, self.length, 0, None, 1.0)
-
-    def _shared(self, run: Run) -> Shared:
-        span = self.elements(run.first, run.end)
-        return Shared(span.start, span.stop - span.start, self.stream(run, EVERYONE), run.ranges, run.loss_scale)
 
     def _slot(self, run: Run, slot: str) -> tuple[Floats | None, Floats | None]:
         """The kept and the candidate values. State of another length was another tensor's, under the same name."""
@@ -214,9 +235,6 @@ class Layout:
         span, arrays = self.elements(run.first, run.end), (snapshot.arrays.get(slot) for snapshot in run.state)
         kept, candidate = (None if array is None or len(array) != self.length else array[span] for array in arrays)
         return kept, candidate
-
-    def _feedback(self, run: Run) -> Memory | None:
-        return Memory(*self._slot(run, RESIDUAL), run.state.residual_factor) if run.state else None
 
     def worker_factors(self, state: RoundState) -> Memory:
         """Without the arrays."""

@@ -1,5 +1,6 @@
 """The bulk path between a worker and a server: frames over TCP, or shared memory on one host."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -78,7 +79,8 @@ class Channel:
                 location = shared.location
             self.shared_bytes_sent += len(data) if location else 0
         header = wire.pack(message, location)
-        logger.debug("sending %s with %d bytes", type(message).__name__, len(data))
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("sending %s with %d bytes", type(message).__name__, len(data))
         self._send_frames((header, data) if location is None and data else (header,))
         return len(header) + len(data)
 

@@ -1,8 +1,10 @@
 """Messages to and from msgpack, checked against their annotations."""
 
 import functools
+import threading
 import types
 import typing
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgpack
@@ -41,14 +43,16 @@ _read_version, _read_tensor, _read_location = (_schema(kind).read for kind in (i
 _MALFORMED = (ValueError, TypeError, KeyError, IndexError, msgpack.UnpackException)
 
 
-def _packed(value: Any) -> bytes:
-    # The default buffer is large enough to cost a system call on every message.
-    packer = msgpack.Packer(buf_size=1024, unicode_errors="backslashreplace")
-    return packer.pack(value)
+class _Packing(threading.local):
+    def __init__(self) -> None:
+        self.pack: Callable[[Any], bytes] = msgpack.Packer(unicode_errors="backslashreplace").pack
+
+
+_packing = _Packing()
 
 
 def pack(message: Message, location: Location | None = None) -> bytes:
-    return _packed((PROTOCOL_VERSION, _CODES[type(message)], message, location))
+    return _packing.pack((PROTOCOL_VERSION, _CODES[type(message)], message, location))
 
 
 def unpack_with_location(frame: bytes | memoryview) -> tuple[Message, Location | None]:
@@ -75,7 +79,7 @@ def unpack(frame: bytes | memoryview) -> Message:
 
 @functools.lru_cache(maxsize=4096)
 def pack_tensor(tensor: Tensor) -> bytes:
-    return _packed(tensor)
+    return _packing.pack(tensor)
 
 
 @functools.lru_cache(maxsize=4096)

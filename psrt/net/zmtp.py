@@ -1,12 +1,9 @@
 """One TCP connection that speaks ZeroMQ's wire protocol, ZMTP 3.0 with the NULL mechanism, without libzmq's threads."""
 
 import contextlib
-import platform
-import re
 import socket
 import time
 
-from psrt import _native
 from psrt.net import sockets
 from psrt.net.poller import Poller
 
@@ -14,8 +11,6 @@ _SIGNATURE, _MECHANISM = b"\xff" + bytes(8) + b"\x7f", b"NULL".ljust(20, b"\0")
 _GREETING = (_SIGNATURE + b"\3\0" + _MECHANISM).ljust(64, b"\0")
 _READY = b"\5READY"
 _HANDSHAKE_SECONDS = 30.0
-# An older kernel may never wake a reader that asks for more than its receive buffer holds.
-_WAITS_FOR_WHOLE_FRAMES = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (4, 18)
 
 
 def _ready_command(properties: dict[bytes, bytes]) -> bytes:
@@ -50,8 +45,7 @@ class Connection:
         ):
             tcp.setsockopt(socket.IPPROTO_TCP, option, value)
         self.tcp, self._poller = tcp, poller
-        poller.watch(tcp.fileno(), key or self)
-        self.stream = _native.Stream(tcp.fileno(), poller.descriptor, sockets.MAX_FRAME_BYTES, _WAITS_FOR_WHOLE_FRAMES)
+        self.stream = poller.stream(tcp.fileno(), key or self)
         self.peer: bytes | None = None  # its identity, which may be empty, once the handshake is over
         self.peer_encrypts = False
         self._greeted = self._refused = False
@@ -60,13 +54,13 @@ class Connection:
 
     @property
     def ended(self) -> bool:
-        overdue = self.peer is None and time.monotonic() - self._opened > _HANDSHAKE_SECONDS
-        return self.stream.ended or self._refused or overdue
+        if self.peer is None and (self._refused or time.monotonic() - self._opened > _HANDSHAKE_SECONDS):
+            return True
+        return self.stream.ended
 
     def receive(self) -> list[list[memoryview]]:
-        """Also goes on sending."""
         messages = []
-        for arrival in self.stream.advance():
+        for arrival in self.stream.take():
             if self.peer is None:
                 self._shake_hands(b"" if isinstance(arrival, list) else bytes(arrival))
             elif isinstance(arrival, list):

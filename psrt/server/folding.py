@@ -5,11 +5,17 @@ from psrt.net.bulk import new_buffer
 from psrt.net.messages import Result, Span
 from psrt.server.state import Delivery, Reply
 
+# Less work is over sooner than a hand-over to another thread and back. A plain sum takes a quarter of a codec's time.
+_POOL_CODED_ELEMENTS, _SUMS_PER_CODED = 1 << 19, 4
 
-def elements_folded(reply: Reply) -> int:
-    return sum(
-        (fold.run.end - fold.run.first) * fold.layout.chunk_length * len(fold.contributions) for fold in reply.folds
-    )
+
+def is_large(reply: Reply) -> bool:
+    work = 0
+    for layout, run, _, contributions, _ in reply.folds:
+        work += (
+            (run.end - run.first) * layout.chunk_length * len(contributions) * (_SUMS_PER_CODED if layout.lossy else 1)
+        )
+    return work >= _POOL_CODED_ELEMENTS * _SUMS_PER_CODED
 
 
 def run_folds(reply: Reply) -> list[Delivery]:
@@ -21,6 +27,7 @@ def run_folds(reply: Reply) -> list[Delivery]:
             length = fold.layout.fold(fold.run, fold.contributions, fold.ranks, out[offset : offset + most])
         except ValueError as error:
             raise ProtocolError(f"a payload of {fold.run.name!r} is corrupt: {error}") from None
-        spans.append(Span(*fold.span[:4], length, fold.span.whole))
+        name, round, first, end, _, whole = fold.span
+        spans.append(Span(name, round, first, end, length, whole))
         offset += length
     return [Delivery(reply.ranks, Result(reply.epoch, tuple(spans)), out[:offset])]

@@ -11,7 +11,7 @@ from psrt.net import chunk_sets
 from psrt.net.messages import Offer, Tensor
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Piece:
     """Consecutive chunks that one rank pushed."""
 
@@ -80,12 +80,13 @@ class Round:
                 for piece in self.pieces[machine]:
                     if piece.first <= first < piece.end:
                         covering[machine] = piece
-                        end = min(end, piece.end)
+                        if piece.end < end:
+                            end = piece.end
                         break
             for machine, piece in covering.items():
                 piece.unfolded -= end - first
                 if not piece.unfolded:
-                    self.pieces[machine] = [other for other in self.pieces[machine] if other is not piece]
+                    self.pieces[machine].remove(piece)
                     if not self.pieces[machine]:
                         del self.pieces[machine]
             yield first, end, covering

@@ -13,19 +13,17 @@ from psrt.log import logger
 from psrt.net import access, addresses, bulk, routers, sockets, wire
 from psrt.net.bulk import Channel, Payload
 from psrt.net.control import LOOK_SECONDS, Control
-from psrt.net.messages import Attached, Goodbye, Hello, Knock, Proof, Push, Register, Roster, Rostered, Welcome
+from psrt.net.messages import Attached, Goodbye, Hello, Knock, Message, Proof, Push, Register, Roster, Rostered, Welcome
 from psrt.net.object_messages import Drop, ShelfRequest
 from psrt.net.pace_messages import Change, Seed
 from psrt.net.poller import Poller
 from psrt.net.shared_memory import OwnedRegion
 from psrt.net.topology import Topology
-from psrt.server.folding import elements_folded
+from psrt.server.folding import is_large
 from psrt.server.held_weights import HeldWeights
 from psrt.server.observer import Observer
 from psrt.server.shelf import Answer, Shelf
 from psrt.server.state import Delivery, PushEvent, Reply, ServerState
-
-_POOL_ELEMENTS = 1 << 19  # a smaller fold is over sooner than a hand-over to another thread and back
 
 
 def serve(config: Config) -> None:
@@ -92,6 +90,7 @@ class _Server:
                     elif key is not control:
                         for peer, frames in self._router.receive(key):
                             self._receive(peer, frames)
+                if self._folded:
                     self._deliver_folded()
         except MemoryError:
             raise PsrtError(f"server {self._roster.rank} ran out of memory") from None
@@ -142,12 +141,8 @@ class _Server:
         rank = self._rank_of[member]
         try:
             message, payload = self._channels[member].open(frames)
-            if isinstance(message, Attached) and member in self._regions:
-                return self._channels[member].attach(self._regions[member].memory)
-            if isinstance(message, Hello | Knock | Proof):  # again, after a dropped connection
-                return self._welcome(member)
-            if isinstance(message, Seed | Change):
-                return self._hold_weights(rank, message, payload)
+            if not isinstance(message, Push) and self._handle_aside(member, message, payload):
+                return
             actions = self._state.handle(PushEvent(rank, message, payload))
         except ProtocolError as error:
             raise ProtocolError(f"server {self._roster.rank} refused a message from rank {rank}: {error}") from None
@@ -160,6 +155,18 @@ class _Server:
                 self._deliver([action])
             else:
                 self._channels[self._roster.members[action.rank]].send(action.message)
+
+    def _handle_aside(self, member: int, message: Message, payload: memoryview) -> bool:
+        """Whether it was one of the messages that have nothing to do with rounds."""
+        if isinstance(message, Attached) and member in self._regions:
+            self._channels[member].attach(self._regions[member].memory)
+        elif isinstance(message, Hello | Knock | Proof):  # again, after a dropped connection
+            self._welcome(member)
+        elif isinstance(message, Seed | Change):
+            self._hold_weights(self._rank_of[member], message, payload)
+        else:
+            return False
+        return True
 
     def _hold_weights(self, rank: int, message: Seed | Change, payload: memoryview) -> None:
         if message.generation[-1:] == (self._roster.epoch,):
@@ -204,7 +211,7 @@ class _Server:
 
     def _fold(self, reply: Reply) -> None:
         run_folds = self._observer.folder()
-        if elements_folded(reply) < _POOL_ELEMENTS:
+        if not is_large(reply):
             self._deliver(run_folds(reply))
         else:
             self._folding.add(future := self._pool.submit(run_folds, reply))

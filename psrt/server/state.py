@@ -1,5 +1,6 @@
 """The server as a state machine: pushes in; folds and grants out."""
 
+import functools
 import math
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -74,6 +75,7 @@ class ServerState:
         """Forgets every round: `ranks` will say what they hold and lack. No earlier fold may still be running."""
         self._topology, self._epoch = topology, epoch
         self._recovery, self._receipts = Recovery(ranks), Receipts()
+        self._described = functools.lru_cache(maxsize=4096)(self._describe)
         self._granted_bytes = 0
         self._open: dict[str, Round] = {}
         self._closed: OrderedDict[str, tuple[int, int]] = OrderedDict()  # round, and its folded chunks
@@ -95,7 +97,7 @@ class ServerState:
     def handle(self, event: PushEvent) -> list[Action]:
         """Raises TensorMismatchError or ProtocolError, after which the job cannot go on."""
         rank, push, payload = event
-        if not isinstance(push, Push | Held | Needs):
+        if not isinstance(push, (Push, Held, Needs)):
             raise ProtocolError(f"an unexpected {type(push).__name__} message")
         if push.epoch != self._epoch or self._recovery.complete != isinstance(push, Push):
             return []
@@ -108,7 +110,10 @@ class ServerState:
         offset = 0
         for offer in push.pushed:
             tensor, layout = self._check(offer)
-            length = self._measure(tensor, layout, offer, payload[offset:])
+            try:
+                length = layout.up.measure(payload[offset:], offer.first, offer.end) if offer.gives else 0
+            except ValueError as error:
+                raise ProtocolError(f"a payload of {tensor.name!r} is corrupt: {error}") from None
             if offset + length > len(payload):
                 raise ProtocolError(f"the payload for {tensor.name!r} is too short")
             if current := self._round(rank, offer, tensor, layout):
@@ -116,7 +121,8 @@ class ServerState:
                     self._accept(current, rank, offer, payload[offset : offset + length], replies)
                 except ValueError:
                     raise ProtocolError(f"a payload of {tensor.name!r} changed after it had arrived") from None
-                self._close_if_idle(current)
+                if not current.pieces:
+                    self._close_if_idle(current)
             offset += length
         if offset != len(payload):
             raise ProtocolError("a payload is longer than its chunks")
@@ -127,7 +133,7 @@ class ServerState:
                 self._note(current, rank, offer)
                 self._close_if_idle(current)
         actions: list[Action] = [Reply(self._epoch, folds, ranks) for ranks, folds in replies.items()]
-        return actions + self._grants()
+        return actions + self._grants() if self._queued_chunks else actions
 
     def _recover(self, rank: int, message: Held | Needs, payload: memoryview) -> list[Action]:
         if isinstance(message, Needs):
@@ -146,13 +152,16 @@ class ServerState:
         found = [Delivery((r,), Result(self._epoch, (span,)), part) for r, parts in answers for span, part in parts]
         return [*found, Delivery(tuple(r for r, _ in answers), Result(self._epoch, (), resumes=True), memoryview(b""))]
 
-    def _check(self, offer: Offer) -> tuple[Tensor, Layout]:
-        tensor = wire.unpack_tensor(offer.tensor)
+    def _describe(self, packed: bytes, step: int) -> tuple[Tensor, Layout]:
+        tensor = wire.unpack_tensor(packed)
         try:
-            layout = layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec).at(offer.step)
             self._topology.machines_of(tensor.ranks)
+            return tensor, layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec).at(step)
         except ValueError as error:
             raise ProtocolError(f"cannot aggregate {tensor.name!r}: {error}") from None
+
+    def _check(self, offer: Offer) -> tuple[Tensor, Layout]:
+        tensor, layout = self._described(offer.tensor, offer.step)
         if not 0 <= offer.first < offer.end <= layout.chunks:
             raise ProtocolError(f"{tensor.name!r} has no chunks {offer.first} to {offer.end}")
         if not (math.isfinite(offer.rate) and math.isfinite(offer.scale) and offer.scale):
@@ -160,12 +169,6 @@ class ServerState:
                 f"{tensor.name!r} has a learning rate of {offer.rate} and a loss scale of {offer.scale}"
             )
         return tensor, layout
-
-    def _measure(self, tensor: Tensor, layout: Layout, offer: Offer, payload: memoryview) -> int:
-        try:
-            return layout.up.measure(payload, offer.first, offer.end) if offer.gives else 0
-        except ValueError as error:
-            raise ProtocolError(f"a payload of {tensor.name!r} is corrupt: {error}") from None
 
     def _round(self, rank: int, offer: Offer, tensor: Tensor, layout: Layout) -> Round | None:
         """None for a repeat from an earlier round."""
@@ -197,6 +200,8 @@ class ServerState:
 
     def _state_for(self, opened: Round) -> RoundState | None:
         tensor, layout = opened.tensor, opened.layout
+        if not (layout.codec.server_feedback or layout.moves_state):
+            return None
         name, lineage = tensor.owner, f"{tensor.codec} {tensor.label}"
         if tensor.op == FETCH:
             return RoundState(self._states.kept(name, opened.step, lineage), Snapshot())
@@ -205,7 +210,7 @@ class ServerState:
             kept.arrays.setdefault(RESIDUAL, np.zeros(layout.length, np.float32))
             kept.units = opened.units
             return RoundState(kept, Snapshot())
-        if layout.codec.server_feedback and layout.lossy:
+        if layout.lossy:
             return self._states.begin(name, opened.step, opened.units, {RESIDUAL: layout.length}, lineage)
         return None
 
@@ -218,12 +223,10 @@ class ServerState:
             if len(self._closed) > _REMEMBERED_NAMES:
                 self._closed.popitem(last=False)
 
-    def _unseen(self, current: Round, rank: int, offer: Offer) -> int:
-        seen = current.folded | current.pushed[self._topology.machine_of[rank]]
-        return chunk_sets.span(offer.first, offer.end) & ~seen
-
     def _note(self, current: Round, rank: int, offer: Offer) -> None:
-        self._set_announced(current, rank, current.announced.get(rank, 0) | self._unseen(current, rank, offer))
+        seen = current.folded | current.pushed[self._topology.machine_of[rank]]
+        unseen = chunk_sets.span(offer.first, offer.end) & ~seen
+        self._set_announced(current, rank, current.announced.get(rank, 0) | unseen)
 
     def _set_announced(self, current: Round, rank: int, chunks: int) -> None:
         before = current.announced.pop(rank, 0)
@@ -237,19 +240,23 @@ class ServerState:
         machine, layout = self._topology.machine_of[rank], current.layout
         if layout.payload_bytes(offer.first, offer.end) > 2 * MAX_PARTITION_BYTES:
             raise ProtocolError(f"a partition of {current.tensor.name!r} is too large")
-        fresh = self._unseen(current, rank, offer)
+        offered = chunk_sets.span(offer.first, offer.end)
+        fresh = offered & ~(current.folded | current.pushed[machine])
         current.pushed[machine] |= fresh
         if rank in current.announced:
             self._set_announced(current, rank, current.announced[rank] & ~fresh)
-        for first, end in chunk_sets.runs(fresh):
-            values = layout.up.cut(payload, offer.first, first, end) if offer.gives else None
+        for first, end in ((offer.first, offer.end),) if fresh == offered else chunk_sets.runs(fresh):
+            values = payload if offer.gives else None
+            if values is not None and fresh != offered:
+                values = layout.up.cut(values, offer.first, first, end)
             current.pieces.setdefault(machine, []).append(Piece(rank, first, end, values, end - first))
             self.held_bytes[rank] += layout.payload_bytes(first, end)
             self._held_chunks[rank] += end - first
-        if complete := current.complete(fresh):
-            self._granted_bytes -= current.payload_bytes(complete & current.granted)
+        if len(current.pieces) == len(current.machines) and (complete := current.complete(fresh)):
+            if current.granted:
+                self._granted_bytes -= current.payload_bytes(complete & current.granted)
             for first, end, pieces in current.take(complete):
-                ranks = tuple(piece.rank for piece in pieces.values())
+                ranks = tuple([piece.rank for piece in pieces.values()])
                 replies.setdefault(ranks, []).append(self._fold(current, first, end, pieces))
 
     def _fold(self, current: Round, first: int, end: int, pieces: dict[int, Piece]) -> Fold:
@@ -259,8 +266,9 @@ class ServerState:
         for machine, piece in pieces.items():
             self.held_bytes[piece.rank] -= length
             self._held_chunks[piece.rank] -= end - first
-            if piece.payload is not None:
-                values = layout.up.cut(piece.payload, piece.first, first, end)
+            if (values := piece.payload) is not None:
+                if piece.first != first or piece.end != end:
+                    values = layout.up.cut(values, piece.first, first, end)
                 contributions.append(Contribution(values, len(current.machines[machine]), machine))
         run = Run(name, current.step, first, end, current.state, current.units.loss_scale)
         ranks = current.ranks
@@ -275,7 +283,7 @@ class ServerState:
         A rank with chunks queued and none held here is about to push anyway, and when all ranks push in one
         order the slowest is always such a rank. So grants cost nothing until the orders differ.
         """
-        if not self._queued_chunks or self._granted_bytes > self._grant_bytes // 2:
+        if self._granted_bytes > self._grant_bytes // 2:
             return []
         if not all(self._held_chunks[rank] for rank in self._queued_chunks):
             return []

@@ -1,25 +1,15 @@
 """Tensors as the plain bytes that the engine works on."""
 
-import numpy as np
 import torch
 
-
-class _Memory:
-    """`Tensor.numpy()` would do, but it forbids resizing the storage ever after, and FSDP resizes."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._keep_alive = tensor.untyped_storage()
-        self.__array_interface__ = {
-            "shape": (tensor.nbytes,),
-            "typestr": "|u1",
-            "data": (tensor.data_ptr(), False),
-            "version": 3,
-        }
+from psrt import _native
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The memory of a tensor that `on_host` returned."""
-    return np.asarray(_Memory(tensor)).data if tensor.numel() else memoryview(bytearray())
+    # `Tensor.numpy()` would do, but it forbids resizing the storage ever after, and FSDP resizes.
+    size = tensor.nbytes
+    return _native.borrow(tensor.data_ptr(), size, tensor.untyped_storage()) if size else memoryview(bytearray())
 
 
 def dtype_name(tensor: torch.Tensor) -> str:

@@ -31,13 +31,13 @@ class Plan(NamedTuple):
 class Group:
     """Some of the job's ranks, in the order in which gathers list them. A group of all follows the job's changes."""
 
-    def __init__(self, engine: Engine, members: tuple[int, ...], timeout: float | None = None) -> None:
+    def __init__(self, engine: Engine, members: tuple[int, ...] | None, timeout: float | None = None) -> None:
         self.engine, self.timeout = engine, timeout
-        self._subset = None if members == tuple(range(engine.size)) else members
+        self._subset = None if members is None or members == tuple(range(engine.size)) else members
 
     @classmethod
     def everyone(cls, engine: Engine) -> "Group":
-        return cls(engine, tuple(range(engine.size)))
+        return cls(engine, None)
 
     @property
     def members(self) -> Sequence[int]:
@@ -54,7 +54,7 @@ class Group:
 
     @property
     def ranks(self) -> tuple[int, ...]:
-        return () if len(self.members) == self.engine.size else tuple(sorted(self.members))
+        return tuple(sorted(self._subset)) if self._subset and len(self._subset) != self.engine.size else ()
 
     @property
     def tag(self) -> str:
@@ -94,8 +94,9 @@ class Group:
         if floors:  # summed wide, so that the mean of small integers does not wrap
             op, label = "sum", f"{label} mean of {dtype_name(source)}".strip()
             source = source if source.dtype == torch.uint64 else source.to(torch.int64)
-        direct = out is not None and rows is None and not floors and is_plain(check_dense(out))
-        target = None if out is None else out.detach() if direct else torch.empty_like(source)
+        whole = check_dense(out) if out is not None and rows is None and not floors else None
+        direct = whole is not None and is_plain(whole)
+        target = whole if direct or out is None else torch.empty_like(source)
         wants = None
         if rows is not None:
             row_bytes = source.nbytes // max(1, len(source))

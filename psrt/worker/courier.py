@@ -92,12 +92,9 @@ class Courier:
             self._stats.bytes_sent += link.send(push, payload)
 
     def _encode(self, link: Link, parts: list[Part]) -> Payload:
-        for transfer, first, end, *_ in parts:
-            layout = transfer.operation.layout
-            span = layout.elements(first, end)
-            self._stats.dense_bytes_sent += round(
-                (span.stop - span.start) * layout.item_bytes * transfer.operation.dense_ratio
-            )
+        for transfer, first, end, _, _ in parts:
+            operation = transfer.operation
+            self._stats.dense_bytes_sent += round(operation.layout.dense_bytes_of(first, end) * operation.dense_ratio)
         if len(parts) == 1 and (ready := parts[0].transfer.ready_payload(parts[0].first, parts[0].end)):
             return Payload(ready)
         payload, gaps = link.reserve(parts[-1].end_byte), []

@@ -51,7 +51,8 @@ class _Segment:
 
     def offer(self, first: int, end: int) -> Offer:
         operation = self.transfer.operation
-        return Offer(operation.packed, operation.round, operation.step or 0, first, end, self.gives, *operation.units)
+        rate, scale = operation.units
+        return Offer(operation.packed, operation.round, operation.step or 0, first, end, self.gives, rate, scale)
 
 
 @dataclass(eq=False)
@@ -161,8 +162,9 @@ class Exchange:
             sending = []
             for lane in lanes:
                 if partition := self._next_partition(lane):
-                    sending.append(lane)
                     yield partition
+                    if lane.queue or lane.granted:
+                        sending.append(lane)
             lanes = sending
 
     def _next_segment(self, lane: _Lane) -> _Segment | None:
@@ -182,10 +184,10 @@ class Exchange:
         size = payload_bytes = 0
         while segment := self._next_segment(lane):
             transfer, layout = segment.transfer, segment.transfer.operation.layout
-            # Cutting at multiples of a power of two lets the runs of differently tuned senders nest.
-            stride = 1 << max(1, limit // layout.chunk_bytes).bit_length() - 1
             first, end = chunk_sets.first_run(segment.chunks)
-            if end - first > stride:
+            if (end - first) * layout.chunk_bytes > limit:
+                # Cutting at multiples of a power of two lets the runs of differently tuned senders nest.
+                stride = 1 << max(1, limit // layout.chunk_bytes).bit_length() - 1
                 end = first - first % stride + stride
             length = layout.payload_bytes(first, end)
             if pushed and size + length > limit:
@@ -197,15 +199,14 @@ class Exchange:
             size += length + len(transfer.operation.packed)
             pushed.append(segment.offer(first, end))
             if segment.gives:
-                parts.append(
-                    Part(transfer, first, end, payload_bytes, payload_bytes + layout.up.most_bytes(first, end))
-                )
-                payload_bytes = parts[-1].end_byte
+                start, payload_bytes = payload_bytes, payload_bytes + layout.up.most_bytes(first, end)
+                parts.append(Part(transfer, first, end, start, payload_bytes))
         announced: tuple[Offer, ...] = ()
         if segment is None and lane.unannounced:
             announced = tuple(
                 waiting.offer(first, end)
                 for waiting in lane.unannounced
+                if waiting.chunks
                 for first, end in chunk_sets.runs(waiting.chunks)
             )
             lane.unannounced = []
@@ -241,32 +242,24 @@ class Exchange:
         parts, complete, kept = [], [], []
         offset = delivered = 0
         for span in result.spans:
-            start, offset = offset, offset + span.payload_bytes
+            name, _, first, end, length, whole = span
+            start, offset = offset, offset + length
             if not (entry := self._current(span)):
                 continue
-            transfer, operation, chunks = entry[0], entry[0].operation, chunk_sets.span(span.first, span.end)
+            transfer, operation, chunks = entry[0], entry[0].operation, chunk_sets.span(first, end)
             if transfer.in_flight & transfer.unanswered.get(server, 0) & chunks != chunks:
                 continue
             transfer.in_flight ^= chunks
-            transfer.whole &= span.whole
-            delivered += operation.layout.payload_bytes(span.first, span.end)
-            kept.append(
-                Kept(
-                    operation.packed,
-                    operation.tensor.owner,
-                    operation.step or 0,
-                    operation.layout,
-                    span,
-                    payload[start:offset],
-                )
-            )
-            if span.payload_bytes and span.whole and span.first < transfer.wants[1] and transfer.wants[0] < span.end:
-                parts.append(Part(transfer, span.first, span.end, start, offset))
+            transfer.whole &= whole
+            delivered += operation.layout.payload_bytes(first, end)
+            kept.append(Kept(operation.packed, operation.step or 0, operation.layout, span, payload[start:offset]))
+            if length and whole and first < transfer.wants[1] and transfer.wants[0] < end:
+                parts.append(Part(transfer, first, end, start, offset))
             transfer.unanswered[server] ^= chunks
             if not transfer.unanswered[server]:
                 del transfer.unanswered[server]
                 if not transfer.unanswered:
-                    del self._transfers[span.name]
+                    del self._transfers[name]
                     complete.append(transfer)
         lane.in_flight_bytes -= delivered
         if not lane.recovering:

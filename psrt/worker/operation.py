@@ -69,7 +69,7 @@ class Operation:
             return 0, 0
         if len(values) != self.layout.dense_bytes:
             raise ValueError(f"{self.tensor.name!r} has {len(values)} bytes, not {self.layout.dense_bytes}")
-        return self.layout.chunks_covering(*byte_range or (0, len(values)))
+        return self.layout.chunks_covering(*byte_range) if byte_range else (0, self.layout.chunks if values else 0)
 
     def run(self, first: int, end: int) -> Run:
         return Run(self.tensor.name, self.step or 0, first, end, self.state, self.units.loss_scale, self.ranges)

@@ -5,21 +5,21 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from psrt.compression.layout import Layout
+from psrt.net import wire
 from psrt.net.messages import Held, Result, Span
 from psrt.worker.placement import Placement
 
 
 class Kept(NamedTuple):
     packed: bytes
-    owner: str
     step: int
     layout: Layout
     span: Span
     payload: memoryview
 
     def by_server(self, placement: Placement) -> Iterator[tuple[int, "Kept"]]:
-        span, layout = self.span, self.layout
-        for server, first, end in placement.stripes(self.owner, layout.chunks, layout.placement_bytes):
+        span, layout, owner = self.span, self.layout, wire.unpack_tensor(self.packed).owner
+        for server, first, end in placement.stripes(owner, layout.chunks, layout.placement_bytes):
             first, end = max(first, span.first), min(end, span.end)
             if first < end:
                 part = layout.down.cut(self.payload, span.first, first, end)

@@ -18,7 +18,7 @@ class Runner:
         self._lock, self._waker = threading.Lock(), Waker()
         self._inbox: list[Operation] = []
         self._calls: list[Callable[[], object]] = []
-        self._closing = self._abandoned = self._resumes = False
+        self._closing = self._stopped = self._abandoned = self._resumes = False
         self._reason: str | None = None
         self._failure: PsrtError | None = None
         self._pid = os.getpid()
@@ -47,7 +47,7 @@ class Runner:
 
     def call_soon(self, function: Callable[[], object]) -> None:
         with self._lock:
-            if self.failed:
+            if self.failed or self._stopped:
                 self.check_running()
             self._calls.append(function)
         self._waker.wake()
@@ -88,7 +88,7 @@ class Runner:
             traceback.print_exc()
             failure = PsrtError(f"rank {self.loop.roster.rank}'s engine failed with {error!r}")
         with self._lock:
-            self._failure = failure
+            self._failure, self._stopped = failure, True
             unsent, self._inbox = self._inbox, []
         self._abandoned = bool(unsent) or not self.loop.pipeline.idle
         try:

@@ -41,20 +41,21 @@ class Transfer:
         return layout.encode(self.operation.run(first, end), sources, machine, out)
 
     def decode(self, first: int, end: int, payload: memoryview) -> None:
-        layout = self.operation.layout
-        layout.decode(self.operation.run(first, end), payload, layout.dense(self.targets[0], first, end))
-        self._spread(first, end)
+        operation = self.operation
+        result = operation.layout.dense(self.targets[0], first, end)
+        operation.layout.decode(operation.run(first, end), payload, result)
+        self._spread(result, first, end)
 
     def reduce_in_place(self) -> None:
         """For a round that never leaves the machine, and so is exact."""
         layout = self.operation.layout
         if self.sources and self.targets:
-            self.encode(*self.share, 0, layout.dense(self.targets[0], *self.share))
-            self._spread(*self.share)
+            result = layout.dense(self.targets[0], *self.share)
+            self.encode(*self.share, 0, result)
+            self._spread(result, *self.share)
 
-    def _spread(self, first: int, end: int) -> None:
+    def _spread(self, result: memoryview, first: int, end: int) -> None:
         layout = self.operation.layout
-        result = layout.dense(self.targets[0], first, end)
         if self.operation.checks_finite and not layout.is_finite(result):
             self.finite = False
         for target in self.targets[1:]:

@@ -4,8 +4,8 @@ import collections
 
 from psrt.config import MAX_PARTITION_BYTES, MAX_WINDOW_BYTES
 
-_QUEUE_SECONDS = 0.035  # enough to ride out jitter, too little to overflow a switch's buffer
-_PARTITIONS_PER_SERVER = 3
+_QUEUE_SECONDS = 0.05  # enough to ride out jitter, too little to overflow a switch's buffer
+_PARTITIONS_PER_SERVER = 2
 _SAMPLE_SECONDS = 0.1
 _SAMPLE_WINDOWS = 4
 # A window that is too small shows itself by filling up, and one that is too large does not. So start low.
