@@ -19,13 +19,15 @@ from psrt.net.messages import Tensor
 from psrt.worker import engine
 from psrt.worker.operation import Operation
 
+_POOL_AND_GRANTS_MIB = 64 + 4
+
 
 def _peak_mib(process: psutil.Process) -> float:
     with open(f"/proc/{process.pid}/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
 
 
-def _work(mib: float, steps: int, spec: str) -> None:
+def _work(mib: float, steps: int, spec: str, late_seconds: float) -> None:
     """Rank 0 prints a line of JSON after each tenth of the steps."""
     worker = engine.start(config.for_worker())
     values, seconds = np.empty(int(mib * 2**18), np.float32), []
@@ -33,13 +35,15 @@ def _work(mib: float, steps: int, spec: str) -> None:
         p for p in psutil.Process(os.getppid()).children() if worker.rank == 0 and p.environ()["DMLC_ROLE"] != "worker"
     ]
     watched = {"worker": psutil.Process(), **{process.environ()["DMLC_ROLE"]: process for process in services}}
+    worker.barrier()
+    idle = {f"idle {role}": process.memory_info().rss / 2**20 for role, process in watched.items()}
     for step in range(1, steps + 1):
         values[:] = worker.rank
         worker.barrier()
-        started, operations = (
-            time.perf_counter(),
-            [Operation(Tensor("x", "float32", values.shape, "mean", spec), bytes_of(values), bytes_of(values))],
-        )
+        if worker.rank == 1:
+            time.sleep(late_seconds)
+        operations = [Operation(Tensor("x", "float32", values.shape, "mean", spec), bytes_of(values), bytes_of(values))]
+        started = time.perf_counter()
         worker.submit(operations)
         worker.wait(operations)
         seconds.append(time.perf_counter() - started)
@@ -49,15 +53,17 @@ def _work(mib: float, steps: int, spec: str) -> None:
             memory = {
                 role: (process.memory_info().rss / 2**20, _peak_mib(process)) for role, process in watched.items()
             }
-            print(json.dumps({"step": step, "seconds": statistics.median(seconds), **memory}))
+            print(json.dumps({"step": step, "seconds": statistics.median(seconds), **memory, **idle}))
             seconds = seconds[-5:]
     worker.close()
 
 
-def _job(workers: int, servers: int, mib: float, steps: int, spec: str = "none") -> list[dict[str, Any]]:
+def _job(
+    workers: int, servers: int, mib: float, steps: int, spec: str = "none", late_seconds: float = 0, **settings: str
+) -> list[dict[str, Any]]:
     command = [sys.executable, "-m", "psrt", "run", f"--workers={workers}", f"--servers={servers}", "--"]
-    command += [sys.executable, "-m", "benchmarks.scale", "--work", str(mib), str(steps), spec]
-    variables = {**os.environ, "BYTEPS_ENABLE_IPC": "0", "OPENBLAS_NUM_THREADS": "1"}
+    command += [sys.executable, "-m", "benchmarks.scale", "--work", str(mib), str(steps), spec, str(late_seconds)]
+    variables = {**os.environ, "BYTEPS_ENABLE_IPC": "0", "OPENBLAS_NUM_THREADS": "1", **settings}
     output = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, check=True).stdout
     return [json.loads(line.partition("] ")[2]) for line in output.splitlines()]
 
@@ -68,6 +74,16 @@ def _sizes() -> Iterator[str]:
         last = _job(2, 2, mib, 3)[-1]
         seconds, peaks = last["seconds"], (last["worker"][1], last["server"][1])
         yield f"{mib:6}{seconds:8.2f}{seconds * 1024 / mib:8.2f}{peaks[0]:8.0f}{peaks[1]:8.0f}"
+
+
+def _memory() -> Iterator[str]:
+    yield "256 MiB, 2 servers, a late worker: workers, window MiB, a server's peak MiB above idle, and the bound"
+    for workers, window in ((2, 16), (8, 16), (2, 128), (8, 128)):
+        last = _job(
+            workers, 2, 256, 2, "none", 1, BYTEPS_PARTITION_BYTES="1048576", BYTEPS_SCHEDULING_CREDIT=str(window)
+        )[-1]
+        bound = 1.25 * (workers + 1) * (window / 2 + 1) + _POOL_AND_GRANTS_MIB
+        yield f"{workers:6}{window:8}{last['server'][1] - last['idle server']:8.0f}{bound:8.0f}"
 
 
 def _steps() -> Iterator[str]:
@@ -83,13 +99,13 @@ def _workers() -> Iterator[str]:
 
 
 def main() -> None:
-    parts = {"sizes": _sizes, "steps": _steps, "workers": _workers}
+    parts = {"sizes": _sizes, "memory": _memory, "steps": _steps, "workers": _workers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
-    parser.add_argument("--work", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--work", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.work:
-        return _work(float(options.work[0]), int(options.work[1]), options.work[2])
+        return _work(float(options.work[0]), int(options.work[1]), options.work[2], float(options.work[3]))
     for part in options.only or parts:
         for line in parts[part]():
             print(line, flush=True)
