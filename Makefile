@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Many tests wait for a timeout or a heartbeat, so more of them run at once than there are cores.
-PYTEST := $(BIN)/python -m pytest -q --numprocesses=3 --dist=loadfile
+# They start hundreds of processes, each of which would compile psrt anew under PYTHONDONTWRITEBYTECODE.
+PYTEST := $(BIN)/python -m compileall -q psrt && $(BIN)/python -m pytest -q --numprocesses=3 --dist=loadfile
 
 .PHONY: demo gpu-check test test-slow lint
 

@@ -227,10 +227,15 @@ def check_ddp_torchs_powersgd_hook(wrap):
 @compared
 def check_ddp_rarer_arguments(wrap):
     network = mlp(RANK)
-    delayed = {"delay_all_reduce_named_params": list(network.named_parameters())[2:4]}
+    delayed = {
+        "delay_all_reduce_named_params": list(network.named_parameters())[2:4],
+        "param_to_hook_all_reduce": network[0].weight,
+    }
+    if wrap is GlooDDP:  # torch never waits for the delayed sum, so on Gloo it races with the optimizer
+        delayed = {}
     skipping = wrap(Layers(), find_unused_parameters=True, skip_all_reduce_unused_params=True, bucket_cap_mb=1e-4)
     return [
-        train(wrap(network, **delayed, param_to_hook_all_reduce=network[0].weight)),
+        train(wrap(network, **delayed)),
         train(wrap(mlp(RANK), init_sync=False)),
         train(skipping, forward=lambda step: skipping(batch(step), [1, 2])),
     ]
