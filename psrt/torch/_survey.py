@@ -25,7 +25,7 @@ from psrt.torch import _residents
 from psrt.torch._gradients import Gradients
 from psrt.torch._step_clock import STEPS_KEPT, StepClock
 
-_PROBE_SECONDS = 0.1
+_PROBE_SECONDS = 0.25  # a shorter round shows more of the busy CPUs and the last partition than of the link
 _FIRST_PROBE_BYTES, _MAX_PROBE_BYTES = 1 << 18, 1 << 26
 _SMALL_TENSORS, _SMALL_ELEMENTS = 32, 256
 _MAX_CORES = 4096
