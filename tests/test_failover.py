@@ -186,3 +186,15 @@ def test_a_cut_link(tmp_path, cut):
         assert digests(workers[0]) == digests(workers[1])
         if cut != "worker":
             assert_undisturbed(workers)
+
+
+@pytest.mark.slow
+def test_a_server_whose_loop_is_busy_is_late_and_not_unreachable(tmp_path):
+    more_than_a_socket_holds = {"LENGTH": 1 << 25, "BYTEPS_PARTITION_BYTES": 1 << 22, "BYTEPS_SCHEDULING_CREDIT": 16}
+    with Cluster(tmp_path, BYTEPS_ENABLE_IPC=0, **more_than_a_socket_holds) as cluster:
+        cluster.start("scheduler")
+        variables = {**cluster.variables, "DMLC_ROLE": "server"}
+        cluster.roles.append(Role(script("busy_server.py"), variables, tmp_path / "server"))
+        for machine in range(2):
+            cluster.worker(machine, script("engine_loop.py", 1))
+        finish(tmp_path, cluster.roles)

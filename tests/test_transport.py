@@ -3,10 +3,12 @@
 import contextlib
 import random
 import socket
+import sys
 import time
 
 import numpy as np
 import pytest
+from processes import run
 
 from psrt import _native
 from psrt.config import Config
@@ -170,3 +172,13 @@ def test_a_lease_ends_with_its_last_view():
     assert memory[0] == 0
     with pytest.raises(ValueError, match="outside"):
         _native.lease(memoryview(memory), 2, 7, 0)
+
+
+def test_a_thread_that_still_polls_lets_the_interpreter_exit():
+    program = """
+import sys, threading, time
+from psrt.net.poller import Poller
+threading.Thread(target=Poller().ready, args=[0.3], daemon=True).start()
+sys.modules["lingering"] = type("Lingering", (), {"__del__": lambda _, sleep=time.sleep: sleep(0.6)})()
+"""
+    assert run([sys.executable, "-c", program], check=False).returncode == 0

@@ -11,6 +11,7 @@
 #include <stdexcept>
 
 #include "../net/bindings.h"
+#include "../net/released_gil.h"
 #include "kernels.h"
 
 namespace nb = nanobind;
@@ -75,8 +76,7 @@ class Buffers {
 
 template <class Work>
 auto without_gil(size_t elements, Work work) {
-  std::optional<nb::gil_scoped_release> released;
-  if (elements >= kReleaseGilElements) released.emplace();
+  const ReleasedGil released(elements >= kReleaseGilElements);
   return work();
 }
 

@@ -88,7 +88,7 @@ inline void reduce(const Reduction& task) {
   switch (task.dtype) {
     case Dtype::float16: return reduce_halves(task, Kind::float16);
     case Dtype::bfloat16: return reduce_halves(task, Kind::bfloat16);
-    case Dtype::float32: return task.op == Op::sum ? sum_floats(task) : reduce_as<float>(task);
+    case Dtype::float32: return task.op == Op::sum && task.source_count > 1 ? sum_floats(task) : reduce_as<float>(task);
     case Dtype::float64: return reduce_as<double>(task);
     case Dtype::int8: return reduce_as<int8_t>(task);
     case Dtype::int16: return reduce_as<int16_t>(task);

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "bindings.h"
+#include "released_gil.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -32,8 +33,7 @@ constexpr size_t kMaxVectors = 64, kMaxEvents = 64;
 // Returns the call's result, or minus its errno.
 template <class Call>
 ssize_t system_call(size_t bytes, Call call) {
-  std::optional<nb::gil_scoped_release> released;
-  if (bytes >= kReleaseGilBytes) released.emplace();
+  const ReleasedGil released(bytes >= kReleaseGilBytes);
   ssize_t result;
   do result = call();
   while (result < 0 && errno == EINTR);
@@ -233,7 +233,7 @@ nb::list wait_for_news(int epoll, const nb::dict& streams, double seconds) {
     epoll_event events[kMaxEvents];
     int count;
     {
-      const nb::gil_scoped_release released;
+      const ReleasedGil released;
       count = epoll_wait(epoll, events, kMaxEvents, timeout);
       if (count < 0 && errno != EINTR) throw std::system_error(errno, std::generic_category(), "epoll_wait");
     }

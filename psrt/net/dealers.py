@@ -24,6 +24,9 @@ class Dealer(Protocol):
     @property
     def connected(self) -> bool: ...
 
+    def awaits_busy_server(self) -> bool:
+        """The server's host has accepted a new connection, and only its loop has yet to answer."""
+
     def send(self, frames: Sequence[Frame]) -> None: ...
 
     def receive(self) -> list[list[memoryview]]: ...
@@ -46,18 +49,13 @@ def dial(
 
 class _DirectDealer:
     def __init__(self, config: Config, poller: Poller, key: object, address: str, port: int, service: str) -> None:
-        self._config, self._poller, self._key, self._target, self._service = (
-            config,
-            poller,
-            key,
-            (address, port),
-            service,
-        )
+        self._config, self._poller, self._key = config, poller, key
+        self._target, self._service = (address, port), service
         self._identity = sockets.new_identity()
         self._connection: Connection | None = None
         self._unsent: list[Sequence[Frame]] = []
         self.connected = self._has_connected = self._mended = False
-        self._next_dial = 0.0
+        self._next_dial = self._patient_until = 0.0
         self.look()
 
     def _dial(self) -> Connection:
@@ -101,10 +99,18 @@ class _DirectDealer:
         mended, self._mended = self._mended, False
         return mended
 
+    def awaits_busy_server(self) -> bool:
+        if self._connection and not self.connected and time.monotonic() < self._patient_until:
+            with contextlib.suppress(OSError):
+                return bool(self._connection.tcp.getpeername())
+        return False
+
     def round_trip(self) -> float:
         return sockets.round_trip(self._connection.tcp.fileno()) if self._connection and self.connected else 0.0
 
     def close(self) -> None:
+        if self.connected:
+            self._patient_until = time.monotonic() + self._config.heartbeat_timeout * sockets.SERVER_PATIENCE
         if self._connection:
             self._connection.close()
         self._connection, self.connected = None, False
@@ -123,6 +129,9 @@ class _LibzmqDealer:
     @property
     def connected(self) -> bool:
         return self._watch.down_since is None
+
+    def awaits_busy_server(self) -> bool:
+        return False  # a server on libzmq answers from another thread
 
     def send(self, frames: Sequence[Frame]) -> None:
         sockets.send_frames(self._socket, frames)

@@ -104,10 +104,11 @@ class ServerLinks:
         now = time.monotonic()
         elapsed, self._looked = min(now - self._looked, _LONGEST_LOOK_SECONDS), now
         for link in self.links:
+            lost = 0.0 if link.dealer.awaits_busy_server() else elapsed
             if link.dealer.look():
                 link.handshake.start()
                 yield Dropped(link.number)
-            link.seconds_down = 0.0 if link.dealer.connected else link.seconds_down + elapsed
+            link.seconds_down = 0.0 if link.dealer.connected else link.seconds_down + lost
         down = {
             link.number: link.seconds_down
             for link in self.links
