@@ -9,6 +9,18 @@ import torch.distributed as dist
 
 import psrt.torch as ps
 from psrt.bench.turns import take_turns
+from psrt.errors import SetupError
+from psrt.tables import size
+from psrt.torch import _session
+
+
+def _why_exact(tensor_bytes: int) -> str:
+    config = _session.current().engine.config
+    if not config.uses_servers:
+        return "a job of one machine compresses nothing"
+    if tensor_bytes < config.min_compress_bytes:
+        return f"tensors under {config.min_compress_bytes} bytes stay exact"
+    return ""
 
 
 def measure(mib: float, specs: Sequence[str], repeats: int, with_peer: bool) -> None:
@@ -19,7 +31,15 @@ def measure(mib: float, specs: Sequence[str], repeats: int, with_peer: bool) -> 
     if device.type == "cuda":
         torch.cuda.set_device(device)
     length = max(1, int(mib * 2**18))
-    values = torch.randn((length // 1024, 1024) if length >= 1 << 16 else length, device=device)
+    width = 1 << min(10, length.bit_length() // 2)
+    try:
+        values = torch.randn(length // width, width, device=device)
+    except RuntimeError:
+        raise SetupError(f"--mib {mib:g} does not fit in this {device.type.upper()}'s memory") from None
+    if (reason := _why_exact(values.nbytes)) and list(specs) != ["none"]:
+        specs = ["none"]
+        if ps.rank() == 0:
+            print(f"No codec is timed: {reason}.")
     tensor, sent = values.clone(), {}
 
     def finished(reduce: Callable[[], object]) -> None:
@@ -41,10 +61,11 @@ def measure(mib: float, specs: Sequence[str], repeats: int, with_peer: bool) -> 
     seconds = take_turns(contenders, repeats, before=lambda: finished(lambda: tensor.copy_(values)))
     if ps.rank() == 0:
         print(f"{tensor.nbytes / 2**20:.3g} MiB on {device.type}, {ps.size()} ranks; median of {repeats}")
-        print(f"{'':<24}{'time':>12}{'faster':>9}{'gradient':>15}{'rank 0 sent':>14}")
+        column = max(map(len, seconds))
+        print(f"{'':<{column}}{'time':>12}{'faster':>9}{'gradient':>15}{'rank 0 sent':>14}")
         first = statistics.median(next(iter(seconds.values())))
         for name, times in seconds.items():
-            median, pushed = statistics.median(times), f"{sent[name] / 1e6:11.2f} MB" if name in sent else ""
+            median, pushed = statistics.median(times), f"{size(sent[name]):>14}" if name in sent else ""
             rate = 8e-9 * tensor.nbytes / median
-            print(f"{name:<24}{1000 * median:9.1f} ms{first / median:8.2f}x{rate:8.2f} Gbit/s{pushed}")
+            print(f"{name:<{column}}{1000 * median:9.1f} ms{first / median:8.2f}x{rate:8.2f} Gbit/s{pushed}")
     ps.shutdown()

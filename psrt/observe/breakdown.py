@@ -139,7 +139,10 @@ class Breakdown:
         compressed = bool(codecs - {"none"})
         if worst == "wire":
             first = "use fewer bits" if compressed else 'set compression="auto"'
-            return f"The network is the limit: {first}, or add spare servers. `psrt plan` predicts the gain."
+            return (
+                f"The network is the limit: {first}, or add spare servers. `psrt plan` predicts the gain. "
+                "Where processes outnumber cores, waiting for a core also counts as wire."
+            )
         if worst == "server":
             return "Servers are the limit: add some, give them cores, or raise BYTEPS_SERVER_ENGINE_THREAD."
         if worst != "engine" and compressed:

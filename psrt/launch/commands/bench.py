@@ -1,6 +1,7 @@
 """psrt bench"""
 
 import argparse
+import contextlib
 import math
 import os
 
@@ -12,9 +13,10 @@ from psrt.launch.commands import count
 
 
 def _mib(text: str) -> float:
-    if not 0 < (size := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size above 0")
-    return size
+    with contextlib.suppress(ValueError):
+        if 0 < (size := float(text.lower().removesuffix("mib"))) < math.inf:
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of MiB above 0")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,10 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if any(spec.strip().lower().partition(":")[0] == "auto" for spec in options.specs):
+        raise SetupError("auto plans for a model, and psrt bench has none: name the codecs to time")
     specs = [parse_spec(spec, "SPEC").spec for spec in options.specs or ("none", "fp16", "rotate")]
     if not (config.parse(os.environ).describes_a_job or detect(os.environ)):
         raise SetupError(
-            "psrt bench measures the job that it is started in: try `psrt run -- psrt bench`, or `bpslaunch psrt bench`"
+            "psrt bench measures the job that it is started in: try `psrt run -- psrt bench` here, "
+            "or make it your cluster's training command"
         )
     from psrt.bench.cluster import measure
 
