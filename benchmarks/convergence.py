@@ -110,7 +110,7 @@ def _plot(outcomes: Outcomes, tasks: list[str], contenders: list[str], path: Pat
         )
         axes.axhline(_mean(runs["none"], "loss"), color="grey", linewidth=0.7)
         axes.scatter([bits for bits, *_ in points], [loss for _, loss, _ in points], s=14)
-        axes.margins(0.08, 0.12)
+        axes.margins(0.08, 0.2)
         last = -math.inf
         for bits, loss, contender in points:  # labels stand upright, and move right until they are clear
             last = max(math.log(bits), last + 0.095)
