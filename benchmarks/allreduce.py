@@ -3,6 +3,9 @@
 import argparse
 import statistics
 import sys
+from collections.abc import Callable
+
+import psutil
 
 from benchmarks import cluster
 from benchmarks.network import bits_per_second
@@ -10,9 +13,22 @@ from psrt.worker.placement import server_shares
 
 # tbf counts whole Ethernet frames: 1514 bytes for each 1448 of TCP payload.
 _FRAMING = 1514 / 1448
+_COUNTED_BYTES = 1 << 24  # the kernel counts CPU time in steps of 10 ms
 
 
-def _measure(size_bytes: int, repeats: int) -> dict[str, list[float]]:
+def _counting_cores(contender: Callable[[], object], spent: list[tuple[float, float]]) -> Callable[[], None]:
+    """Notes the whole machine's seconds in programs and in the kernel, which also plays the links."""
+
+    def counted() -> None:
+        before = psutil.cpu_times()
+        contender()
+        after = psutil.cpu_times()
+        spent.append((after.user - before.user, after.system + after.softirq - before.system - before.softirq))
+
+    return counted
+
+
+def _measure(size_bytes: int, repeats: int) -> tuple[dict[str, list[float]], dict[str, list[tuple[float, float]]]]:
     import torch
     import torch.distributed as dist
 
@@ -20,7 +36,7 @@ def _measure(size_bytes: int, repeats: int) -> dict[str, list[float]]:
     from psrt.bench.turns import take_turns
 
     tensor = torch.empty(size_bytes // 4)
-    contenders = {
+    contenders: dict[str, Callable[[], object]] = {
         "Gloo": lambda: dist.all_reduce(tensor),
         "psrt": lambda: ps.push_pull_inplace(tensor, average=False, name="benchmark"),
     }
@@ -29,7 +45,10 @@ def _measure(size_bytes: int, repeats: int) -> dict[str, list[float]]:
         if not (tensor == ps.size() * (ps.size() + 1) / 2).all():
             raise AssertionError(f"{name} gave a wrong sum")
 
-    return take_turns(contenders, repeats, before=lambda: tensor.fill_(ps.rank() + 1), after=check)
+    spent: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
+    if ps.rank() == 0 and size_bytes >= _COUNTED_BYTES:
+        contenders = {name: _counting_cores(contender, spent[name]) for name, contender in contenders.items()}
+    return take_turns(contenders, repeats, before=lambda: tensor.fill_(ps.rank() + 1), after=check), spent
 
 
 def _wire_limit(setting: cluster.Cluster, size_bytes: int) -> float:
@@ -61,12 +80,15 @@ def main() -> None:
     setting = cluster.Cluster(options.workers, options.colocated, options.spare, options.rate)
     if options.one_host:
         setting = cluster.Cluster(1, 0, 0, None, local_size=options.workers)
-    seconds = setting.run("benchmarks.allreduce", sys.argv[1:])
+    seconds, spent = setting.run("benchmarks.allreduce", sys.argv[1:])
     print(f"{size_bytes} bytes, {setting}; median of {options.repeats} (fastest to slowest)")
     for name, times in seconds.items():
         print(
             f"{name:<6}{1000 * statistics.median(times):9.2f} ms ({1000 * min(times):.2f} to {1000 * max(times):.2f})"
         )
+        if spent[name]:
+            programs, kernel = map(statistics.median, zip(*spent[name], strict=True))
+            print(f"{'':<6}{1000 * programs:9.0f} ms of the cores in programs, and {1000 * kernel:.0f} in the kernel")
     if setting.rate:
         print(f"limit {1000 * _wire_limit(setting, size_bytes):8.1f} ms")
     print(f"psrt is {statistics.median(seconds['Gloo']) / statistics.median(seconds['psrt']):.2f}x as fast as Gloo")

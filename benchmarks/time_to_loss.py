@@ -29,7 +29,8 @@ def _wrapped(network: Any, contender: str) -> Any:
 
     if not contender.startswith("ddp"):
         return ps.DistributedDataParallel(network, compression=contender)
-    model = torch.nn.parallel.DistributedDataParallel(network)
+    # The PowerSGD hook crashes on Gloo with several buckets.
+    model = torch.nn.parallel.DistributedDataParallel(network, bucket_cap_mb=100 if "powersgd" in contender else None)
     if contender == "ddp-fp16":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     elif contender != "ddp":
