@@ -37,8 +37,11 @@ def _work(mib: float, steps: int, spec: str, late_seconds: float) -> None:
     watched = {"worker": psutil.Process(), **{process.environ()["DMLC_ROLE"]: process for process in services}}
     worker.barrier()
     idle = {f"idle {role}": process.memory_info().rss / 2**20 for role, process in watched.items()}
+    gradient = (
+        worker.rank if spec == "none" else np.random.default_rng(worker.rank).standard_normal(len(values), np.float32)
+    )
     for step in range(1, steps + 1):
-        values[:] = worker.rank
+        values[:] = gradient
         worker.barrier()
         if worker.rank == 1:
             time.sleep(late_seconds)
@@ -47,13 +50,14 @@ def _work(mib: float, steps: int, spec: str, late_seconds: float) -> None:
         worker.submit(operations)
         worker.wait(operations)
         seconds.append(time.perf_counter() - started)
-        if abs(values[-1] - (worker.size - 1) / 2) > 1e-3:
+        if spec == "none" and abs(values[-1] - (worker.size - 1) / 2) > 1e-3:
             raise SystemExit("the mean is wrong")
         if worker.rank == 0 and step % max(1, steps // 10) == 0:
             memory = {
                 role: (process.memory_info().rss / 2**20, _peak_mib(process)) for role, process in watched.items()
             }
-            print(json.dumps({"step": step, "seconds": statistics.median(seconds), **memory, **idle}))
+            totals = {"sent": worker.stats.bytes_sent, "server seconds": sum(watched["server"].cpu_times()[:2])}
+            print(json.dumps({"step": step, "seconds": statistics.median(seconds), **memory, **idle, **totals}))
             seconds = seconds[-5:]
     worker.close()
 
@@ -86,6 +90,15 @@ def _memory() -> Iterator[str]:
         yield f"{workers:6}{window:8}{last['server'][1] - last['idle server']:8.0f}{bound:8.0f}"
 
 
+def _cores() -> Iterator[str]:
+    yield "64 MiB, 4 workers, 1 server: its cores for 25 Gbit/s of pushes, and the GB/s of gradient that those carry"
+    for spec in ("none", "fp16", "quant", "thc", "rotate", "rotate:bits=1", "onebit", "topk"):
+        _, first, *_, last = _job(4, 1, 64, 10, spec)
+        pushed, seconds = 4 * (last["sent"] - first["sent"]), last["server seconds"] - first["server seconds"]
+        share = 25e9 / 8 / pushed
+        yield f"{spec:<16}{seconds * share:6.1f}{4 * 2**26 * (last['step'] - first['step']) * share / 1e9:8.0f}"
+
+
 def _steps() -> Iterator[str]:
     yield "256 KiB with onebit, 2 workers, 1 server: step, and MiB of a worker, the server and the scheduler"
     for line in _job(2, 1, 0.25, 10_000, "onebit")[::3]:
@@ -99,7 +112,7 @@ def _workers() -> Iterator[str]:
 
 
 def main() -> None:
-    parts = {"sizes": _sizes, "memory": _memory, "steps": _steps, "workers": _workers}
+    parts = {"sizes": _sizes, "memory": _memory, "cores": _cores, "steps": _steps, "workers": _workers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--work", nargs=4, help=argparse.SUPPRESS)

@@ -85,7 +85,7 @@ class RandomK(TopK):
 
 class Threshold(Codec):
     name = "threshold"
-    advice = "its size depends on your gradients' scale, so prefer topk"
+    advice = "its size depends on your gradients' scale, so tune it for each model"
     settings = {"threshold": positive(0.01), "values": _VALUES}
     feedback_by_default = True
     default_downlink = "union"
