@@ -155,6 +155,7 @@ def test_a_job_of_another_size_resumes_and_says_what_it_did(control):
     assert "machines with [2, 1] ranks, and this job's have [1]; every machine starts from the mean" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_plug_in_is_found_by_its_entry_point_on_workers_and_servers(tmp_path):
     example = SCRIPTS.parents[1] / "examples/codec_plugin"
     (tmp_path / "source").mkdir()

@@ -36,6 +36,7 @@ def reaches(role, size):
     assert role.process.poll() is None, role.output[-3000:]
 
 
+@pytest.mark.slow
 def test_workers_die_and_join_until_no_founder_is_left(tmp_path):
     command = script("elastic_training.py", tmp_path)
     with Cluster(tmp_path, servers=2, PSRT_MIN_WORKERS=1) as cluster:

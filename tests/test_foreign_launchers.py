@@ -67,6 +67,7 @@ def finished(roles):
     return output
 
 
+@pytest.mark.slow
 def test_torchrun_on_one_machine_needs_no_service(agents):
     assert_job(finished(agents("backend", *on_loopback(), sizes=[2])), [(0, 2), (1, 2)], [0, 0])
 

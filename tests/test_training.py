@@ -33,6 +33,7 @@ def test_replicas_are_bit_identical(four_workers, codec):
     assert all(torch.equal(rank[codec]["weights"], four_workers[0][codec]["weights"]) for rank in four_workers)
 
 
+@pytest.mark.slow
 def test_the_transport_cannot_change_a_bit(four_workers, tmp_path):
     again, _ = train(tmp_path, CODECS, servers=3, BYTEPS_PARTITION_BYTES=50_000, BYTEPS_ENABLE_IPC=0)
     for codec in CODECS:
