@@ -105,6 +105,7 @@ def test_a_service_without_the_token_cannot_pose_as_the_scheduler():
         handshake.consumes(Admitted(bytes(32)))
 
 
+@pytest.mark.slow
 def test_psrt_run_makes_a_token_and_keeps_it_off_command_lines():
     program = "import os, psutil; t = os.environ['PSRT_TOKEN']; me = psutil.Process().parent(); print(len(t), any(t in ' '.join(p.cmdline()) for p in [me, *me.children()]))"  # noqa: E501
     assert psrt_run([sys.executable, "-c", program], workers=1).stdout == "[rank 0] 64 False\n"

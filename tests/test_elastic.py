@@ -60,6 +60,7 @@ def test_workers_die_and_join_until_no_founder_is_left(tmp_path):
     assert len(set(samples)) == len(samples)
 
 
+@pytest.mark.slow
 def test_suspend_and_resume():
     output = psrt_run(script("suspending.py"), workers=3).stdout
     assert (

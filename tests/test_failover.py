@@ -134,6 +134,7 @@ def test_the_rest_go_on_without_a_worker_and_it_does_no_harm_if_it_wakes(tmp_pat
         assert digests(workers[0])[last] == undisturbed(4, ("none",))[last % 4]  # the mean of two
 
 
+@pytest.mark.slow
 def test_psrt_run_outlives_a_server_and_a_worker(tmp_path):
     command = [BIN / "psrt", "run", "--workers", "2", "--servers", "2", "--", *script("survivor.py", tmp_path)]
     job = Role(command, {"PSRT_MIN_WORKERS": 1}, tmp_path / "log")

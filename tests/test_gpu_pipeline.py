@@ -21,6 +21,7 @@ def unequal_machines(tmp_path_factory, shim_library):
     return on_machines_of_2_and_1(folder, script("gpu_checks.py", folder), SHIM_LIBRARY=shim_library)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_unequal_machines(unequal_machines, check):
     unequal_machines.assert_passed(check)

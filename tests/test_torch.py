@@ -41,7 +41,7 @@ def verdicts_of(tmp_path_factory):
 @pytest.mark.parametrize(
     ("shape", "check"),
     [
-        pytest.param(shape, check, marks=[pytest.mark.slow] if shape == "a machine of 2" else [])
+        pytest.param(shape, check, marks=[pytest.mark.slow] if shape in ("alone", "a machine of 2") else [])
         for shape, names in SCRIPTS.items()
         for name in names
         for check in checks_in(name)

@@ -40,6 +40,7 @@ def test_the_transport_cannot_change_a_bit(four_workers, tmp_path):
         assert torch.equal(again[3][codec]["weights"], four_workers[0][codec]["weights"]), codec
 
 
+@pytest.mark.slow
 def test_two_machines_of_two_agree_and_each_sends_the_model_once(four_workers, tmp_path, record_property):
     ranks, log = train(tmp_path, ["none", "default"], workers=2, local_size=2, PSRT_COMPRESSION="onebit")
     model_bytes = ranks[0]["none"]["weights"].nbytes
