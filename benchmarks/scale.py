@@ -27,7 +27,7 @@ def _peak_mib(process: psutil.Process) -> float:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
 
 
-def _work(mib: float, steps: int, spec: str, late_seconds: float) -> None:
+def _work(mib: float, steps: int, spec: str, late_seconds: float, noisy: bool) -> None:
     """Rank 0 prints a line of JSON after each tenth of the steps."""
     worker = engine.start(config.for_worker())
     values, seconds = np.empty(int(mib * 2**18), np.float32), []
@@ -37,9 +37,8 @@ def _work(mib: float, steps: int, spec: str, late_seconds: float) -> None:
     watched = {"worker": psutil.Process(), **{process.environ()["DMLC_ROLE"]: process for process in services}}
     worker.barrier()
     idle = {f"idle {role}": process.memory_info().rss / 2**20 for role, process in watched.items()}
-    gradient = (
-        worker.rank if spec == "none" else np.random.default_rng(worker.rank).standard_normal(len(values), np.float32)
-    )
+    # Constants have a known mean under any codec, but only noise gives a codec its usual work.
+    gradient = np.random.default_rng(worker.rank).standard_normal(len(values), np.float32) if noisy else worker.rank
     for step in range(1, steps + 1):
         values[:] = gradient
         worker.barrier()
@@ -50,7 +49,7 @@ def _work(mib: float, steps: int, spec: str, late_seconds: float) -> None:
         worker.submit(operations)
         worker.wait(operations)
         seconds.append(time.perf_counter() - started)
-        if spec == "none" and abs(values[-1] - (worker.size - 1) / 2) > 1e-3:
+        if not noisy and abs(values[-1] - (worker.size - 1) / 2) > 1e-3:
             raise SystemExit("the mean is wrong")
         if worker.rank == 0 and step % max(1, steps // 10) == 0:
             memory = {
@@ -63,10 +62,17 @@ def _work(mib: float, steps: int, spec: str, late_seconds: float) -> None:
 
 
 def _job(
-    workers: int, servers: int, mib: float, steps: int, spec: str = "none", late_seconds: float = 0, **settings: str
+    workers: int,
+    servers: int,
+    mib: float,
+    steps: int,
+    spec: str = "none",
+    late_seconds: float = 0,
+    noisy: bool = False,
+    **settings: str,
 ) -> list[dict[str, Any]]:
     command = [sys.executable, "-m", "psrt", "run", f"--workers={workers}", f"--servers={servers}", "--"]
-    command += [sys.executable, "-m", "benchmarks.scale", "--work", str(mib), str(steps), spec, str(late_seconds)]
+    command += [sys.executable, "-m", "benchmarks.scale", "--work", json.dumps([mib, steps, spec, late_seconds, noisy])]
     variables = {**os.environ, "BYTEPS_ENABLE_IPC": "0", "OPENBLAS_NUM_THREADS": "1", **settings}
     output = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, check=True).stdout
     return [json.loads(line.partition("] ")[2]) for line in output.splitlines()]
@@ -93,7 +99,7 @@ def _memory() -> Iterator[str]:
 def _cores() -> Iterator[str]:
     yield "64 MiB, 4 workers, 1 server: its cores for 25 Gbit/s of pushes, and the GB/s of gradient that those carry"
     for spec in ("none", "fp16", "quant", "thc", "rotate", "rotate:bits=1", "onebit", "topk"):
-        _, first, *_, last = _job(4, 1, 64, 10, spec)
+        _, first, *_, last = _job(4, 1, 64, 10, spec, noisy=spec != "none")
         pushed, seconds = 4 * (last["sent"] - first["sent"]), last["server seconds"] - first["server seconds"]
         share = 25e9 / 8 / pushed
         yield f"{spec:<16}{seconds * share:6.1f}{4 * 2**26 * (last['step'] - first['step']) * share / 1e9:8.0f}"
@@ -115,10 +121,10 @@ def main() -> None:
     parts = {"sizes": _sizes, "memory": _memory, "cores": _cores, "steps": _steps, "workers": _workers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
-    parser.add_argument("--work", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--work", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.work:
-        return _work(float(options.work[0]), int(options.work[1]), options.work[2], float(options.work[3]))
+        return _work(*options.work)
     for part in options.only or parts:
         for line in parts[part]():
             print(line, flush=True)

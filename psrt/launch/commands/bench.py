@@ -10,6 +10,7 @@ from psrt.compression.spec import parse_spec
 from psrt.errors import SetupError
 from psrt.foreign_launchers import detect
 from psrt.launch.commands import count
+from psrt.planner.goal import is_auto
 
 
 def _mib(text: str) -> float:
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if any(spec.strip().lower().partition(":")[0] == "auto" for spec in options.specs):
+    if any(map(is_auto, options.specs)):
         raise SetupError("auto plans for a model, and psrt bench has none: name the codecs to time")
     specs = [parse_spec(spec, "SPEC").spec for spec in options.specs or ("none", "fp16", "rotate")]
     if not (config.parse(os.environ).describes_a_job or detect(os.environ)):
