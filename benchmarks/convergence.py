@@ -24,7 +24,7 @@ from psrt.compression.registry import BUILT_IN
 from psrt.compression.rules import applied_spec
 from psrt.compression.spec import parse_spec
 from psrt.config import Config
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.service_process import ServiceProcess
 from psrt.worker import engine
 from psrt.worker.operation import Operation
@@ -59,7 +59,7 @@ def _train(task: Task, contender: str, seed: int) -> dict[str, float]:
     for name, parameter in model.named_parameters():
         least = _MIN_COMPRESS_BYTES if parameter.dim() > 1 else math.inf
         applied = applied_spec(parse_spec(spec), "float32", parameter.numel(), least)
-        tensors.append(Tensor(name, "float32", tuple(parameter.shape), "mean", applied))
+        tensors.append(TensorSpec(name, "float32", tuple(parameter.shape), "mean", applied))
     losses = [task.losses(model, rank, seed) for rank in range(WORKERS)]
     with _job() as engines:
         for step in range(task.steps):

@@ -15,7 +15,7 @@ import psutil
 
 from psrt import config
 from psrt.compression.direction import bytes_of
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.worker import engine
 from psrt.worker.operation import Operation
 
@@ -44,7 +44,9 @@ def _work(mib: float, steps: int, spec: str, late_seconds: float, noisy: bool) -
         worker.barrier()
         if worker.rank == 1:
             time.sleep(late_seconds)
-        operations = [Operation(Tensor("x", "float32", values.shape, "mean", spec), bytes_of(values), bytes_of(values))]
+        operations = [
+            Operation(TensorSpec("x", "float32", values.shape, "mean", spec), bytes_of(values), bytes_of(values))
+        ]
         started = time.perf_counter()
         worker.submit(operations)
         worker.wait(operations)

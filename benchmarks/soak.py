@@ -23,7 +23,7 @@ import psutil
 from psrt import config, log
 from psrt.compression.direction import bytes_of
 from psrt.errors import PeerLostError
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.service_process import service_arguments
 from psrt.worker import engine
 from psrt.worker.operation import Operation
@@ -45,7 +45,7 @@ def _train(folder: Path) -> None:
     state, stop = np.zeros(_LENGTH + 1, np.float32), np.zeros(1, np.float32)  # the weights, then the step
     while not stop[0]:
         if worker.sync():
-            copy, tensor = state.copy(), Tensor("state", "bytes", (state.nbytes,), "copy")
+            copy, tensor = state.copy(), TensorSpec("state", "bytes", (state.nbytes,), "copy")
             try:
                 _exchange(worker, Operation(tensor, None if worker.rank else bytes_of(state), bytes_of(copy)))
             except PeerLostError:
@@ -56,11 +56,11 @@ def _train(folder: Path) -> None:
         gradient = state[:-1] - target + np.roll(target, int(noise.integers(_LENGTH))) / 10
         stop[0], halves = (folder / "stop").exists(), np.split(gradient, 2)
         operations = [
-            Operation(Tensor(codec, "float32", half.shape, "mean", codec), bytes_of(half), bytes_of(half))
+            Operation(TensorSpec(codec, "float32", half.shape, "mean", codec), bytes_of(half), bytes_of(half))
             for codec, half in zip(("none", "onebit"), halves, strict=True)
         ]
         _exchange(
-            worker, *operations, Operation(Tensor("stop", "float32", (1,), "max"), bytes_of(stop), bytes_of(stop))
+            worker, *operations, Operation(TensorSpec("stop", "float32", (1,), "max"), bytes_of(stop), bytes_of(stop))
         )
         state[:-1] -= gradient / 50
         state[-1] += 1

@@ -3,15 +3,15 @@
 import random
 from collections import deque
 
-from psrt.net import wire
-from psrt.net.bulk import Payload, new_buffer
-from psrt.net.messages import Abort, Dropped, Goodbye, Grant, LocalReport, Register, Roster, Rostered
-from psrt.net.shared_memory import OwnedRegion
-from psrt.net.topology import Topology
+from psrt.protocol import wire
+from psrt.protocol.messages import Abort, Dropped, Goodbye, Grant, LocalReport, Register, Roster, Rostered
+from psrt.protocol.topology import Topology
 from psrt.scheduler.actions import Exit, MessageEvent, PeerLostEvent, Send
 from psrt.scheduler.state import SchedulerState
 from psrt.server.folding import run_folds
 from psrt.server.state import Delivery, PushEvent, Reply, ServerState
+from psrt.transport.bulk import Payload, new_buffer
+from psrt.transport.shared_memory import OwnedRegion
 from psrt.worker.courier import Courier
 from psrt.worker.exchange import Exchange
 from psrt.worker.local_order import LocalOrdering

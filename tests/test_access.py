@@ -10,18 +10,18 @@ from test_failover import digests, finish, progresses
 
 from psrt import SetupError
 from psrt.config import Config
-from psrt.net import wire
-from psrt.net.access import Gate, Handshake
-from psrt.net.messages import Admitted, Barrier, Challenge, Hello, Knock, Proof, Push, Register
-from psrt.net.numbering import Numbering
-from psrt.net.outsider import Outsider
-from psrt.net.progress import StatusRequest
+from psrt.protocol import wire
+from psrt.protocol.messages import Admitted, Barrier, Challenge, Hello, Knock, Proof, Push, Register
+from psrt.protocol.numbering import Numbering
+from psrt.protocol.progress import StatusRequest
+from psrt.transport.access import Gate, Handshake
+from psrt.transport.client_connection import ClientConnection
 
 TOKEN = "correct horse battery staple"
 
 
 def ask(port, message, **settings):
-    with Outsider(Config(**settings), f"tcp://127.0.0.1:{port}", "the service", 20) as outsider:
+    with ClientConnection(Config(**settings), f"tcp://127.0.0.1:{port}", "the service", 20) as outsider:
         outsider.socket.send(message) if isinstance(message, bytes) else outsider.send(message)
         return outsider.receive(20)[0]
 

@@ -13,7 +13,7 @@ from verdicts import Verdicts, checks_in
 
 from psrt.compression.registry import BUILT_IN
 from psrt.compression.spec import parse_spec
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.worker.operation import Operation
 
 sys.path.append(str(SCRIPTS))
@@ -115,7 +115,7 @@ def test_codecs_that_claim_it_are_unbiased(spec):
     def rank(rows):
         for memory in (row.view(np.uint8).data for row in rows):
             yield from (
-                operation := Operation(Tensor("x", "float32", (700,), "mean", spec), memory, memory),
+                operation := Operation(TensorSpec("x", "float32", (700,), "mean", spec), memory, memory),
                 [operation],
             )
 

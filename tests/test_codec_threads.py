@@ -7,7 +7,7 @@ from processes import psrt_run
 WORKER = """
 import hashlib, threading, numpy as np
 from psrt import config
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.worker import engine
 from psrt.worker.operation import Operation
 
@@ -15,7 +15,7 @@ worker, digest = engine.start(config.for_worker()), hashlib.sha256()
 random = np.random.default_rng(worker.rank)
 for codec in 2 * ["bf16", "rotate", "onebit", "topk"]:
     values = random.standard_normal((1001, 999), np.float32)
-    operations = [Operation(Tensor(codec, "float32", values.shape, "mean", codec), *[values.data.cast("B")] * 2)]
+    operations = [Operation(TensorSpec(codec, "float32", values.shape, "mean", codec), *[values.data.cast("B")] * 2)]
     worker.submit(operations)
     worker.wait(operations)
     digest.update(values)

@@ -10,7 +10,7 @@ from processes import Cluster, eventually, psrt_run, script
 from test_failover import finish
 from test_scheduler import Job
 
-from psrt.net.messages import (
+from psrt.protocol.messages import (
     Abort,
     Barrier,
     Goodbye,

@@ -10,8 +10,8 @@ import pytest
 import zmq
 from processes import BIN, Cluster, eventually, psrt_run, run, script
 
-from psrt.net import wire
-from psrt.net.messages import Abort, Hello
+from psrt.protocol import wire
+from psrt.protocol.messages import Abort, Hello
 
 ONCE, FOREVER = script("engine_loop.py", 3), script("engine_loop.py", 10**6)
 

@@ -11,7 +11,7 @@ from psrt.cuda import channel, rounds
 from psrt.cuda.device import Buffer
 from psrt.cuda.shares import DeviceTensor
 from psrt.errors import PsrtError
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.worker.engine import Engine
 from psrt.worker.operation import Operation
 
@@ -28,7 +28,7 @@ class Job:
         self.device.current.queue.append(lambda: np.copyto(source, VALUES))
         buffers = (Buffer(simulated.Memory(array), array.ctypes.data, array.nbytes) for array in (source, target))
         resident = DeviceTensor(self.rounds, "float32", *buffers, self.device.mark())
-        operation = Operation(Tensor("x", "float32", VALUES.shape, "mean", spec), None, None, resident=resident)
+        operation = Operation(TensorSpec("x", "float32", VALUES.shape, "mean", spec), None, None, resident=resident)
         self.engine.submit([operation])
         assert operation.wait(60)
         return target

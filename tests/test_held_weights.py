@@ -7,11 +7,11 @@ import pytest
 
 from psrt import ProtocolError
 from psrt.compression.state import StateStore
-from psrt.net.messages import Tensor
-from psrt.net.pace_messages import Weights
+from psrt.protocol.messages import TensorSpec
+from psrt.protocol.pace_messages import Weights
 from psrt.server.held_weights import HeldWeights
-from psrt.worker import weight_copy
-from psrt.worker.weight_copy import WeightCopy
+from psrt.worker.relaxed import weight_copy
+from psrt.worker.relaxed.weight_copy import WeightCopy
 
 SHAPES = [(3,), (0, 4), (70, 130), (5, 5)]
 LENGTH = sum(map(np.prod, SHAPES))
@@ -24,7 +24,7 @@ def small_shards(monkeypatch):
 
 
 def copy_for(rank, size, codec="none", dtype="float64"):
-    tensors = [Tensor(f"t{i}", dtype, shape, "sum", codec if i == 2 else "none") for i, shape in enumerate(SHAPES)]
+    tensors = [TensorSpec(f"t{i}", dtype, shape, "sum", codec if i == 2 else "none") for i, shape in enumerate(SHAPES)]
     return WeightCopy("optimizer 0", 1, rank, size, tensors, START.astype(dtype))
 
 

@@ -19,9 +19,9 @@ from processes import Cluster, environment, eventually, run
 
 import psrt
 from benchmarks import network
-from psrt.net.object_messages import PIECE_BYTES, Claim, Done, Form, Read, Refusal, Vanished, Write
 from psrt.objects import Client, serve
-from psrt.server.shelf import Shelf
+from psrt.protocol.object_messages import PIECE_BYTES, Claim, Done, Form, Read, Refusal, Vanished, Write
+from psrt.server.object_store import ObjectStore
 
 CAP = 8 << 20
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -147,14 +147,14 @@ def test_a_writer_that_dies_frees_the_name_for_readers_who_wait(store):
 
 
 def test_a_piece_is_passed_on_before_its_object_is_whole():
-    shelf, piece = Shelf(CAP), memoryview(noise(PIECE_BYTES))
-    assert shelf.handle(b"reader", Read(1, (7,), 0, "", "")) == shelf.handle(b"reader", Read(2, (7,), 1, "", "")) == []
-    _, passed = shelf.handle(b"writer", Write(1, 7, 0, 2 * PIECE_BYTES), piece)
+    store, piece = ObjectStore(CAP), memoryview(noise(PIECE_BYTES))
+    assert store.handle(b"reader", Read(1, (7,), 0, "", "")) == store.handle(b"reader", Read(2, (7,), 1, "", "")) == []
+    _, passed = store.handle(b"writer", Write(1, 7, 0, 2 * PIECE_BYTES), piece)
     assert passed == (b"reader", Done(1), piece)
-    assert isinstance(shelf.handle(b"writer", Write(2, 7, 1, 2 * PIECE_BYTES), piece[:9])[0].message, Refusal)
-    assert shelf.drop(7)[0][:2] == (b"reader", Vanished(2))
-    assert shelf.handle(b"writer", Write(3, 7, 1, 2 * PIECE_BYTES), piece)[0].message == Vanished(3)
-    assert shelf.used == 0
+    assert isinstance(store.handle(b"writer", Write(2, 7, 1, 2 * PIECE_BYTES), piece[:9])[0].message, Refusal)
+    assert store.drop(7)[0][:2] == (b"reader", Vanished(2))
+    assert store.handle(b"writer", Write(3, 7, 1, 2 * PIECE_BYTES), piece)[0].message == Vanished(3)
+    assert store.used == 0
 
 
 def test_clients_import_no_torch(store):

@@ -15,13 +15,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from psrt import SetupError, config
 from psrt.launch.cli import main
-from psrt.net.messages import Register
-from psrt.net.progress import Progress
 from psrt.observe import beacon, status_views, traces
 from psrt.observe.breakdown import PARTS, Breakdown
 from psrt.observe.metrics import Exporter
 from psrt.observe.recorder import Recorder
-from psrt.scheduler.board import Board
+from psrt.protocol.messages import Register
+from psrt.protocol.progress import Progress
+from psrt.scheduler.status_table import StatusTable
 
 
 def status_of(port, *flags):
@@ -184,11 +184,14 @@ def test_a_step_splits_into_its_parts(tmp_path, encode, fold, remedy):
 
 
 def test_status_names_who_has_not_submitted_and_keeps_names_as_text():
-    board, members = Board("job", 0), {bytes([r]): Register("worker", 3, 1, "host\x1b[2J", 1, "") for r in range(3)}
-    board.report(b"\0", Progress(pending=2, oldest="w", oldest_seconds=40.0, step_seconds=float("nan")), 50)
-    board.report(b"\1", Progress(), 50)
-    board.report(b"\2", Progress(pending=2), 20)
-    status = board.status(members, {peer: peer[0] for peer in members}, 0, "", 50)
+    table, members = (
+        StatusTable("job", 0),
+        {bytes([r]): Register("worker", 3, 1, "host\x1b[2J", 1, "") for r in range(3)},
+    )
+    table.report(b"\0", Progress(pending=2, oldest="w", oldest_seconds=40.0, step_seconds=float("nan")), 50)
+    table.report(b"\1", Progress(), 50)
+    table.report(b"\2", Progress(pending=2), 20)
+    status = table.status(members, {peer: peer[0] for peer in members}, 0, "", 50)
     text = "\n".join(status_views.as_lines(status))
     assert "rank 1 has not submitted 'w'" in text and "rank 2 has not reported for 30 s" in text and "\x1b" not in text
     assert json.dumps(status_views.as_json(status), allow_nan=False)

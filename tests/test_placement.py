@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from psrt.compression.layout import Layout
-from psrt.net.shared_memory import Allocator
+from psrt.transport.shared_memory import Allocator
 from psrt.worker.placement import Placement, local_share, server_shares
 from psrt.worker.tuning import Tuner
 

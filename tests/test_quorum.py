@@ -6,8 +6,19 @@ import random
 import pytest
 
 from psrt import PeerTimeoutError
-from psrt.net.messages import Notice
-from psrt.net.pace_messages import BLOCKED, FINISHED, WORKING, Activity, CaughtUp, Closed, Hurry, Opened, Overdue, Ready
+from psrt.protocol.messages import Notice
+from psrt.protocol.pace_messages import (
+    BLOCKED,
+    FINISHED,
+    WORKING,
+    Activity,
+    CaughtUp,
+    Closed,
+    Hurry,
+    Opened,
+    Overdue,
+    Ready,
+)
 from psrt.scheduler.quorum import Quorums
 
 NAME = "optimizer 0"

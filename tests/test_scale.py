@@ -9,7 +9,7 @@ from simulation import Simulation
 from test_scheduler import Job
 from test_simulation import in_place
 
-from psrt.net.messages import Barrier, Goodbye, Leave, Roster, Rostered
+from psrt.protocol.messages import Barrier, Goodbye, Leave, Roster, Rostered
 from psrt.scheduler.actions import PeerLostEvent, TickEvent
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from psrt import PeerLostError, PeerTimeoutError, SetupError
-from psrt.net.messages import Abort, Barrier, Goodbye, Leave, Notice, Register, Roster, RoundCount, Stall, Waiting
+from psrt.protocol.messages import Abort, Barrier, Goodbye, Leave, Notice, Register, Roster, RoundCount, Stall, Waiting
 from psrt.scheduler.actions import Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
 from psrt.scheduler.state import SchedulerState
 

@@ -9,7 +9,7 @@ import pytest
 from simulation import Deadlock, Simulation
 
 from psrt import PeerLostError
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.server.recovery import Recovery
 from psrt.worker.operation import Operation
 
@@ -31,7 +31,7 @@ def gradient(name, rank, step):
 
 def in_place(name, array, op="mean", codec="none", **options):
     memory = array.reshape(-1).view(np.uint8).data
-    return Operation(Tensor(name, str(array.dtype), array.shape, op, codec), memory, memory, **options)
+    return Operation(TensorSpec(name, str(array.dtype), array.shape, op, codec), memory, memory, **options)
 
 
 def train(job, model, faults=None):
@@ -161,7 +161,7 @@ def test_it_is_the_held_results_that_make_this_work(monkeypatch):
 def test_a_broadcast_from_a_dead_root_arrives_or_raises_alike_on_all(seed):
     job = Simulation((1, 2, 1), [0.5, 0.5], lambda rank: (20_000, 1), seed, 0.1, min_workers=1)
     copies = [np.full(100_000, rank + 7, np.uint8) for rank in range(4)]
-    tensor = Tensor("copy", "bytes", (100_000,), "copy")
+    tensor = TensorSpec("copy", "bytes", (100_000,), "copy")
     operations = [Operation(tensor, *(None, copy.data)[:: -1 if rank == 0 else 1]) for rank, copy in enumerate(copies)]
     job.run([iter([operation, [operation]]) for operation in operations], {5 * seed: lambda: job.kill(job.workers[:1])})
     (outcome,) = {type(operation.error) for operation in operations[1:]}

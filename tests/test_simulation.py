@@ -6,7 +6,7 @@ import reference
 from simulation import Deadlock, Simulation
 
 from psrt import TensorMismatchError
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.server.state import ServerState
 from psrt.worker.operation import Operation
 
@@ -25,7 +25,7 @@ def values(name, rank, step):
 
 def in_place(name, array, codec="none", ranks=(), **options):
     memory = array.reshape(-1).view(np.uint8).data
-    return Operation(Tensor(name, "float32", array.shape, "mean", codec, ranks), memory, memory, **options)
+    return Operation(TensorSpec(name, "float32", array.shape, "mean", codec, ranks), memory, memory, **options)
 
 
 def train(job, order=lambda rank, step: list(MODEL), priority=lambda: 0, waits=True):
@@ -134,7 +134,7 @@ def test_subgroups_and_broadcasts(seed):
 
     def script(rank):
         ends = (copies[rank].data, None) if rank == seed % 5 else (None, copies[rank].data)
-        operations = [Operation(Tensor("copy", "bytes", (70_001,), "copy"), *ends)]
+        operations = [Operation(TensorSpec("copy", "bytes", (70_001,), "copy"), *ends)]
         operations += [in_place("mean", arrays[rank], ranks=group)] if rank in group else []
         yield from (*operations, operations)
 

@@ -12,8 +12,8 @@ from processes import run
 
 from psrt import _native
 from psrt.config import Config
-from psrt.net import dealers, routers, sockets
-from psrt.net.poller import Poller
+from psrt.transport import dealers, routers, sockets
+from psrt.transport.poller import Poller
 
 DIRECT, LIBZMQ = Config(), Config(io_threads=1)
 GREETING = (b"\xff" + bytes(8) + b"\x7f\3\0NULL").ljust(64, b"\0")
@@ -177,7 +177,7 @@ def test_a_lease_ends_with_its_last_view():
 def test_a_thread_that_still_polls_lets_the_interpreter_exit():
     program = """
 import sys, threading, time
-from psrt.net.poller import Poller
+from psrt.transport.poller import Poller
 threading.Thread(target=Poller().ready, args=[0.3], daemon=True).start()
 sys.modules["lingering"] = type("Lingering", (), {"__del__": lambda _, sleep=time.sleep: sleep(0.6)})()
 """

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from psrt import ProtocolError, TensorMismatchError
 from psrt.compression.layout import Layout
-from psrt.net import wire
-from psrt.net.messages import PROTOCOL_VERSION, Barrier, Offer, Push, Register, SharedRegion, Tensor
-from psrt.net.topology import Topology
+from psrt.protocol import wire
+from psrt.protocol.messages import PROTOCOL_VERSION, Barrier, Offer, Push, Register, SharedRegion, TensorSpec
+from psrt.protocol.topology import Topology
 from psrt.server.folding import run_folds
 from psrt.server.state import PushEvent, Reply, ServerState
 
-PUSH = Push(0, (Offer(wire.pack_tensor(Tensor("w", "float32", (8,), "mean")), 0, 0, 0, 1, True),), ())
+PUSH = Push(0, (Offer(wire.pack_tensor(TensorSpec("w", "float32", (8,), "mean")), 0, 0, 0, 1, True),), ())
 
 
 @pytest.mark.parametrize("message", [PUSH, Register("worker", 1, 1, "h", 1, "a", staging=SharedRegion(1, 2, "t"))])
@@ -46,7 +46,7 @@ def test_a_push_from_another_epoch_is_ignored():
 
 def test_a_sender_that_ignores_its_window_is_refused():
     server, payload = ServerState(Topology([1, 1]), 0), memoryview(bytes(1 << 26))
-    tensor = wire.pack_tensor(Tensor("w", "float32", (1 << 30,), "mean"))
+    tensor = wire.pack_tensor(TensorSpec("w", "float32", (1 << 30,), "mean"))
     with pytest.raises(ProtocolError, match="than any window allows"):
         for first in range(0, 1 << 18, 4096):
             server.handle(PushEvent(0, Push(0, (Offer(tensor, 0, 0, first, first + 4096, True),), ()), payload))
@@ -58,7 +58,7 @@ def mostly(sound, *wild):
 
 @st.composite
 def pushes(draw):
-    tensor = Tensor(
+    tensor = TensorSpec(
         draw(st.sampled_from("ab")),
         draw(mostly("float32", "int8", "nonsense")),
         draw(mostly((9000,), (), (0,), (-1, -9000), (2**62, 2**62), (0, 2**63))),

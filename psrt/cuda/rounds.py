@@ -27,7 +27,7 @@ from psrt.cuda.lane import Lane
 from psrt.cuda.shares import DeviceTransfer, Share
 from psrt.errors import PsrtError
 from psrt.log import logger
-from psrt.net.messages import Slot
+from psrt.protocol.messages import Slot
 from psrt.worker.operation import Operation
 from psrt.worker.resident import Seat, Then, devices_in
 from psrt.worker.transfer import Transfer

@@ -10,8 +10,8 @@ from psrt.compression.rules import check_setting
 from psrt.launch.pinning import core_shares
 from psrt.launch.supervisor import Command, supervise
 from psrt.launch.workers import worker_command
-from psrt.net.access import with_token
 from psrt.service_process import service_arguments
+from psrt.transport.access import with_token
 
 _LOOPBACK = "127.0.0.1"
 

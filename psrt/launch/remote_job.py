@@ -10,7 +10,7 @@ from psrt.compression.rules import check_setting
 from psrt.launch import agent
 from psrt.launch.hostfile import Host
 from psrt.launch.supervisor import Command, Remote, supervise
-from psrt.net.access import with_token
+from psrt.transport.access import with_token
 
 # Nobody could answer a prompt. ssh keeps an option's first value, so the user's own options win over these.
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15")

@@ -8,8 +8,8 @@ import threading
 
 from psrt import config, log
 from psrt.launch.entry import exit_code_of
-from psrt.net import addresses
 from psrt.scheduler.service import Scheduler
+from psrt.transport import addresses
 
 _ORPHAN_SECONDS = 1.0  # for the scheduler to name the dead worker, before this process dies too
 

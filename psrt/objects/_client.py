@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from psrt import config
 from psrt.compression.combining import combine, reducible
 from psrt.errors import PeerLostError, PeerTimeoutError, PsrtError, SetupError, TensorMismatchError
-from psrt.net.addresses import host_port
-from psrt.net.bulk import NO_PAYLOAD, new_buffer
-from psrt.net.object_messages import (
+from psrt.objects._connections import Connections, Errand, VanishedError
+from psrt.objects._values import flatten, restore
+from psrt.protocol.object_messages import (
     MAX_NAME_LENGTH,
     PIECE_BYTES,
     Claim,
@@ -29,8 +29,8 @@ from psrt.net.object_messages import (
     Stored,
     Write,
 )
-from psrt.objects._connections import Connections, Errand, VanishedError
-from psrt.objects._values import flatten, restore
+from psrt.transport.addresses import host_port
+from psrt.transport.bulk import NO_PAYLOAD, new_buffer
 
 _NAMES_SHOWN = 5
 

@@ -12,11 +12,22 @@ import zmq
 
 from psrt.config import Config
 from psrt.errors import PeerLostError, PeerTimeoutError, ProtocolError, PsrtError
-from psrt.net import addresses, sockets, wire
-from psrt.net.bulk import Payload
-from psrt.net.messages import Abort, Message
-from psrt.net.object_messages import CatalogRequest, Done, Find, Found, Holder, Refusal, ShelfRequest, Stored, Vanished
-from psrt.net.outsider import Outsider
+from psrt.protocol import wire
+from psrt.protocol.messages import Abort, Message
+from psrt.protocol.object_messages import (
+    CatalogRequest,
+    Done,
+    Find,
+    Found,
+    Holder,
+    ObjectRequest,
+    Refusal,
+    Stored,
+    Vanished,
+)
+from psrt.transport import addresses, sockets
+from psrt.transport.bulk import Payload
+from psrt.transport.client_connection import ClientConnection
 
 _WINDOW = 16  # pieces in flight to each server
 _SILENCE_SECONDS = 0.5
@@ -28,12 +39,12 @@ class VanishedError(Exception):
 
 class Errand(NamedTuple):
     holder: Holder
-    request: ShelfRequest
+    request: ObjectRequest
     payload: memoryview
     result: memoryview | None = None
 
 
-def _close(pid: int, context: sockets.Context, links: dict[Holder | None, Outsider]) -> None:
+def _close(pid: int, context: sockets.Context, links: dict[Holder | None, ClientConnection]) -> None:
     if os.getpid() == pid:  # a forked child must leave its parent's sockets alone
         while links:
             links.popitem()[1].close()
@@ -51,14 +62,14 @@ class Connections:
         self._config, self._pid, self._numbers = config, os.getpid(), itertools.count(1)
         self._host = addresses.scheduler_address(config, time.monotonic() + config.start_timeout)
         self._context = sockets.new_context(config)
-        self._links: dict[Holder | None, Outsider] = {}
+        self._links: dict[Holder | None, ClientConnection] = {}
         self.close = weakref.finalize(self, _close, self._pid, self._context, self._links)
         self._scheduler = self._dial(None, "the scheduler", self._host, config.scheduler_port)
 
-    def _dial(self, holder: Holder | None, role: str, address: str, port: int) -> Outsider:
+    def _dial(self, holder: Holder | None, role: str, address: str, port: int) -> ClientConnection:
         endpoint, service = sockets.tcp_endpoint(address, port), f"{role} at {addresses.host_port(address, port)}"
         try:
-            link = Outsider(self._config, endpoint, service, self._config.heartbeat_timeout * 2, self._context)
+            link = ClientConnection(self._config, endpoint, service, self._config.heartbeat_timeout * 2, self._context)
         except PeerTimeoutError as error:
             raise PeerLostError(str(error)) from None
         return self._links.setdefault(holder, link)
@@ -140,7 +151,7 @@ class Connections:
             sent[number] = errand
             link.send(errand.request._replace(number=number), Payload(errand.payload))
 
-    def _receive(self, link: Outsider, sent: dict[int, Errand]) -> None:
+    def _receive(self, link: ClientConnection, sent: dict[int, Errand]) -> None:
         while sockets.readable(link.socket):
             message, payload = link.receive(0)
             if isinstance(message, Done | Vanished | Refusal) and (errand := sent.pop(message.number, None)):

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from psrt import config
 from psrt.errors import SetupError
-from psrt.net import addresses
 from psrt.objects._client import Client
 from psrt.service_process import ServiceProcess
+from psrt.transport import addresses
 
 
 @contextlib.contextmanager

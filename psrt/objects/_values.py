@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from psrt.errors import ProtocolError
-from psrt.net.object_messages import Form
+from psrt.protocol.object_messages import Form
 
 
 def flatten(value: Any) -> tuple[Form, memoryview]:

@@ -2,14 +2,14 @@
 
 from psrt.config import Config
 from psrt.errors import PeerTimeoutError, ProtocolError
-from psrt.net.outsider import Outsider
-from psrt.net.progress import Status, StatusRequest
+from psrt.protocol.progress import Status, StatusRequest
+from psrt.transport.client_connection import ClientConnection
 
 
 def ask(config: Config, endpoint: str, seconds: float) -> Status:
     where = endpoint.removeprefix("tcp://")
     try:
-        with Outsider(config, endpoint, f"the scheduler at {where}", seconds) as scheduler:
+        with ClientConnection(config, endpoint, f"the scheduler at {where}", seconds) as scheduler:
             scheduler.send(StatusRequest())
             answer, _ = scheduler.receive(seconds)
     except PeerTimeoutError:

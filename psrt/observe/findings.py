@@ -2,7 +2,7 @@
 
 import statistics
 
-from psrt.net.progress import MemberStatus, Status
+from psrt.protocol.progress import MemberStatus, Status
 
 _SLOWER = 1.25  # than the others' compute
 _SHARE_OF_STEP = 0.1

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 
 from psrt.config import Config
 from psrt.errors import SetupError
-from psrt.net.addresses import host_port
-from psrt.net.progress import MemberStatus, Status
 from psrt.observe.findings import stragglers
+from psrt.protocol.progress import MemberStatus, Status
+from psrt.transport.addresses import host_port
 
 try:
     from prometheus_client import CollectorRegistry, start_http_server

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from psrt.net.progress import MemberStatus, Status
 from psrt.observe.findings import stragglers, workers_of
+from psrt.protocol.progress import MemberStatus, Status
 from psrt.tables import duration, printable, size, table
 
 STATUS_VERSION = 1

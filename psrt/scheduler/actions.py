@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from psrt.errors import PsrtError
-from psrt.net.messages import Message
+from psrt.protocol.messages import Message
 
 
 class MessageEvent(NamedTuple):

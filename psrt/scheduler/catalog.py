@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from psrt.errors import ObjectExistsError, ObjectLimitError, ObjectLostError, PeerLostError, ProtocolError, PsrtError
-from psrt.net.object_messages import (
+from psrt.protocol.object_messages import (
     MAX_NAME_LENGTH,
     PIECE_BYTES,
     CatalogRequest,

@@ -1,6 +1,6 @@
 """Ranks that have run out of batches, and the rounds that they must answer for those that have not."""
 
-from psrt.net.messages import Demand, Demands, Join, Joined, Message
+from psrt.protocol.messages import Demand, Demands, Join, Joined, Message
 
 
 class Joining:

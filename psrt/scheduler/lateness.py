@@ -2,7 +2,7 @@
 
 from psrt.errors import PeerTimeoutError
 from psrt.log import listing
-from psrt.net.messages import CODEC_STATE, Leave, Stall
+from psrt.protocol.messages import CODEC_STATE, Leave, Stall
 
 WARN_SECONDS = 60.0
 _REPORT_LIFETIME_SECONDS = 5.0

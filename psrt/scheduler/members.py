@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from psrt.net.messages import Endpoint, Register, Roster
+from psrt.protocol.messages import Endpoint, Register, Roster
 from psrt.scheduler.actions import Action, Send
 from psrt.scheduler.registration import Arrival, describe
 

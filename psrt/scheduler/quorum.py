@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from psrt.errors import PeerTimeoutError, ProtocolError
 from psrt.log import listing
-from psrt.net.messages import Message, Notice
-from psrt.net.pace_messages import (
+from psrt.protocol.messages import Message, Notice
+from psrt.protocol.pace_messages import (
     BLOCKED,
     FINISHED,
     WORKING,

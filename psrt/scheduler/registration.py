@@ -5,8 +5,8 @@ from typing import NamedTuple
 from psrt.config import MAX_MEMBERS
 from psrt.errors import SetupError
 from psrt.log import listing
-from psrt.net.addresses import host_port
-from psrt.net.messages import Register
+from psrt.protocol.messages import Register
+from psrt.transport.addresses import host_port
 
 _MAX_LOCAL_SIZE = 1024
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from psrt.errors import PeerLostError, ProtocolError, PsrtError, SetupError
-from psrt.net import wire
-from psrt.net.messages import (
+from psrt.protocol import wire
+from psrt.protocol.messages import (
     Abort,
     Barrier,
     Demands,
@@ -24,7 +24,7 @@ from psrt.net.messages import (
     Waiting,
     Waitlisted,
 )
-from psrt.net.pace_messages import TurnRequest
+from psrt.protocol.pace_messages import TurnRequest
 from psrt.scheduler.actions import Action, Send, Warn
 from psrt.scheduler.joining import Joining
 from psrt.scheduler.lateness import Lateness

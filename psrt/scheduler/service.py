@@ -9,12 +9,13 @@ import zmq
 from psrt.config import Config
 from psrt.errors import PeerLostError, ProtocolError, SetupError
 from psrt.log import logger
-from psrt.net import access, sockets, wire
-from psrt.net.messages import Message, Ping, Register
-from psrt.net.numbering import HEAL_SECONDS, Numbering
-from psrt.net.object_messages import Found
+from psrt.protocol import wire
+from psrt.protocol.messages import Message, Ping, Register
+from psrt.protocol.numbering import HEAL_SECONDS, Numbering
+from psrt.protocol.object_messages import Found
 from psrt.scheduler.actions import Event, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
 from psrt.scheduler.state import SchedulerState
+from psrt.transport import access, sockets
 
 TICK_SECONDS = 0.25
 

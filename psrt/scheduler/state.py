@@ -1,17 +1,17 @@
 """The scheduler as a state machine: events and `now` in, actions out. It gathers a job, runs it, and ends it."""
 
 from psrt.errors import PeerLostError, ProtocolError, PsrtError, SetupError
-from psrt.net import wire
-from psrt.net.control import FIRST_REMINDER_SECONDS, REMINDER_SECONDS, start_timeout
-from psrt.net.messages import Abort, Goodbye, Message, Missing, Register, Rostered
-from psrt.net.object_messages import CatalogRequest, Found, Holder
-from psrt.net.progress import Progress, Status, StatusRequest
+from psrt.protocol import wire
+from psrt.protocol.messages import Abort, Goodbye, Message, Missing, Register, Rostered
+from psrt.protocol.object_messages import CatalogRequest, Found, Holder
+from psrt.protocol.progress import Progress, Status, StatusRequest
 from psrt.scheduler.actions import Action, Event, Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
-from psrt.scheduler.board import Board
 from psrt.scheduler.catalog import Catalog, Replies, ToClient
 from psrt.scheduler.members import Members
 from psrt.scheduler.registration import Arrival, Registrations, describe
 from psrt.scheduler.running import RunningJob
+from psrt.scheduler.status_table import StatusTable
+from psrt.transport.control import FIRST_REMINDER_SECONDS, REMINDER_SECONDS, start_timeout
 
 # After a failed start, roles that are still importing torch should hear the reason, not wait for a timeout.
 REFUSAL_SECONDS = 15.0
@@ -20,7 +20,7 @@ REFUSAL_SECONDS = 15.0
 class SchedulerState:
     def __init__(self, job: str, machines: int, servers: int, start_seconds: float, now: float, min_workers: int = 0):
         self._start_seconds, self._min_workers, self._machines = start_seconds, min_workers, machines
-        self._members, self._board = Members(job), Board(job, now)
+        self._members, self._status_table = Members(job), StatusTable(job, now)
         self._catalog, self._catalog_epoch = Catalog(), self._members.epoch
         self._registrations: Registrations | None = Registrations(machines, servers)
         self.running: RunningJob | None = None
@@ -51,7 +51,7 @@ class SchedulerState:
     def status(self, now: float) -> Status:
         ranks = {peer: member.rank for peer, member in self._members.by_peer.items()}
         missing = "" if self.running else self._missing()
-        return self._board.status(self._identities(), ranks, max(0, self._members.epoch), missing, now)
+        return self._status_table.status(self._identities(), ranks, max(0, self._members.epoch), missing, now)
 
     def handle(self, event: Event, now: float) -> list[Action]:
         if self._over:
@@ -129,7 +129,7 @@ class SchedulerState:
             refusal = ProtocolError(f"the sender of a {type(message).__name__} message is no member of this job")
             return [] if isinstance(message, Abort | Progress | Goodbye) else [Send(peer, wire.abort_for(refusal))]
         if isinstance(message, Progress):
-            self._board.report(peer, message, now)
+            self._status_table.report(peer, message, now)
             return []
         if self.running and peer not in self._gathered:
             return self.running.receive(peer, message, now)

@@ -1,7 +1,7 @@
 """A small key-value store, in which torch.distributed's other backends rendezvous."""
 
 from psrt.errors import ProtocolError
-from psrt.net.messages import StoreAnswer, StoreRequest
+from psrt.protocol.messages import StoreAnswer, StoreRequest
 
 MAX_STORE_BYTES = 256 << 20
 _ENTRY_BYTES = 200  # what a key or a waiting request costs beyond its text

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from psrt.errors import SetupError
-from psrt.net.messages import Register
+from psrt.protocol.messages import Register
 from psrt.scheduler.registration import Arrival, add_local_rank
 
 # A restarted worker may arrive before its predecessor's death has been noticed.

@@ -1,9 +1,9 @@
-"""Turns a reply's folds into the messages that carry their results."""
+"""QuorumClient a reply's folds into the messages that carry their results."""
 
 from psrt.errors import ProtocolError
-from psrt.net.bulk import new_buffer
-from psrt.net.messages import Result, Span
+from psrt.protocol.messages import Result, Span
 from psrt.server.state import Delivery, Reply
+from psrt.transport.bulk import new_buffer
 
 # Less work is over sooner than a hand-over to another thread and back. A plain sum takes a quarter of a codec's time.
 _POOL_CODED_ELEMENTS, _SUMS_PER_CODED = 1 << 19, 4

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from psrt.compression.layout import Run, layout_of
 from psrt.errors import ProtocolError
-from psrt.net import wire
-from psrt.net.pace_messages import Change, Seed, Weights
+from psrt.protocol import wire
+from psrt.protocol.pace_messages import Change, Seed, Weights
 
 MAX_SHARDS = 1 << 18
 

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 
 from psrt.config import Config
-from psrt.net.messages import Push, Roster
-from psrt.net.progress import Progress
 from psrt.observe.recorder import Recorder
+from psrt.protocol.messages import Push, Roster
+from psrt.protocol.progress import Progress
 from psrt.server.folding import run_folds
 from psrt.server.state import Delivery, Reply
 

@@ -2,7 +2,7 @@
 
 import collections
 
-from psrt.net.messages import Result
+from psrt.protocol.messages import Result
 
 
 class Receipts:

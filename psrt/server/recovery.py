@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from psrt.compression.layout import Layout
 from psrt.config import MAX_WINDOW_BYTES
 from psrt.errors import ProtocolError
-from psrt.net import chunk_sets
-from psrt.net.messages import Needs, Span
+from psrt.protocol.messages import Needs, Span
+from psrt.transport import chunk_sets
 
 _MAX_HELD_BYTES = 16 * MAX_WINDOW_BYTES  # from one rank
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from psrt.compression.layout import Layout
 from psrt.compression.state import RoundState, Units
-from psrt.net import chunk_sets
-from psrt.net.messages import Offer, Tensor
+from psrt.protocol.messages import Offer, TensorSpec
+from psrt.transport import chunk_sets
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +24,7 @@ class Piece:
 
 class Round:
     def __init__(
-        self, opener: int, offer: Offer, tensor: Tensor, layout: Layout, machines: dict[int, tuple[int, ...]]
+        self, opener: int, offer: Offer, tensor: TensorSpec, layout: Layout, machines: dict[int, tuple[int, ...]]
     ) -> None:
         self.opener, self.packed, self.number, self.step = opener, offer.tensor, offer.round, offer.step
         self.tensor, self.layout, self.machines = tensor, layout, machines

@@ -10,20 +10,33 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from psrt.config import Config
 from psrt.errors import ProtocolError, PsrtError
 from psrt.log import logger
-from psrt.net import access, addresses, bulk, routers, sockets, wire
-from psrt.net.bulk import Channel, Payload
-from psrt.net.control import LOOK_SECONDS, Control
-from psrt.net.messages import Attached, Goodbye, Hello, Knock, Message, Proof, Push, Register, Roster, Rostered, Welcome
-from psrt.net.object_messages import Drop, ShelfRequest
-from psrt.net.pace_messages import Change, Seed
-from psrt.net.poller import Poller
-from psrt.net.shared_memory import OwnedRegion
-from psrt.net.topology import Topology
+from psrt.protocol import wire
+from psrt.protocol.messages import (
+    Attached,
+    Goodbye,
+    Hello,
+    Knock,
+    Message,
+    Proof,
+    Push,
+    Register,
+    Roster,
+    Rostered,
+    Welcome,
+)
+from psrt.protocol.object_messages import Drop, ObjectRequest
+from psrt.protocol.pace_messages import Change, Seed
+from psrt.protocol.topology import Topology
 from psrt.server.folding import is_large
 from psrt.server.held_weights import HeldWeights
+from psrt.server.object_store import Answer, ObjectStore
 from psrt.server.observer import Observer
-from psrt.server.shelf import Answer, Shelf
 from psrt.server.state import Delivery, PushEvent, Reply, ServerState
+from psrt.transport import access, addresses, bulk, routers, sockets
+from psrt.transport.bulk import Channel, Payload
+from psrt.transport.control import LOOK_SECONDS, Control
+from psrt.transport.poller import Poller
+from psrt.transport.shared_memory import OwnedRegion
 
 
 def serve(config: Config) -> None:
@@ -59,7 +72,7 @@ class _Server:
     def __init__(self, config: Config, roster: Roster, router: routers.Router, control: Control) -> None:
         self._config, self._roster, self._router, self._control = config, roster, router, control
         self._state = ServerState(Topology(roster.local_sizes), roster.epoch)
-        self._weights, self._shelf = HeldWeights(), Shelf(config.object_bytes)
+        self._weights, self._objects = HeldWeights(), ObjectStore(config.object_bytes)
         self._gate = access.Gate(config.token, f"server {roster.rank}")
         self._member_of: dict[bytes, int] = {}
         self._rank_of: dict[int, int] = {}  # these three by member
@@ -111,7 +124,7 @@ class _Server:
             if isinstance(message, Roster):
                 self._follow(message)
             elif isinstance(message, Drop):
-                self._answer_clients(self._shelf.drop(message.key))
+                self._answer_clients(self._objects.drop(message.key))
         return True
 
     def _channel_to(self, peer: bytes) -> Channel:
@@ -186,8 +199,8 @@ class _Server:
             if answer := self._gate.answer(peer, message):
                 channel.send(answer)
                 return
-            if isinstance(message, ShelfRequest):
-                return self._answer_clients(self._shelf.handle(peer, message, channel.open(frames)[1]))
+            if isinstance(message, ObjectRequest):
+                return self._answer_clients(self._objects.handle(peer, message, channel.open(frames)[1]))
             if not isinstance(message, Hello) or message.job != self._roster.job:
                 raise ProtocolError("the sender is not a member of this server's job")
             if message.member in self._channels or message.member not in self._rank_of:

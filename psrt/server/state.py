@@ -13,13 +13,14 @@ from psrt.compression.layout import FETCH, STORE, Contribution, Layout, Run, lay
 from psrt.compression.state import RoundState, Snapshot, StateStore
 from psrt.config import MAX_PARTITION_BYTES, MAX_WINDOW_BYTES
 from psrt.errors import ProtocolError, TensorMismatchError
-from psrt.net import chunk_sets, wire
-from psrt.net.agreement import mismatch
-from psrt.net.messages import Grant, Held, Message, Needs, Offer, Push, Result, Span, Stable, Tensor
-from psrt.net.topology import Topology
+from psrt.protocol import wire
+from psrt.protocol.agreement import mismatch
+from psrt.protocol.messages import Grant, Held, Message, Needs, Offer, Push, Result, Span, Stable, TensorSpec
+from psrt.protocol.topology import Topology
 from psrt.server.receipts import Receipts
 from psrt.server.recovery import Recovery
 from psrt.server.round import Piece, Round
+from psrt.transport import chunk_sets
 
 GRANT_BYTES = 4 << 20
 MAX_OPEN_ROUNDS = 1 << 18
@@ -152,7 +153,7 @@ class ServerState:
         found = [Delivery((r,), Result(self._epoch, (span,)), part) for r, parts in answers for span, part in parts]
         return [*found, Delivery(tuple(r for r, _ in answers), Result(self._epoch, (), resumes=True), memoryview(b""))]
 
-    def _describe(self, packed: bytes, step: int) -> tuple[Tensor, Layout]:
+    def _describe(self, packed: bytes, step: int) -> tuple[TensorSpec, Layout]:
         tensor = wire.unpack_tensor(packed)
         try:
             self._topology.machines_of(tensor.ranks)
@@ -160,7 +161,7 @@ class ServerState:
         except ValueError as error:
             raise ProtocolError(f"cannot aggregate {tensor.name!r}: {error}") from None
 
-    def _check(self, offer: Offer) -> tuple[Tensor, Layout]:
+    def _check(self, offer: Offer) -> tuple[TensorSpec, Layout]:
         tensor, layout = self._described(offer.tensor, offer.step)
         if not 0 <= offer.first < offer.end <= layout.chunks:
             raise ProtocolError(f"{tensor.name!r} has no chunks {offer.first} to {offer.end}")
@@ -170,7 +171,7 @@ class ServerState:
             )
         return tensor, layout
 
-    def _round(self, rank: int, offer: Offer, tensor: Tensor, layout: Layout) -> Round | None:
+    def _round(self, rank: int, offer: Offer, tensor: TensorSpec, layout: Layout) -> Round | None:
         """None for a repeat from an earlier round."""
         current = self._open.get(tensor.name) or self._reopen(rank, offer, tensor, layout)
         if current is None or offer.round < current.number:
@@ -186,7 +187,7 @@ class ServerState:
             )
         return current
 
-    def _reopen(self, rank: int, offer: Offer, tensor: Tensor, layout: Layout) -> Round | None:
+    def _reopen(self, rank: int, offer: Offer, tensor: TensorSpec, layout: Layout) -> Round | None:
         last_round, folded = self._closed.get(tensor.name, (-1, 0))
         if offer.round < last_round:
             return None

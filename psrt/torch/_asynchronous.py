@@ -9,12 +9,12 @@ from psrt.compression.codec import RESIDUAL, Codec
 from psrt.compression.rules import applied_spec
 from psrt.compression.state import Snapshot, StateStore, Units
 from psrt.errors import SetupError
-from psrt.net.messages import Tensor
-from psrt.net.pace_messages import Ready
+from psrt.protocol.messages import TensorSpec
+from psrt.protocol.pace_messages import Ready
 from psrt.torch._pacer import Pacer, values_of
 from psrt.torch._paces import Async
-from psrt.worker.loose_weights import LooseWeights
-from psrt.worker.weight_copy import WeightCopy
+from psrt.worker.relaxed.async_weights import AsyncWeights
+from psrt.worker.relaxed.weight_copy import WeightCopy
 
 _STALENESS_PER_RANK = 8
 
@@ -29,7 +29,7 @@ class AsyncPacer(Pacer[Async]):
                 "asynchronous training keeps the weights on servers, and a job on one machine has none: "
                 "set BYTEPS_FORCE_DISTRIBUTED=1 and start one, or use FirstK"
             )
-        self._turns = LooseWeights(self.engine, self.gradients.prefix, self._pull)
+        self._turns = AsyncWeights(self.engine, self.gradients.prefix, self._pull)
         self._states = StateStore()  # each rank's own, where lockstep keeps one for each machine
         self._steps = self._earlier_rounds = 0
 
@@ -38,11 +38,11 @@ class AsyncPacer(Pacer[Async]):
             return "it takes several rounds of all workers"
         return super().objection_to(codec)
 
-    def _tensor(self, parameter: torch.Tensor, dtype: str) -> Tensor:
+    def _tensor(self, parameter: torch.Tensor, dtype: str) -> TensorSpec:
         compressible = parameter.dim() > 1 and not parameter.is_complex()
         least = self.engine.config.min_compress_bytes if compressible else math.inf
         spec = applied_spec(self.gradients.codec_of(parameter), dtype, parameter.numel(), least)
-        return Tensor(self.gradients.names[parameter], dtype, tuple(values_of(parameter).shape), "sum", spec)
+        return TensorSpec(self.gradients.names[parameter], dtype, tuple(values_of(parameter).shape), "sum", spec)
 
     def start(self, parameters: list[torch.Tensor]) -> None:
         super().start(parameters)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.torch import _residents
 from psrt.torch._buffers import bytes_of, check_dense, dtype_name, is_plain, on_host, write_back
 from psrt.torch._handle import Handle
@@ -87,7 +87,7 @@ class Group:
         """`out` gets the result, or its `rows` of the first dimension. A rank that passes None gets nothing."""
         whole_sum = op in ("sum", "mean") and rows is None
         if whole_sum and out is not None and (resident := _residents.resident(self.engine, tensor, out)):
-            described = Tensor(name, dtype_name(tensor), tuple(tensor.shape), op, codec, self.ranks, label)
+            described = TensorSpec(name, dtype_name(tensor), tuple(tensor.shape), op, codec, self.ranks, label)
             return Plan([Operation(described, None, None, resident=resident, priority=priority)], lambda: None)
         source = on_host(tensor)
         floors = op == "mean" and not (source.is_floating_point() or source.is_complex())
@@ -102,7 +102,7 @@ class Group:
             row_bytes = source.nbytes // max(1, len(source))
             wants = rows.start * row_bytes, rows.stop * row_bytes
         operation = Operation(
-            Tensor(
+            TensorSpec(
                 name,
                 dtype_name(source),
                 tuple(source.shape),
@@ -133,7 +133,7 @@ class Group:
         target: torch.Tensor | None,
         gives: tuple[int, int] | None = None,
     ) -> Operation:
-        tensor = Tensor(
+        tensor = TensorSpec(
             name, "bytes", (length,), "copy", ranks=self.counted_ranks if gives else self.ranks, label=label
         )
         source_bytes, target_bytes = (None if values is None else bytes_of(values) for values in (source, target))

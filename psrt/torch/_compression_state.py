@@ -14,7 +14,7 @@ from psrt.compression.spec import parse_spec
 from psrt.compression.state import Snapshot, Units
 from psrt.errors import PeerLostError, SetupError
 from psrt.log import logger
-from psrt.net.messages import StatePart, Tensor
+from psrt.protocol.messages import StatePart, TensorSpec
 from psrt.torch import _residuals
 from psrt.torch._gradients import Gradients
 from psrt.worker.operation import Operation
@@ -135,7 +135,7 @@ def _check(gradients: Gradients, state: Mapping[str, Any]) -> None:
             )
 
 
-def _own_row(gradients: Gradients, tensor: Tensor, rows: Floats, per_rank: bool, local_sizes: list[int]) -> Floats:
+def _own_row(gradients: Gradients, tensor: TensorSpec, rows: Floats, per_rank: bool, local_sizes: list[int]) -> Floats:
     machines = _residuals.machines_of(gradients)
     if local_sizes == [len(ranks) for ranks in machines] and per_rank == parse_spec(tensor.codec).per_rank:
         holders = _holders(per_rank, machines)

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from psrt.errors import SetupError
-from psrt.net.messages import Tensor
-from psrt.net.pace_messages import Ready
+from psrt.protocol.messages import TensorSpec
+from psrt.protocol.pace_messages import Ready
 from psrt.torch._averager import in_layout_of
 from psrt.torch._buffers import bytes_of
 from psrt.torch._pacer import Pacer
 from psrt.torch._paces import FirstK
-from psrt.worker.loose_rounds import LoggedRound, LooseRounds
+from psrt.worker.relaxed.first_k_rounds import FirstKRounds, LoggedRound
 
 
 def _numbers(value: Any) -> Any:
@@ -39,12 +39,12 @@ class FirstKPacer(Pacer[FirstK]):
         super().__init__(*arguments)
         if isinstance(self.optimizer, torch.optim.LBFGS):
             raise SetupError("FirstK applies rounds without a backward pass for each, which L-BFGS needs")
-        self._turns = LooseRounds(self.engine, self.gradients.prefix, self._catch_up)
+        self._turns = FirstKRounds(self.engine, self.gradients.prefix, self._catch_up)
 
     def start(self, parameters: list[torch.Tensor]) -> None:
         super().start(parameters)
         tensors = [self.gradients.tensor(parameter)._replace(op="sum") for parameter in parameters]
-        tensors.append(Tensor(f"{self.gradients.prefix}/(gradients in the round)", "int32", (len(tensors),), "sum"))
+        tensors.append(TensorSpec(f"{self.gradients.prefix}/(gradients in the round)", "int32", (len(tensors),), "sum"))
         self._turns.tensors, self._turns.steps = tensors, [self.gradients.kept_steps[t.name] for t in tensors]
         self.share(parameters)
 

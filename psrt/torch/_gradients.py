@@ -15,7 +15,7 @@ from psrt.compression.rules import applied_spec, parse_rules
 from psrt.compression.state import Snapshot
 from psrt.errors import SetupError
 from psrt.log import logger
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.torch import _residents, _session
 from psrt.torch._attachment import Attachment
 from psrt.torch._buffers import bytes_of, dtype_name, in_memory_order, on_host, write_back
@@ -51,7 +51,7 @@ class Gradients:
         self.lineages: Counter[torch.Tensor] = Counter()  # how often the servers' state for each was taken or replaced
         self.sent_as: dict[torch.Tensor, tuple[str, tuple[int, ...]]] = {}  # dtype, and shape in memory order
         self._attachment = Attachment(session.kept_steps)
-        self._tensors: dict[torch.Tensor, Tensor] = {}
+        self._tensors: dict[torch.Tensor, TensorSpec] = {}
         # Where members change, a newcomer cannot know whether a codec was ever used.
         self._counts_steps = choice.rules.text != "none" or bool(group.engine.config.min_workers)
         self._sparse_overflow = False
@@ -85,13 +85,13 @@ class Gradients:
         ordered = in_memory_order(parameter)
         return tuple((ordered if self.kind == "model" and ordered.is_contiguous() else parameter).shape)
 
-    def tensor(self, parameter: torch.Tensor) -> Tensor:
+    def tensor(self, parameter: torch.Tensor) -> TensorSpec:
         """How the gradient travels."""
         dtype, shape = self.sent_as.get(parameter) or (dtype_name(parameter), self._usual_shape(parameter))
         config, lineage = self.group.engine.config, self.lineages[parameter]
         least = config.min_compress_bytes if config.uses_servers and parameter.dim() > 1 else math.inf
         spec = applied_spec(self.codec_of(parameter), dtype, math.prod(shape), least)
-        return Tensor(
+        return TensorSpec(
             self.names[parameter], dtype, shape, "mean", spec, self.group.ranks, f"state {lineage}" if lineage else ""
         )
 

@@ -12,7 +12,7 @@ from psrt.compression.layout import FETCH, STORE
 from psrt.compression.plugin import Floats
 from psrt.compression.spec import parse_spec
 from psrt.compression.state import Units
-from psrt.net.messages import SERVER_RESIDUAL, Tensor
+from psrt.protocol.messages import SERVER_RESIDUAL, TensorSpec
 from psrt.torch._gradients import Gradients
 from psrt.worker.operation import Operation
 from psrt.worker.placement import local_elements
@@ -29,7 +29,7 @@ def _neighbours(gradients: Gradients, rank: int) -> tuple[int, ...]:
     return next(ranks for ranks in machines_of(gradients) if rank in ranks)
 
 
-def own_elements(gradients: Gradients, tensor: Tensor, rank: int) -> slice:
+def own_elements(gradients: Gradients, tensor: TensorSpec, rank: int) -> slice:
     """Those for which the rank keeps a residual or momentum."""
     length, neighbours = math.prod(tensor.shape), _neighbours(gradients, rank)
     if parse_spec(tensor.codec).per_rank:
@@ -37,17 +37,17 @@ def own_elements(gradients: Gradients, tensor: Tensor, rank: int) -> slice:
     return local_elements(tensor.name, length, neighbours.index(rank), len(neighbours))
 
 
-def on_servers(gradients: Gradients, tensor: Tensor) -> bool:
+def on_servers(gradients: Gradients, tensor: TensorSpec) -> bool:
     """Whether the servers keep a residual for the tensor."""
     return parse_spec(tensor.codec).server_feedback and gradients.crosses_servers
 
 
-def fetch(tensor: Tensor, step: int, ranks: tuple[int, ...], into: Floats) -> Operation:
+def fetch(tensor: TensorSpec, step: int, ranks: tuple[int, ...], into: Floats) -> Operation:
     moved = tensor._replace(name=f"{tensor.name}{SERVER_RESIDUAL} for {list(ranks)}", op=FETCH, ranks=ranks)
     return Operation(moved, None, bytes_of(into), step=step)
 
 
-def store(tensor: Tensor, step: int, rank: int, values: Floats, units: Units) -> Operation:
+def store(tensor: TensorSpec, step: int, rank: int, values: Floats, units: Units) -> Operation:
     moved = tensor._replace(name=f"{tensor.name}{SERVER_RESIDUAL} from {rank}", op=STORE, ranks=(rank,))
     return Operation(moved, bytes_of(values), None, step=step, units=units)
 
@@ -58,7 +58,7 @@ def run(gradients: Gradients, operations: Iterable[Operation]) -> None:
     engine.wait(listed)
 
 
-def hand_over(gradients: Gradients, changed: Mapping[torch.Tensor, Tensor]) -> None:
+def hand_over(gradients: Gradients, changed: Mapping[torch.Tensor, TensorSpec]) -> None:
     """Makes what each old codec left, on workers and servers, the state that the new one starts from."""
     engine, neighbours = gradients.group.engine, _neighbours(gradients, gradients.group.engine.rank)
     operations, fetched = [], []
@@ -71,7 +71,7 @@ def hand_over(gradients: Gradients, changed: Mapping[torch.Tensor, Tensor]) -> N
             share = own_elements(gradients, old, engine.rank)
             for slot in (slot for slot in (RESIDUAL, MOMENTUM) if slot in arrays):
                 arrays[slot][: share.start] = arrays[slot][share.stop :] = 0
-                joined = Tensor(
+                joined = TensorSpec(
                     f"{old.name} ({slot})", "float32", (length,), "mean" if codec.per_rank else "sum", ranks=neighbours
                 )
                 operations.append(Operation(joined, bytes_of(arrays[slot]), bytes_of(arrays[slot])))

@@ -19,9 +19,9 @@ from psrt.config import Config
 from psrt.errors import SetupError
 from psrt.foreign_launchers import Launch
 from psrt.log import listing, logger
-from psrt.net import addresses
-from psrt.net.control import FIRST_REMINDER_SECONDS, REMINDER_SECONDS, start_timeout
 from psrt.service_process import ServiceProcess
+from psrt.transport import addresses
+from psrt.transport.control import FIRST_REMINDER_SECONDS, REMINDER_SECONDS, start_timeout
 
 _LOOK_AGAIN_SECONDS = 0.02  # a store can only block on keys that are absent, and stale ones are present
 _DIAL_SECONDS = 5.0

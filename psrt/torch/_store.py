@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch.distributed as dist
 
 from psrt.errors import PeerTimeoutError
-from psrt.net.messages import StoreRequest
+from psrt.protocol.messages import StoreRequest
 from psrt.worker.engine import Engine
 
 

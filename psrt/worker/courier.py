@@ -7,8 +7,8 @@ from typing import Protocol
 
 from psrt import _native
 from psrt.errors import ProtocolError, PsrtError
-from psrt.net.bulk import Payload
-from psrt.net.messages import Grant, Message, Result, Stable
+from psrt.protocol.messages import Grant, Message, Result, Stable
+from psrt.transport.bulk import Payload
 from psrt.worker.exchange import Exchange, Part
 from psrt.worker.observer import Observer
 from psrt.worker.placement import Placement

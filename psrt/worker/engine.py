@@ -9,16 +9,16 @@ from psrt.compression.state import StateStore
 from psrt.config import Config, log_unused_variables
 from psrt.errors import PsrtError
 from psrt.log import logger
-from psrt.net.messages import Message, Roster, StoreRequest, Tensor, Waitlisted
-from psrt.net.topology import Topology
+from psrt.protocol.messages import Message, Roster, StoreRequest, TensorSpec, Waitlisted
+from psrt.protocol.topology import Topology
 from psrt.worker.event_loop import EventLoop
 from psrt.worker.membership import Membership
 from psrt.worker.observer import Observer
 from psrt.worker.operation import BARRIER, JOIN, Operation
 from psrt.worker.pipeline import Pipeline
+from psrt.worker.relaxed.quorum_client import Pacing
 from psrt.worker.runner import Runner
 from psrt.worker.stats import Stats
-from psrt.worker.turns import Pacing
 
 
 class Engine:
@@ -111,7 +111,7 @@ class Engine:
         self.stats.steps += 1
         self.observer.on_step()
 
-    def _meet(self, meeting: Tensor) -> None:
+    def _meet(self, meeting: TensorSpec) -> None:
         operations = [Operation(meeting, None, None)]
         self.submit(operations)
         self.wait(operations)

@@ -9,9 +9,8 @@ from typing import Any
 from psrt.compression.state import StateStore
 from psrt.config import Config
 from psrt.errors import PsrtError
-from psrt.net import wire
-from psrt.net.bulk import Payload
-from psrt.net.messages import (
+from psrt.protocol import wire
+from psrt.protocol.messages import (
     Barrier,
     Demands,
     Goodbye,
@@ -27,9 +26,10 @@ from psrt.net.messages import (
     StoreRequest,
     Waiting,
 )
-from psrt.net.pace_messages import TurnAnswer, Weights
-from psrt.net.sockets import Waker
-from psrt.net.topology import Topology
+from psrt.protocol.pace_messages import TurnAnswer, Weights
+from psrt.protocol.topology import Topology
+from psrt.transport.bulk import Payload
+from psrt.transport.sockets import Waker
 from psrt.worker.courier import Courier
 from psrt.worker.exchange import Exchange
 from psrt.worker.membership import Membership
@@ -37,12 +37,12 @@ from psrt.worker.observer import Observer
 from psrt.worker.operation import BARRIER, JOIN
 from psrt.worker.pipeline import Pipeline
 from psrt.worker.placement import placement_for
+from psrt.worker.relaxed.quorum_client import Pacing
 from psrt.worker.server_links import ServerLink
-from psrt.worker.stand_in import stand_in
 from psrt.worker.state_export import answer
 from psrt.worker.stats import Stats
 from psrt.worker.tuning import Tuner
-from psrt.worker.turns import Pacing
+from psrt.worker.zero_contribution import zero_contribution
 
 _TICK_SECONDS = 0.1
 _REPORT_SECONDS = 0.5
@@ -212,7 +212,7 @@ class EventLoop:
         elif isinstance(message, Join):
             self.pipeline.collect_demands()
         elif isinstance(message, Demands):
-            self._stand_in(message)
+            self._contribute_zeros(message)
         elif isinstance(message, Joined):
             self.last_to_join, self.pipeline.demands = message.last_rank, None
             self.pipeline.release(JOIN)
@@ -238,7 +238,7 @@ class EventLoop:
                 self._membership.local_group.regroup(topology, machine)
             self.pipeline.regroup(topology, machine)
 
-    def _stand_in(self, message: Demands) -> None:
+    def _contribute_zeros(self, message: Demands) -> None:
         rank, now = self.roster.rank, time.monotonic()
         for operation in self.pipeline.under_way():
             if operation.tensor is JOIN:
@@ -246,7 +246,7 @@ class EventLoop:
         for demand in message.demands:
             tensor = wire.unpack_tensor(demand.tensor)
             if rank in (tensor.ranks or (rank,)) and demand.round == self.pipeline.next_round(tensor.name):
-                operation = stand_in(demand, rank)
+                operation = zero_contribution(demand, rank)
                 operation.submitted_at = now
                 self.pipeline.submit(operation)
 

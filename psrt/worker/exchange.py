@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from psrt.compression.direction import Direction
 from psrt.errors import ProtocolError
-from psrt.net import chunk_sets
-from psrt.net.messages import Grant, Held, Needs, Offer, Push, Result, Span, Stable
+from psrt.protocol.messages import Grant, Held, Needs, Offer, Push, Result, Span, Stable
+from psrt.transport import chunk_sets
 from psrt.worker.placement import Placement
 from psrt.worker.retention import Kept, Retention
 from psrt.worker.transfer import Transfer

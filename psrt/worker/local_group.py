@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import zmq
 
 from psrt.errors import ProtocolError
-from psrt.net import sockets, wire
-from psrt.net.messages import LocalOrder, LocalReport, Roster
-from psrt.net.topology import Topology
+from psrt.protocol import wire
+from psrt.protocol.messages import LocalOrder, LocalReport, Roster
+from psrt.protocol.topology import Topology
+from psrt.transport import sockets
 from psrt.worker.local_order import LocalOrdering
 
 

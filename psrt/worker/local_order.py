@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from psrt.net import wire
-from psrt.net.agreement import mismatch
-from psrt.net.messages import LocalOrder, LocalReport, Ordered, Settled, Staged
-from psrt.net.topology import Topology
+from psrt.protocol import wire
+from psrt.protocol.agreement import mismatch
+from psrt.protocol.messages import LocalOrder, LocalReport, Ordered, Settled, Staged
+from psrt.protocol.topology import Topology
 
 
 class LocalOrdering:

@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from psrt.config import Config
 from psrt.errors import PeerLostError, PsrtError
 from psrt.log import logger
-from psrt.net import addresses, sockets
-from psrt.net.control import FIRST_REMINDER_SECONDS, LOOK_SECONDS, REMINDER_SECONDS, Control, start_timeout
-from psrt.net.messages import Ready, Register, Roster, Waitlisted
-from psrt.net.poller import Poller
+from psrt.protocol.messages import Ready, Register, Roster, Waitlisted
 from psrt.scheduler.service import Scheduler
+from psrt.transport import addresses, sockets
+from psrt.transport.control import FIRST_REMINDER_SECONDS, LOOK_SECONDS, REMINDER_SECONDS, Control, start_timeout
+from psrt.transport.poller import Poller
 from psrt.worker.local_group import LocalGroup
 from psrt.worker.server_links import ServerLinks
 from psrt.worker.staging import SharedMemoryReducer, new_staging_region

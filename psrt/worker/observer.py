@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 from psrt.config import Config
 from psrt.log import logger
-from psrt.net.messages import Push, Result, Roster
-from psrt.net.progress import Progress
 from psrt.observe import beacon
 from psrt.observe.recorder import Recorder
+from psrt.protocol.messages import Push, Result, Roster
+from psrt.protocol.progress import Progress
 from psrt.worker.operation import Operation
 from psrt.worker.stats import Stats
 

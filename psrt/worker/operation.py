@@ -8,12 +8,12 @@ from psrt.compression.layout import Run, layout_of
 from psrt.compression.plugin import Floats
 from psrt.compression.state import RoundState, Units
 from psrt.errors import PsrtError
-from psrt.net import wire
-from psrt.net.messages import Tensor
+from psrt.protocol import wire
+from psrt.protocol.messages import TensorSpec
 from psrt.worker.resident import Resident, Then
 
-BARRIER = Tensor("barrier()", "bytes", (0,), "copy")
-JOIN = Tensor("join()", "bytes", (0,), "copy")
+BARRIER = TensorSpec("barrier()", "bytes", (0,), "copy")
+JOIN = TensorSpec("join()", "bytes", (0,), "copy")
 
 
 @dataclass(eq=False)
@@ -25,7 +25,7 @@ class Operation:
     A tensor on a device has a `resident` in place of both.
     """
 
-    tensor: Tensor
+    tensor: TensorSpec
     source: memoryview | None
     target: memoryview | None
     _: KW_ONLY
@@ -76,7 +76,7 @@ class Operation:
 
     def stage(
         self,
-        tensor: Tensor,
+        tensor: TensorSpec,
         source: memoryview | None,
         target: memoryview | None,
         state: RoundState | None = None,

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from psrt.compression.codec import DENSE
 from psrt.compression.state import StateStore
 from psrt.errors import PeerLostError, PsrtError
-from psrt.net.messages import (
+from psrt.protocol.messages import (
     CODEC_STATE,
     Barrier,
     Demand,
@@ -19,9 +19,9 @@ from psrt.net.messages import (
     Settled,
     Slot,
     Staged,
-    Tensor,
+    TensorSpec,
 )
-from psrt.net.topology import Topology
+from psrt.protocol.topology import Topology
 from psrt.worker.courier import Courier
 from psrt.worker.operation import BARRIER, JOIN, Operation
 from psrt.worker.resident import DeviceRounds, Seat, device_slot, devices_in
@@ -224,7 +224,7 @@ class Pipeline:
         else:
             self._carry(reducer.reduce_scatter(operation, members, slots))
 
-    def release(self, meeting: Tensor) -> None:
+    def release(self, meeting: TensorSpec) -> None:
         """Every rank has reached the barrier, or has joined."""
         self._finish(self._turns[meeting.name][0], True)
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from psrt.compression.layout import Layout
-from psrt.net.messages import Roster
+from psrt.protocol.messages import Roster
 
 MIN_STRIPE_BYTES = 4096
 _SHARE_ELEMENTS = 65536  # the longest chunk, so that no change of codec moves state between ranks

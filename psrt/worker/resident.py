@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from psrt.compression.plugin import Floats
 from psrt.errors import PsrtError
-from psrt.net.messages import Slot
+from psrt.protocol.messages import Slot
 
 if TYPE_CHECKING:
     from psrt.worker.operation import Operation

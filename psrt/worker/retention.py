@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from psrt.compression.layout import Layout
-from psrt.net import wire
-from psrt.net.messages import Held, Result, Span
+from psrt.protocol import wire
+from psrt.protocol.messages import Held, Result, Span
 from psrt.worker.placement import Placement
 
 

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Sequence
 
 from psrt.errors import PeerLostError, PsrtError
-from psrt.net.sockets import Waker
+from psrt.transport.sockets import Waker
 from psrt.worker.event_loop import EventLoop
 from psrt.worker.membership import Membership
 from psrt.worker.operation import Operation

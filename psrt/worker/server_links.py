@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 from psrt.config import Config
 from psrt.log import logger
-from psrt.net import addresses, dealers, sockets, wire
-from psrt.net.access import Handshake
-from psrt.net.bulk import Channel, Payload
-from psrt.net.messages import Abort, Attached, Dropped, Endpoint, Hello, Message, Roster, Unreachable, Welcome
-from psrt.net.poller import Poller
-from psrt.net.shared_memory import open_region
+from psrt.protocol import wire
+from psrt.protocol.messages import Abort, Attached, Dropped, Endpoint, Hello, Message, Roster, Unreachable, Welcome
+from psrt.transport import addresses, dealers, sockets
+from psrt.transport.access import Handshake
+from psrt.transport.bulk import Channel, Payload
+from psrt.transport.poller import Poller
+from psrt.transport.shared_memory import open_region
 from psrt.worker.stats import Stats
 
 _LONGEST_LOOK_SECONDS = 0.5  # a thread that was kept from dialling must not blame the server

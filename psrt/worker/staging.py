@@ -10,8 +10,8 @@ from typing import Protocol
 
 from psrt import _native
 from psrt.errors import PsrtError, SetupError
-from psrt.net.messages import SharedRegion, Slot
-from psrt.net.shared_memory import Allocator, OwnedRegion, open_region
+from psrt.protocol.messages import SharedRegion, Slot
+from psrt.transport.shared_memory import Allocator, OwnedRegion, open_region
 from psrt.worker.operation import Operation
 from psrt.worker.placement import local_share
 from psrt.worker.transfer import Transfer

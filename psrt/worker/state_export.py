@@ -8,7 +8,7 @@ import numpy as np
 from psrt.compression.direction import bytes_of
 from psrt.compression.plugin import Floats
 from psrt.compression.state import StateStore
-from psrt.net.messages import CODEC_STATE, StatePart, StateRequest, Tensor
+from psrt.protocol.messages import CODEC_STATE, StatePart, StateRequest, TensorSpec
 from psrt.worker.operation import Operation
 
 
@@ -17,9 +17,9 @@ def _values(states: StateStore, part: StatePart) -> Floats:
     return np.zeros(part.end - part.start, np.float32) if array is None else array[part.start : part.end]
 
 
-def _tensor(part: StatePart, holder: int, collector: int) -> Tensor:
+def _tensor(part: StatePart, holder: int, collector: int) -> TensorSpec:
     name, ranks = f"{part.name} ({part.slot} of rank {holder} for rank {collector})", tuple(sorted((holder, collector)))
-    return Tensor(name, "bytes", (4 * (part.end - part.start),), "copy", ranks=ranks, label=CODEC_STATE)
+    return TensorSpec(name, "bytes", (4 * (part.end - part.start),), "copy", ranks=ranks, label=CODEC_STATE)
 
 
 class Collection:

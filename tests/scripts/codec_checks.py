@@ -7,8 +7,8 @@ import torch
 from codec_cases import SHAPES, STEPS, WRAPPERS, Probe, cases
 
 import psrt.torch as ps
-from psrt.net.bulk import Channel
-from psrt.net.messages import Push
+from psrt.protocol.messages import Push
+from psrt.transport.bulk import Channel
 
 payloads, send = [], Channel.send
 

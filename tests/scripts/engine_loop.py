@@ -8,7 +8,7 @@ import numpy as np
 
 from psrt import config, log
 from psrt.launch.entry import exit_code_of
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.worker import engine
 from psrt.worker.operation import Operation
 
@@ -20,7 +20,7 @@ def main():
     for index in range(int(sys.argv[1])):
         values = np.full(int(os.environ.get("LENGTH", 100_000)), worker.rank + 1, np.float32)
         memory = values.view(np.uint8).data
-        operations = [Operation(Tensor("values", "float32", values.shape, "sum"), memory, memory)]
+        operations = [Operation(TensorSpec("values", "float32", values.shape, "sum"), memory, memory)]
         worker.submit(operations)
         worker.wait(operations)
         assert (values == worker.size * (worker.size + 1) / 2).all()

@@ -16,7 +16,7 @@ import psrt.torch as ps
 from psrt.cuda import rounds, steps
 from psrt.cuda.channel import Channel
 from psrt.cuda.shares import Share
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.torch import _residents, _session
 from psrt.worker.operation import Operation
 
@@ -180,7 +180,7 @@ def check_a_rank_that_has_joined_is_stood_in_for():
 def check_collectives_run_in_a_group_of_one():
     device, tensor, out = own_rounds().device, gradient(0, torch.float16), gradient(1, torch.float16)
     resident, channel = _residents.resident(ENGINE, tensor, out), Channel(device, 2, 1 << 16)
-    shares = [Share(Operation(Tensor("x", "float16", SHAPE, "mean"), None, None, resident=resident))]
+    shares = [Share(Operation(TensorSpec("x", "float16", SHAPE, "mean"), None, None, resident=resident))]
     collectives = device.collectives(dist.PrefixStore(f"only {RANK}", _residents.machine_store(ENGINE)), 0, 1, 60)
     steps.encode(channel, collectives, shares)
     steps.all_gather(channel, collectives, shares)

@@ -3,7 +3,7 @@
 import sys
 
 from psrt.launch import service
-from psrt.net import addresses
+from psrt.transport import addresses
 
 listener = addresses.server_listener
 addresses.advertised_address = lambda config, scheduler: "127.0.0.9"

@@ -16,7 +16,7 @@ from psrt import config
 from psrt.compression.registry import BUILT_IN
 from psrt.compression.spec import parse_spec
 from psrt.compression.state import Units
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.worker import engine
 from psrt.worker.operation import Operation
 
@@ -39,8 +39,8 @@ OVERFLOW_STEP = 2
 kill_at = int(os.environ.get("KILL_SERVER_AT", -1))
 worker = engine.start(config.for_worker())
 specs = [spec for spec in (*BUILT_IN, *COMPOSED) if kill_at < 0 or not parse_spec(spec).server_feedback]
-tensors = [Tensor(f"m/{spec} {form[1]}", form[1], form[0], form[2], spec) for spec in specs for form in FORMS]
-tensors += [Tensor(f"{op} of {dtype}", dtype, (20_001,), op) for dtype, op in EXACT]
+tensors = [TensorSpec(f"m/{spec} {form[1]}", form[1], form[0], form[2], spec) for spec in specs for form in FORMS]
+tensors += [TensorSpec(f"{op} of {dtype}", dtype, (20_001,), op) for dtype, op in EXACT]
 digests = {tensor.name: hashlib.sha256() for tensor in tensors}
 
 for step, units in enumerate(UNITS):

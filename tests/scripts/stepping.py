@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from psrt import config
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.worker import engine
 from psrt.worker.operation import Operation
 
@@ -15,10 +15,10 @@ worker = engine.start(config.for_worker())
 while True:
     time.sleep(0.08 if worker.rank == 1 else 0.02)
     values, done = np.ones((256, 1024), np.float32), np.array([os.path.exists(sys.argv[1])], np.uint8)
-    gradient = Tensor("weight", "float32", values.shape, "mean", "rotate")
+    gradient = TensorSpec("weight", "float32", values.shape, "mean", "rotate")
     operations = [
         Operation(gradient, values.view(np.uint8).ravel().data, values.view(np.uint8).ravel().data),
-        Operation(Tensor("done", "uint8", (1,), "max"), done.data, done.data),
+        Operation(TensorSpec("done", "uint8", (1,), "max"), done.data, done.data),
     ]
     worker.submit(operations)
     worker.wait(operations)

@@ -10,7 +10,7 @@ import numpy as np
 
 from psrt import config, log
 from psrt.launch.entry import exit_code_of
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 from psrt.worker import engine
 from psrt.worker.operation import Operation
 
@@ -23,7 +23,7 @@ def gradient(rank, step):
 
 def in_place(name, values, op, codec="none"):
     memory = values.view(np.uint8).data
-    return Operation(Tensor(name, str(values.dtype), values.shape, op, codec), memory, memory)
+    return Operation(TensorSpec(name, str(values.dtype), values.shape, op, codec), memory, memory)
 
 
 def main():

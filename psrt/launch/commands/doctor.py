@@ -15,7 +15,7 @@ from psrt import config
 from psrt.errors import SetupError
 from psrt.foreign_launchers import detect
 from psrt.launch.workers import SHIM_FOLDER
-from psrt.net import addresses
+from psrt.transport import addresses
 
 _PROBE_SECONDS = 3.0
 _ZMTP_SIGNATURE = b"\xff"  # the first byte that a ZeroMQ socket sends

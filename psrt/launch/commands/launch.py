@@ -11,7 +11,7 @@ from psrt.launch.commands import count
 from psrt.launch.hostfile import Host, parse_host, read_hostfile
 from psrt.launch.remote_job import Ssh, run_remote_job
 from psrt.launch.workers import command_line
-from psrt.net.addresses import is_loopback
+from psrt.transport.addresses import is_loopback
 
 _FORWARDED = ("BYTEPS_", "PSRT_", "PS_", "OMP_NUM_THREADS", "KMP_AFFINITY")
 _SET_BY_LAUNCHER = {

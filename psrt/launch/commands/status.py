@@ -9,9 +9,9 @@ import time
 
 from psrt import config
 from psrt.errors import PeerTimeoutError, SetupError
-from psrt.net import addresses, sockets
 from psrt.observe import beacon, status_views
 from psrt.observe.client import ask
+from psrt.transport import addresses, sockets
 
 _ANSWER_SECONDS = 5.0
 _WATCH_SECONDS = 1.0

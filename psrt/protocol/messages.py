@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from psrt.net.object_messages import ObjectMessage
-from psrt.net.pace_messages import PaceMessage
-from psrt.net.progress import Progress, Status, StatusRequest
+from psrt.protocol.object_messages import ObjectMessage
+from psrt.protocol.pace_messages import PaceMessage
+from psrt.protocol.progress import Progress, Status, StatusRequest
 
 PROTOCOL_VERSION = 5
 
@@ -12,7 +12,7 @@ SERVER_RESIDUAL = " (server residual)"
 CODEC_STATE = "codec state"  # the label of what engines send without their programs
 
 
-class Tensor(NamedTuple):
+class TensorSpec(NamedTuple):
     """What all ranks must agree on. It travels packed, so that peers compare it as bytes."""
 
     name: str

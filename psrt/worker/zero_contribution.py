@@ -5,12 +5,12 @@ import numpy as np
 from psrt.compression.layout import layout_of
 from psrt.compression.state import Units
 from psrt.errors import PsrtError
-from psrt.net import wire
-from psrt.net.messages import Demand
+from psrt.protocol import wire
+from psrt.protocol.messages import Demand
 from psrt.worker.operation import Operation
 
 
-def stand_in(demand: Demand, rank: int) -> Operation:
+def zero_contribution(demand: Demand, rank: int) -> Operation:
     tensor = wire.unpack_tensor(demand.tensor)
     if tensor.label.startswith(f"a copy from rank {rank} "):
         raise PsrtError(f"rank {rank} has called join(), so it cannot be the root of {tensor.name!r}")

@@ -6,7 +6,7 @@ import select
 from typing import Any
 
 from psrt import _native
-from psrt.net import sockets
+from psrt.transport import sockets
 
 # An older kernel may never wake a reader that asks for more than its receive buffer holds.
 _WAITS_FOR_WHOLE_FRAMES = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (4, 18)

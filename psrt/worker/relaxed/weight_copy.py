@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from psrt.compression.layout import Layout, Run, layout_of
 from psrt.compression.state import StateStore, Units
 from psrt.errors import ProtocolError
-from psrt.net import wire
-from psrt.net.bulk import NO_PAYLOAD, new_buffer
-from psrt.net.messages import Tensor
-from psrt.net.pace_messages import Change, Part, Seed, Weights
+from psrt.protocol import wire
+from psrt.protocol.messages import TensorSpec
+from psrt.protocol.pace_messages import Change, Part, Seed, Weights
+from psrt.transport.bulk import NO_PAYLOAD, new_buffer
 
 _SHARDS = 32
 _MIN_SHARD_BYTES, _MAX_SHARD_BYTES = 1 << 18, 1 << 22
@@ -29,14 +29,14 @@ class Outgoing(NamedTuple):
 
 class _Shard(NamedTuple):
     elements: slice  # of all tensors, end to end
-    runs: list[tuple[Tensor, int, int]]
+    runs: list[tuple[TensorSpec, int, int]]
 
 
-def _layout(tensor: Tensor) -> Layout:
+def _layout(tensor: TensorSpec) -> Layout:
     return layout_of(tensor.dtype, tensor.shape, "sum", tensor.codec)
 
 
-def _cut(tensors: Sequence[Tensor]) -> Iterator[_Shard]:
+def _cut(tensors: Sequence[TensorSpec]) -> Iterator[_Shard]:
     """Small tensors share a shard, and large ones are cut between chunks."""
     total = sum(_layout(tensor).dense_bytes for tensor in tensors)
     shard_bytes = min(max(total // _SHARDS, _MIN_SHARD_BYTES), _MAX_SHARD_BYTES)
@@ -58,7 +58,7 @@ def _cut(tensors: Sequence[Tensor]) -> Iterator[_Shard]:
 
 
 class WeightCopy:
-    def __init__(self, name: str, run: int, rank: int, size: int, tensors: Sequence[Tensor], values: NDArray[Any]):
+    def __init__(self, name: str, run: int, rank: int, size: int, tensors: Sequence[TensorSpec], values: NDArray[Any]):
         """`values` holds the tensors end to end, and is kept up to date. `run` rises with each new copy of a name."""
         self.values = values
         self._name, self._run, self._rank = name, run, rank

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from psrt.compression.layout import layout_of
-from psrt.net.bulk import new_buffer
-from psrt.net.messages import Tensor
-from psrt.net.pace_messages import Opened
+from psrt.protocol.messages import TensorSpec
+from psrt.protocol.pace_messages import Opened
+from psrt.transport.bulk import new_buffer
 from psrt.worker.operation import Operation
-from psrt.worker.turns import Turns
+from psrt.worker.relaxed.quorum_client import QuorumClient
 
 if TYPE_CHECKING:
     from psrt.worker.engine import Engine
@@ -24,9 +24,9 @@ class LoggedRound(NamedTuple):
     operations: Sequence[Operation]
 
 
-class LooseRounds(Turns):
+class FirstKRounds(QuorumClient):
     def __init__(self, engine: "Engine", name: str, catch_up: Callable[[], None]) -> None:
-        self.tensors: Sequence[Tensor] = ()  # what each round sums
+        self.tensors: Sequence[TensorSpec] = ()  # what each round sums
         self.steps: list[int] = []  # their codecs' step counts
         self.contribution: Sequence[memoryview] = ()  # for this rank's next turn
         self._log: collections.deque[LoggedRound] = collections.deque()

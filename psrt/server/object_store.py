@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from psrt.compression.combining import combine
 from psrt.errors import ObjectLimitError, ProtocolError, PsrtError
-from psrt.net.bulk import NO_PAYLOAD
-from psrt.net.object_messages import PIECE_BYTES, Done, Drop, Read, Refusal, ShelfRequest, Vanished, Write
+from psrt.protocol.object_messages import PIECE_BYTES, Done, Drop, ObjectRequest, Read, Refusal, Vanished, Write
+from psrt.transport.bulk import NO_PAYLOAD
 
 MAX_OBJECTS = 1 << 18
 MAX_WAITING_READS = 1 << 16
@@ -27,7 +27,7 @@ class _Share:
     pieces: dict[int, bytes] = field(default_factory=dict)
 
 
-class Shelf:
+class ObjectStore:
     def __init__(self, limit: int) -> None:
         self.limit, self.used = limit, 0
         self._shares: dict[int, _Share] = {}
@@ -35,7 +35,7 @@ class Shelf:
         self._waiting: dict[int, dict[int, list[tuple[bytes, Read]]]] = {}  # by key and piece
         self._waiting_count = 0
 
-    def handle(self, peer: bytes, request: ShelfRequest, payload: memoryview = NO_PAYLOAD) -> list[Answer]:
+    def handle(self, peer: bytes, request: ObjectRequest, payload: memoryview = NO_PAYLOAD) -> list[Answer]:
         """Whatever a client asks, the job goes on."""
         try:
             if isinstance(request, Write):

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import zmq
 
 from psrt.config import Config
-from psrt.net import sockets
-from psrt.net.poller import Poller
-from psrt.net.sockets import Frame
-from psrt.net.zmtp import Connection
+from psrt.transport import sockets
+from psrt.transport.poller import Poller
+from psrt.transport.sockets import Frame
+from psrt.transport.zmtp import Connection
 
 Arrivals = list[tuple[bytes, list[memoryview]]]  # each with its sender's identity
 

@@ -1,10 +1,10 @@
 """The error for ranks that disagree about a tensor."""
 
 from psrt.errors import TensorMismatchError
-from psrt.net.messages import Tensor
+from psrt.protocol.messages import TensorSpec
 
 
-def _describe(tensor: Tensor, step: int, steps_differ: bool) -> str:
+def _describe(tensor: TensorSpec, step: int, steps_differ: bool) -> str:
     words = f"the {tensor.op} of {tensor.dtype} with shape {list(tensor.shape)}"
     if tensor.label:
         words = tensor.label if tensor.op == "copy" else f"{words} ({tensor.label})"
@@ -15,7 +15,7 @@ def _describe(tensor: Tensor, step: int, steps_differ: bool) -> str:
     return f"{words}, at step {step}" if steps_differ else words
 
 
-def mismatch(one: tuple[int, Tensor, int], other: tuple[int, Tensor, int]) -> TensorMismatchError:
+def mismatch(one: tuple[int, TensorSpec, int], other: tuple[int, TensorSpec, int]) -> TensorMismatchError:
     """Each side is (rank, tensor, kept steps)."""
     sides = [
         f"rank {rank} submitted {_describe(tensor, step, one[2] != other[2])}"

@@ -12,7 +12,7 @@ import msgpack
 from psrt import errors
 from psrt._native import Schema
 from psrt.errors import ProtocolError, PsrtError
-from psrt.net.messages import PROTOCOL_VERSION, Abort, Message, Tensor
+from psrt.protocol.messages import PROTOCOL_VERSION, Abort, Message, TensorSpec
 
 MAX_TENSOR_HEADER_BYTES = 1 << 18
 MAX_HEADER_BYTES = 32 << 20
@@ -39,7 +39,7 @@ def _schema(annotation: Any, optional: bool = False) -> Schema:
 
 _CODES = {kind: code for code, kind in enumerate(typing.get_args(Message))}
 _READERS = {code: _schema(kind).read for kind, code in _CODES.items()}
-_read_version, _read_tensor, _read_location = (_schema(kind).read for kind in (int, Tensor, Location))
+_read_version, _read_tensor, _read_location = (_schema(kind).read for kind in (int, TensorSpec, Location))
 _MALFORMED = (ValueError, TypeError, KeyError, IndexError, msgpack.UnpackException)
 
 
@@ -78,16 +78,16 @@ def unpack(frame: bytes | memoryview) -> Message:
 
 
 @functools.lru_cache(maxsize=4096)
-def pack_tensor(tensor: Tensor) -> bytes:
+def pack_tensor(tensor: TensorSpec) -> bytes:
     return _packing.pack(tensor)
 
 
 @functools.lru_cache(maxsize=4096)
-def unpack_tensor(packed: bytes) -> Tensor:
+def unpack_tensor(packed: bytes) -> TensorSpec:
     if len(packed) > MAX_TENSOR_HEADER_BYTES:
         raise ProtocolError("a tensor's description is too long")
     try:
-        return typing.cast(Tensor, _read_tensor(msgpack.unpackb(packed, use_list=False)))
+        return typing.cast(TensorSpec, _read_tensor(msgpack.unpackb(packed, use_list=False)))
     except _MALFORMED as error:
         raise ProtocolError(f"malformed tensor description ({str(error)[:200]})") from None
 

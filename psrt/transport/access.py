@@ -9,8 +9,9 @@ from collections.abc import Callable
 from psrt.config import Config
 from psrt.errors import SetupError
 from psrt.log import logger
-from psrt.net import addresses, wire
-from psrt.net.messages import Admitted, Challenge, Knock, Message, Proof
+from psrt.protocol import wire
+from psrt.protocol.messages import Admitted, Challenge, Knock, Message, Proof
+from psrt.transport import addresses
 
 _WARNINGS_LOGGED = 20
 

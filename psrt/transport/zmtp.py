@@ -4,8 +4,8 @@ import contextlib
 import socket
 import time
 
-from psrt.net import sockets
-from psrt.net.poller import Poller
+from psrt.transport import sockets
+from psrt.transport.poller import Poller
 
 _SIGNATURE, _MECHANISM = b"\xff" + bytes(8) + b"\x7f", b"NULL".ljust(20, b"\0")
 _GREETING = (_SIGNATURE + b"\3\0" + _MECHANISM).ljust(64, b"\0")

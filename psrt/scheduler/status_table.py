@@ -3,14 +3,14 @@
 import collections
 from collections.abc import Mapping
 
-from psrt.net.messages import Register
-from psrt.net.progress import MemberStatus, Progress, Rates, Status
+from psrt.protocol.messages import Register
+from psrt.protocol.progress import MemberStatus, Progress, Rates, Status
 
 _REPORTS_KEPT = 20
 _MAX_NAME_LENGTH = 256
 
 
-class Board:
+class StatusTable:
     def __init__(self, job: str, now: float) -> None:
         self._job, self._started = job, now
         self._reports: dict[bytes, collections.deque[tuple[float, Progress]]] = {}

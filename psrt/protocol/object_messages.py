@@ -113,5 +113,5 @@ class Vanished(NamedTuple):
 
 
 CatalogRequest = Claim | Commit | Find | Delete
-ShelfRequest = Write | Read | Drop
-ObjectMessage = CatalogRequest | ShelfRequest | Found | Refusal | Done | Vanished
+ObjectRequest = Write | Read | Drop
+ObjectMessage = CatalogRequest | ObjectRequest | Found | Refusal | Done | Vanished

@@ -9,10 +9,11 @@ import zmq
 from psrt.config import Config
 from psrt.errors import PeerLostError, PsrtError, SetupError
 from psrt.log import logger
-from psrt.net import sockets, wire
-from psrt.net.access import Handshake
-from psrt.net.messages import Abort, Goodbye, Message, Missing, Notice, Ping, Roster, Waitlisted
-from psrt.net.numbering import HEAL_SECONDS, Numbering
+from psrt.protocol import wire
+from psrt.protocol.messages import Abort, Goodbye, Message, Missing, Notice, Ping, Roster, Waitlisted
+from psrt.protocol.numbering import HEAL_SECONDS, Numbering
+from psrt.transport import sockets
+from psrt.transport.access import Handshake
 
 FIRST_REMINDER_SECONDS = 10.0
 REMINDER_SECONDS = 30.0

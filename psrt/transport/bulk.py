@@ -7,11 +7,11 @@ from typing import NamedTuple
 from psrt import _native
 from psrt.errors import ProtocolError
 from psrt.log import logger
-from psrt.net import wire
-from psrt.net.messages import Message
-from psrt.net.shared_memory import ALIGNMENT, Allocator
-from psrt.net.sockets import Frame
-from psrt.net.wire import Location
+from psrt.protocol import wire
+from psrt.protocol.messages import Message
+from psrt.protocol.wire import Location
+from psrt.transport.shared_memory import ALIGNMENT, Allocator
+from psrt.transport.sockets import Frame
 
 REGION_BYTES = 128 << 20  # half for each direction
 _MIN_SHARED_BYTES = 16384  # below this a frame is cheaper

@@ -9,7 +9,7 @@ import mmap
 import os
 import secrets
 
-from psrt.net.messages import SharedRegion
+from psrt.protocol.messages import SharedRegion
 
 ALIGNMENT = 64
 

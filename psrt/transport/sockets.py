@@ -15,8 +15,8 @@ from zmq.utils.monitor import recv_monitor_message
 
 from psrt.config import MAX_PARTITION_BYTES, Config
 from psrt.errors import SetupError
-from psrt.net.access import derived
-from psrt.net.addresses import host_port
+from psrt.transport.access import derived
+from psrt.transport.addresses import host_port
 
 if TYPE_CHECKING:
     Socket = zmq.Socket[bytes]

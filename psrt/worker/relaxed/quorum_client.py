@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from psrt.errors import PeerTimeoutError
-from psrt.net.messages import Roster
-from psrt.net.pace_messages import (
+from psrt.protocol.messages import Roster
+from psrt.protocol.pace_messages import (
     BLOCKED,
     FINISHED,
     WORKING,
@@ -23,7 +23,7 @@ from psrt.net.pace_messages import (
     Weights,
 )
 from psrt.worker.operation import Operation
-from psrt.worker.weight_copy import Outgoing
+from psrt.worker.relaxed.weight_copy import Outgoing
 
 if TYPE_CHECKING:
     from psrt.worker.engine import Engine
@@ -33,7 +33,7 @@ _FAILURE_CHECK_SECONDS = 0.25
 _REMINDER_SECONDS = 60.0
 
 
-class Turns:
+class QuorumClient:
     """One optimizer's. The `on_` methods run on the engine's thread, and the rest on the one that trains."""
 
     def __init__(self, engine: "Engine", name: str, catch_up: Callable[[], None]) -> None:
@@ -139,10 +139,10 @@ class Turns:
 
 
 class Pacing:
-    """All of an engine's `Turns`, and what they need to know of the job and have to send."""
+    """All of an engine's `QuorumClient`, and what they need to know of the job and have to send."""
 
     def __init__(self) -> None:
-        self._turns: dict[str, Turns] = {}
+        self._turns: dict[str, QuorumClient] = {}
         self.epoch = self._generation = 0
         self.ranks: Sequence[int] = ()
         self.servers: Sequence[int] = ()
@@ -153,7 +153,7 @@ class Pacing:
     def __bool__(self) -> bool:
         return bool(self._turns)
 
-    def add(self, turns: Turns) -> None:
+    def add(self, turns: QuorumClient) -> None:
         self._turns = {**self._turns, turns.name: turns}  # other threads iterate
 
     def on_answer(self, message: TurnAnswer) -> None:

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from psrt.net.pace_messages import Weights
-from psrt.worker.turns import Turns
-from psrt.worker.weight_copy import Encoded, WeightCopy
+from psrt.protocol.pace_messages import Weights
+from psrt.worker.relaxed.quorum_client import QuorumClient
+from psrt.worker.relaxed.weight_copy import Encoded, WeightCopy
 
 if TYPE_CHECKING:
     from psrt.worker.engine import Engine
 
 
-class LooseWeights(Turns):
+class AsyncWeights(QuorumClient):
     def __init__(self, engine: "Engine", name: str, catch_up: Callable[[], None]) -> None:
         self._copy: WeightCopy | None = None
         self._answered = False

@@ -8,12 +8,13 @@ import zmq
 
 from psrt.config import Config
 from psrt.errors import PeerTimeoutError
-from psrt.net import bulk, sockets, wire
-from psrt.net.access import Handshake
-from psrt.net.messages import Abort, Message
+from psrt.protocol import wire
+from psrt.protocol.messages import Abort, Message
+from psrt.transport import bulk, sockets
+from psrt.transport.access import Handshake
 
 
-class Outsider(bulk.Channel):
+class ClientConnection(bulk.Channel):
     def __init__(
         self, config: Config, endpoint: str, service: str, seconds: float, context: sockets.Context | None = None
     ):
@@ -52,7 +53,7 @@ class Outsider(bulk.Channel):
         if self._own_context:
             self._own_context.term()
 
-    def __enter__(self) -> "Outsider":
+    def __enter__(self) -> "ClientConnection":
         return self
 
     def __exit__(

@@ -2,7 +2,7 @@
 
 import collections
 
-from psrt.net.messages import Ping
+from psrt.protocol.messages import Ping
 
 HEAL_SECONDS = 1.5  # a control connection that stays down for longer means death
 

@@ -1,1 +1,0 @@
-"""Messages, sockets and the same-host channel."""

@@ -1,0 +1,1 @@
+"""How it travels: sockets, addresses, authentication and shared memory."""
