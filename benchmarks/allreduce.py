@@ -36,9 +36,10 @@ def _measure(size_bytes: int, repeats: int) -> tuple[dict[str, list[float]], dic
     from psrt.bench.turns import take_turns
 
     tensor = torch.empty(size_bytes // 4)
+    group = dist.new_group(backend="psrt")
     contenders: dict[str, Callable[[], object]] = {
         "Gloo": lambda: dist.all_reduce(tensor),
-        "psrt": lambda: ps.push_pull_inplace(tensor, average=False, name="benchmark"),
+        "psrt": lambda: dist.all_reduce(tensor, group=group),
     }
 
     def check(name: str) -> None:
@@ -72,12 +73,13 @@ def main() -> None:
     parser.add_argument("--one-host", action="store_true", help="all ranks on one machine, with no servers or links")
     parser.add_argument("--mib", type=float, default=64)
     parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--tcp", default="", help="a congestion control, such as cubic")
     options = parser.parse_args()
     size_bytes = max(4, int(options.mib * 2**20))
     if cluster.is_worker():
         return cluster.work(lambda: _measure(size_bytes, options.repeats))
 
-    setting = cluster.Cluster(options.workers, options.colocated, options.spare, options.rate)
+    setting = cluster.Cluster(options.workers, options.colocated, options.spare, options.rate, congestion_control=options.tcp)
     if options.one_host:
         setting = cluster.Cluster(1, 0, 0, None, local_size=options.workers)
     seconds, spent = setting.run("benchmarks.allreduce", sys.argv[1:])

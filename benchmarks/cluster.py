@@ -1,5 +1,6 @@
 """Runs a benchmark's worker function on test hosts, with psrt and Gloo side by side."""
 
+import contextlib
 import json
 import os
 import sys
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.network import INTERFACE, shaped_hosts
+from benchmarks.network import INTERFACE, delayed, set_congestion_control, shaped_hosts
 from psrt.launch.supervisor import Command, supervise
 from psrt.service_process import service_arguments
 
@@ -23,6 +24,8 @@ class Cluster:
     spare_servers: int
     rate: float | None
     local_size: int = 1
+    delays_first_host: bool = False
+    congestion_control: str = ""  # the kernel's default
 
     def __str__(self) -> str:
         if self.workers == 1:
@@ -36,7 +39,10 @@ class Cluster:
         with (
             shaped_hosts(self.workers + self.spare_servers, self.rate) as hosts,
             tempfile.TemporaryDirectory() as folder,
+            delayed(hosts[0], Path(folder)) if self.delays_first_host else contextlib.nullcontext(),
         ):
+            for host in hosts if self.congestion_control else ():
+                set_congestion_control(host, self.congestion_control)
             shared = {
                 **os.environ,
                 "DMLC_NUM_WORKER": str(self.workers),
@@ -73,13 +79,17 @@ def is_worker() -> bool:
     return _FOLDER in os.environ
 
 
+def shared_folder() -> Path:
+    return Path(os.environ[_FOLDER])
+
+
 def work(function: Callable[[], Any]) -> None:
     """Calls `function` with Gloo as torch's default group and psrt running beside it."""
     import torch.distributed as dist
 
     import psrt.torch as ps
 
-    folder = Path(os.environ[_FOLDER])
+    folder = shared_folder()
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=size)
     ps.init()

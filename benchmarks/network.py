@@ -5,7 +5,9 @@ import os
 import re
 import secrets
 import shutil
+import socket
 import subprocess
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +44,8 @@ def bytes_transmitted() -> int:
 class Host:
     namespace: str
     address: str
+    switch: str  # the bridge's namespace
+    port: str  # this host's there
 
     def command(self, *arguments: str) -> list[str]:
         return ["ip", "netns", "exec", self.namespace, *arguments]
@@ -67,14 +71,14 @@ def shaped_hosts(count: int, rate: float | None) -> Iterator[list[Host]]:
     if not available():
         raise SystemExit("the test network needs root, and the ip and tc commands of iproute2")
     switch = f"psrt-{secrets.token_hex(3)}"
-    hosts = [Host(f"{switch}-{index}", f"10.77.0.{index + 1}") for index in range(count)]
+    hosts = [Host(f"{switch}-{index}", f"10.77.0.{index + 1}", switch, f"port{index}") for index in range(count)]
     with contextlib.ExitStack() as cleanup:
         for namespace in (switch, *(host.namespace for host in hosts)):
             _run(f"ip netns add {namespace}")
             cleanup.callback(_run, f"ip netns delete {namespace}")
         _run(f"ip -n {switch} link add bridge0 up type bridge")
-        for index, host in enumerate(hosts):
-            port = f"port{index}"
+        for host in hosts:
+            port = host.port
             _run(f"ip -n {switch} link add {port} type veth peer name {INTERFACE} netns {host.namespace}")
             _run(f"ip -n {switch} link set {port} master bridge0 up")
             _run(f"ip -n {host.namespace} address add {host.address}/24 dev {INTERFACE}")
@@ -84,3 +88,41 @@ def shaped_hosts(count: int, rate: float | None) -> Iterator[list[Host]]:
                 burst = _burst_bytes(rate or 0)
                 _run(f"tc -n {namespace} qdisc add dev {device} root tbf rate {rate:.0f}bit burst {burst} latency 50ms")
         yield hosts
+
+
+@contextlib.contextmanager
+def delayed(host: Host, folder: Path) -> Iterator[None]:
+    """Passes the host's link through vde's wirefilter, for `set_delay`. Not every kernel has netem."""
+    ip, inside = f"ip -n {host.switch}", ["ip", "netns", "exec", host.switch]
+    _run(f"{ip} link add bridge1 up type bridge")
+    _run(f"{ip} link set {host.port} master bridge1")
+    for tap, bridge in (("near", "bridge1"), ("far", "bridge0")):
+        _run(f"{ip} tuntap add {tap} mode tap")
+        _run(f"{ip} link set {tap} master {bridge} txqueuelen 10000 up")
+    with contextlib.ExitStack() as cleanup:
+        for command, made in (
+            (["vde_switch", "--hub", "--tap", "near", "--sock", f"{folder}/hub"], folder / "hub/ctl"),
+            (["wirefilter", "-v", f"{folder}/hub:tap://far", "-M", f"{folder}/delay"], folder / "delay"),
+        ):
+            process = subprocess.Popen([*inside, *command], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+            cleanup.enter_context(process)
+            cleanup.callback(process.kill)
+            while not made.exists():
+                if process.poll() is not None:
+                    raise SystemExit(f"{command[0]} failed: a delayed link needs vde-switch and vde-wirefilter")
+                time.sleep(0.01)
+        yield
+
+
+def set_delay(folder: Path, milliseconds: float) -> None:
+    """In each direction."""
+    with socket.socket(socket.AF_UNIX) as console:
+        console.connect(f"{folder}/delay")
+        console.sendall(f"delay {milliseconds:g}\n".encode())
+        answer = b""
+        while b"Success" not in answer and (more := console.recv(4096)):
+            answer += more
+
+
+def set_congestion_control(host: Host, name: str) -> None:
+    _run(f"ip -n {host.namespace} route replace 10.77.0.0/24 dev {INTERFACE} congctl {name}")

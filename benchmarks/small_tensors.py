@@ -1,6 +1,8 @@
-"""ResNet-101's gradients one by one, against one tensor of the same total size."""
+"""A DDP step of a model that is nothing but small tensors, through psrt and through Gloo."""
 
 import argparse
+import functools
+import random
 import statistics
 import sys
 
@@ -8,48 +10,49 @@ from benchmarks import cluster
 from benchmarks.network import bits_per_second
 
 
-def resnet101_lengths() -> list[int]:
-    """Each convolution, with the weight and bias of its batch norm."""
-    convolutions, channels = [(3, 64, 7)], 64
-    for width, blocks in ((64, 3), (128, 4), (256, 23), (512, 3)):
-        for block in range(blocks):
-            convolutions += [(channels, width, 1), (width, width, 3), (width, 4 * width, 1)]
-            convolutions += [(channels, 4 * width, 1)] * (block == 0)
-            channels = 4 * width
-    return [
-        *(n for inputs, outputs, side in convolutions for n in (inputs * outputs * side**2, outputs, outputs)),
-        2048 * 1000,
-        1000,
-    ]
-
-
-def _measure(repeats: int) -> dict[str, list[float]]:
+def _measure(tensors: int, repeats: int) -> dict[str, list[float]]:
     import torch
 
     import psrt.torch as ps
     from psrt.bench.turns import take_turns
 
-    whole = torch.zeros(sum(resnet101_lengths()))
-    parts = whole.split(resnet101_lengths())
+    class Model(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            draw = random.Random(0)
+            self.weights = torch.nn.ParameterList(torch.zeros(draw.randint(256, 4096)) for _ in range(tensors))
+            self.listed = list(self.weights)
 
-    def one_by_one() -> None:
-        for handle in [ps.push_pull_async_inplace(part, name=f"part {index}") for index, part in enumerate(parts)]:
-            ps.synchronize(handle)
+        def forward(self, factor: int) -> torch.Tensor:
+            return torch.cat(self.listed).sum() * factor
 
-    return take_turns({"one": lambda: ps.push_pull_inplace(whole, name="whole"), "many": one_by_one}, repeats)
+    models = {"Gloo": torch.nn.parallel.DistributedDataParallel(Model()), "psrt": ps.DistributedDataParallel(Model())}
+
+    def step(name: str) -> None:
+        models[name](ps.rank()).backward()
+
+    def check(name: str) -> None:
+        if not (torch.cat([p.grad for p in models[name].parameters() if p.grad is not None]) == 0.5).all():
+            raise AssertionError(f"{name} gave a wrong mean")
+        models[name].zero_grad()
+
+    return take_turns({name: functools.partial(step, name) for name in models}, repeats, after=check)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", type=bits_per_second, default=None, help="such as 1gbit; unshaped by default")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--tensors", type=int, default=314, help="of 256 to 4,096 elements")
+    parser.add_argument("--repeats", type=int, default=100)
     options = parser.parse_args()
     if cluster.is_worker():
-        return cluster.work(lambda: _measure(options.repeats))
-    setting, lengths = cluster.Cluster(4, 4, 0, options.rate), resnet101_lengths()
-    one, many = map(statistics.median, setting.run("benchmarks.small_tensors", sys.argv[1:]).values())
-    print(f"{setting}; {sum(lengths) / 2**18:.0f} MiB; median of {options.repeats}")
-    print(f"one tensor {1000 * one:.0f} ms; {len(lengths)} tensors {1000 * many:.0f} ms, {one / many:.2f}x as fast")
+        return cluster.work(lambda: _measure(options.tensors, options.repeats))
+    setting = cluster.Cluster(2, 2, 0, options.rate)
+    medians = {name: statistics.median(t) for name, t in setting.run("benchmarks.small_tensors", sys.argv[1:]).items()}
+    print(f"{setting}; {options.tensors} tensors; median of {options.repeats}")
+    for name, seconds in medians.items():
+        print(f"{name:<6}{1000 * seconds:9.2f} ms, {1e6 * seconds / options.tensors:.1f} us for each tensor")
+    print(f"psrt is {medians['Gloo'] / medians['psrt']:.2f}x as fast as Gloo")
 
 
 if __name__ == "__main__":
