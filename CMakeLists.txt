@@ -22,7 +22,7 @@ endfunction()
 # Portable comes first: the linker keeps the first copy of an inline function that both builds emit.
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_kernels(avx2 -mavx2 -mf16c)
+  add_kernels(avx2 -mavx2 -mf16c -mfma)
   target_compile_definitions(_native PRIVATE PSRT_HAS_AVX2)
 endif()
 

@@ -24,6 +24,7 @@ inline size_t encode(const Format& format, const Round& round, Tile tile, uint64
     narrow(format.kind, values, out, tile.count);
     return format.payload_bytes(tile.count);
   }
+  if (format.kind == Kind::rotate) return rotate::encode(format, values, tile.first, tile.count, stream, out);
   const size_t mask_bytes = format.mask_bytes(), whole = format.body_bytes(format.block, 1);
   uint8_t* at = out;
   for (size_t i = 0; i < tile.count; i += format.block) {
@@ -31,7 +32,6 @@ inline size_t encode(const Format& format, const Round& round, Tile tile, uint64
     const float* x = values + i;
     size_t body = count == format.block ? whole : format.body_bytes(count, 1);
     switch (format.kind) {
-      case Kind::rotate: rotate::encode(format, x, first, count, stream, at); break;
       case Kind::levels: levels::encode(format, x, first, count, stream, at); break;
       case Kind::onebit: signs::encode_two_means(x, count, at); break;
       case Kind::sign:
@@ -73,6 +73,7 @@ inline bool decode(BlockReader& reader, const Round& round, Tile tile, uint64_t 
     std::memset(values, 0, 4 * tile.count);
     return add_sparse(reader, round, tile, 1, values, scratch);
   }
+  if (format.kind == Kind::rotate) return rotate::decode(reader, tile.first, tile.count, stream, values);
   const size_t stride = format.dense() ? tile.count : format.block;
   for (size_t i = 0; i < tile.count; i += stride) {
     const size_t first = tile.first + i, count = std::min(stride, tile.count - i);
@@ -80,7 +81,6 @@ inline bool decode(BlockReader& reader, const Round& round, Tile tile, uint64_t 
     float* x = values + i;
     if (!block.body) return false;
     switch (format.kind) {
-      case Kind::rotate: rotate::decode(format, block.body, first, count, stream, x); break;
       case Kind::levels: levels::decode(format, block.body, count, x); break;
       case Kind::onebit:
       case Kind::sign:

@@ -2,8 +2,10 @@
 // A block's header counts the ranks that its codes sum.
 #pragma once
 
+#include "block_range.h"
+#include "hadamard.h"
 #include "packing.h"
-#include "rotate.h"
+#include "rotate_tables.h"
 
 namespace psrt::PSRT_LEVEL::grid {
 
@@ -16,7 +18,7 @@ inline size_t rotate_block(const float* x, size_t first, size_t count, uint64_t 
   }
   const rotate::Flips flips(shared_stream, 0, first, length);
   const Lanes shrink = splat(1 / float(length));
-  rotate::hadamard(y, length, [&](size_t i) { return (load(x + i) * shrink) ^ flips.at(i); });
+  hadamard::transform(y, length, [&](size_t v) { return load(x + 8 * v) * shrink * flips.from(0)[v]; });
   return length;
 }
 
@@ -53,10 +55,10 @@ inline void decode(const Format& format, BlockReader::Block block, size_t first,
   const size_t length = unpack_sums(format, block, count, codes);
   const int32_t most = int32_t(block.header * format.top_code());
   for (size_t i = 0; i < length; ++i) y[i] = float(2 * codes[i] - most);
-  rotate::hadamard(y, length, [&](size_t i) { return load(y + i); });
+  hadamard::transform(y, length, hadamard::From{y});
   const rotate::Flips flips(shared_stream, 0, first, length);
   const Lanes scale = splat(range / float(most));
-  for (size_t i = 0; i < length; i += 8) store(y + i, (load(y + i) ^ flips.at(i)) * scale);
+  for (size_t v = 0; v < length / 8; ++v) store(y + 8 * v, load(y + 8 * v) * flips.from(0)[v] * scale);
   std::memcpy(x, y, 4 * count);
 }
 

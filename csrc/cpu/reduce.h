@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "casts.h"
+#include "divisor.h"
 #include "kernels.h"
 
 namespace psrt::PSRT_LEVEL {
@@ -58,17 +59,15 @@ inline void reduce_as(const Reduction& task, size_t start = 0) {
 inline void sum_floats(const Reduction& task) {
   constexpr size_t kVectors = 4, kStep = 8 * kVectors;
   const size_t whole = task.count / kStep * kStep;
+  const Divisor divisor(task.divisor);
   for (size_t done = 0; done < whole; done += kStep) {
     const auto term = [&](size_t s, size_t v) { return splat(task.sources[s].weight) * load(task.sources[s].data + 4 * (done + 8 * v)); };
     Lanes sums[kVectors];
     for (size_t v = 0; v < kVectors; ++v) sums[v] = term(0, v);
     for (size_t s = 1; s < task.source_count; ++s)
       for (size_t v = 0; v < kVectors; ++v) sums[v] = sums[v] + term(s, v);
-    float values[kStep];
-    for (size_t v = 0; v < kVectors; ++v) store(values + 8 * v, sums[v]);
-    if (task.divisor != 1)
-      for (float& value : values) value /= task.divisor;
-    std::memcpy(task.out + 4 * done, values, sizeof values);
+    divisor.divide(sums);
+    for (size_t v = 0; v < kVectors; ++v) store(task.out + 4 * (done + 8 * v), sums[v]);
   }
   reduce_as<float>(task, whole);
 }

@@ -1,6 +1,7 @@
 // Decode, add and encode, a tile at a time. A worker's encode and decode and a server's fold are all this.
 #pragma once
 
+#include "divisor.h"
 #include "merges.h"
 
 namespace psrt::PSRT_LEVEL {
@@ -14,6 +15,10 @@ inline void multiply(float* x, float factor, size_t count) {
 }
 
 inline bool sum_sources(const Transcoding& task, Tile tile, float* sum, float* decoded, Entries scratch) {
+  const size_t done = rotate::sum_alike(task, tile.first, tile.count, sum);
+  if (done == tile.count) return true;
+  tile = {tile.first + done, tile.count - done};
+  sum += done;
   for (size_t s = 0; s < task.source_count; ++s) {
     auto& [reader, weight, stream] = task.sources[s];
     if (s == 0) {
@@ -28,8 +33,7 @@ inline bool sum_sources(const Transcoding& task, Tile tile, float* sum, float* d
       add_weighted(sum, decoded, weight, tile.count);
     }
   }
-  if (const float divisor = task.divisor; divisor != 1)
-    for (size_t i = 0; i < tile.count; ++i) sum[i] /= divisor;
+  Divisor(task.divisor).divide(sum, tile.count);
   return true;
 }
 
