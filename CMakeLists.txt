@@ -8,8 +8,16 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
-nanobind_add_module(_native csrc/cpu/module.cpp csrc/net/buffers.cpp csrc/net/schema.cpp csrc/net/stream.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+nanobind_add_module(_native ${binding_sources})
+
+# The data protocol and the threads that drive it. Neither knows of Python.
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/io/*.cpp)
+add_library(core OBJECT csrc/cpu/dispatch.cpp ${core_sources})
+target_compile_options(core PRIVATE -O2 -ffp-contract=off -Wall -Wextra)
+target_link_libraries(_native PRIVATE core Threads::Threads ${CMAKE_DL_LIBS})
 
 # One source, built once per instruction set. Without contraction every build gives the same bits.
 function(add_kernels level)
@@ -23,7 +31,7 @@ endfunction()
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_kernels(avx2 -mavx2 -mf16c -mfma)
-  target_compile_definitions(_native PRIVATE PSRT_HAS_AVX2)
+  target_compile_definitions(core PRIVATE PSRT_HAS_AVX2)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION psrt)

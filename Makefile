@@ -39,6 +39,6 @@ lint: .venv/psrt.stamp .venv/dev.stamp
 	$(PIP) --group dev
 	touch $@
 
-.venv/psrt.stamp: .venv/build.stamp CMakeLists.txt $(wildcard csrc/*/*)
+.venv/psrt.stamp: .venv/build.stamp CMakeLists.txt $(shell find csrc -type f)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --config-settings=build-dir=.venv/build --editable .
 	touch $@

@@ -79,7 +79,9 @@ def main() -> None:
     if cluster.is_worker():
         return cluster.work(lambda: _measure(size_bytes, options.repeats))
 
-    setting = cluster.Cluster(options.workers, options.colocated, options.spare, options.rate, congestion_control=options.tcp)
+    setting = cluster.Cluster(
+        options.workers, options.colocated, options.spare, options.rate, congestion_control=options.tcp
+    )
     if options.one_host:
         setting = cluster.Cluster(1, 0, 0, None, local_size=options.workers)
     seconds, spent = setting.run("benchmarks.allreduce", sys.argv[1:])

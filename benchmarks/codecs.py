@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.plain_codecs import ENCODERS
 from psrt import _native
-from psrt.compression.direction import bytes_of
+from psrt.compression.arrays import bytes_of
 from psrt.compression.registry import BUILT_IN
 from psrt.planner.speeds import Work, codec_work
 

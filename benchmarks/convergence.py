@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from benchmarks.tasks import TASKS, Task
-from psrt.compression.direction import bytes_of
+from psrt.compression.arrays import bytes_of
 from psrt.compression.registry import BUILT_IN
 from psrt.compression.rules import applied_spec
 from psrt.compression.spec import parse_spec

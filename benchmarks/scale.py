@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 from psrt import config
-from psrt.compression.direction import bytes_of
+from psrt.compression.arrays import bytes_of
 from psrt.protocol.messages import TensorSpec
 from psrt.worker import engine
 from psrt.worker.operation import Operation

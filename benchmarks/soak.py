@@ -21,7 +21,7 @@ import numpy as np
 import psutil
 
 from psrt import config, log
-from psrt.compression.direction import bytes_of
+from psrt.compression.arrays import bytes_of
 from psrt.errors import PeerLostError
 from psrt.protocol.messages import TensorSpec
 from psrt.service_process import service_arguments

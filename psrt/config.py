@@ -16,7 +16,7 @@ from psrt.log import logger
 
 MAX_MEMBERS = 65536
 MAX_PARTITION_BYTES = 64 << 20
-MAX_WINDOW_BYTES = 256 << 20
+MAX_CONNECTIONS = 16  # from one worker to one server
 
 # A parser raises ValueError with what it expected.
 Parser = Callable[[str], Any]
@@ -99,6 +99,8 @@ class Config:
     min_compress_bytes: int = _variable("BYTEPS_MIN_COMPRESS_BYTES", _integer(0, 1 << 50), 65536)
     server_threads: int = _variable("BYTEPS_SERVER_ENGINE_THREAD", _integer(1, 1024), 4)
     io_threads: int | None = _variable("BYTEPS_ZMQ_NTHREADS", _integer(1, 64))
+    server_io_threads: int | None = _variable("PSRT_SERVER_IO_THREADS", _integer(1, 64))
+    connections: int | None = _variable("PSRT_CONNECTIONS", _integer(1, MAX_CONNECTIONS))
     codec_threads: int = _variable("BYTEPS_THREADPOOL_SIZE", _integer(0, 1024), 1)
     pins_cores: bool = _variable("BYTEPS_NUMA_ON", _switch, True)
     visible_cores: str = _variable("BYTEPS_VISIBLE_CPU_CORES", str, "")
@@ -146,7 +148,7 @@ class Config:
 
     @property
     def bulk_uses_libzmq(self) -> bool:
-        """Only libzmq encrypts, or has I/O threads. Without them, peers of either kind understand each other."""
+        """Only libzmq encrypts. Unless it does, peers of either kind understand each other."""
         return self.encrypts or self.io_threads is not None
 
     @property

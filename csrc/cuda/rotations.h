@@ -1,4 +1,4 @@
-// rotate and thc, as in csrc/cpu/rotate.h and grid.h.
+// rotate and thc, as in csrc/cpu/rotate_*.h and grid.h.
 #pragma once
 
 #include "teams.h"

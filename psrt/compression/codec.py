@@ -1,5 +1,7 @@
 """What a codec is: a name, checked settings, a payload format for each direction, and the state that it keeps."""
 
+import bisect
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -85,6 +87,16 @@ class Codec:
 
     def phase(self, step: int) -> int:
         return DENSE if step < self.values["dense_warmup"] else STEADY
+
+    @functools.cached_property
+    def warm_up(self) -> list[tuple[int, int]]:
+        """The phases before the steady one: the step at which each ends, and its number."""
+        phases, step = [], 0
+        while (phase := self.phase(step)) != STEADY:
+            later = range(step, 1 << 62)
+            step += bisect.bisect(later, False, key=lambda other: self.phase(other) != phase)
+            phases.append((step, phase))
+        return phases
 
     def state_lengths(self, shape: tuple[int, ...], phase: int) -> dict[str, int]:
         """The fp32 arrays that a worker's round leaves."""

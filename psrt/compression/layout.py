@@ -1,19 +1,18 @@
-"""How a tensor divides into chunks, and the byte work on a run of them."""
+"""Decides how a tensor divides into chunks and travels. csrc/core/layout.h does the byte work."""
 
 import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from psrt import _native
-from psrt.compression.codec import DENSE, MOMENTUM, RESIDUAL, STEADY, Use
-from psrt.compression.direction import FLOAT32, Direction, Memory, Source, bytes_of, plugin_source, plugin_transcode
-from psrt.compression.plugin import Floats
+from psrt.compression import plugin
+from psrt.compression.arrays import Floats, bytes_of, encoded, floats_of
+from psrt.compression.codec import DENSE, STEADY, Use
+from psrt.compression.gpu_support import missing_kernel
 from psrt.compression.spec import parse_spec
-from psrt.compression.state import RoundState
-from psrt.compression.streams import EVERYONE, SERVER, stream_key
+from psrt.compression.state import SLOTS
+from psrt.compression.streams import stream_key
 from psrt.compression.summable import PowerSgd
 
 CHUNK_ELEMENTS = 4096
@@ -42,7 +41,7 @@ class Run(NamedTuple):
     step: int
     first: int
     end: int
-    state: RoundState | None = None  # the sender's
+    state: _native.RoundState | None = None  # the sender's
     loss_scale: float = 1.0
     ranges: Floats | None = None  # thc's
 
@@ -79,36 +78,59 @@ class Layout:
         self.length = math.prod(shape) * parts
         self.dense_bytes = self.length * self.item_bytes
         self.codec, self.phase = parse_spec(spec), phase
-        self.carries_floats = dtype in FLOATS and native_op == "sum"
+        carries_floats = dtype in FLOATS and native_op == "sum"
         self.counts_steps = self.codec.spec != "none"
-        if self.counts_steps and not self.carries_floats:
+        if self.counts_steps and not carries_floats:
             raise ValueError(f"only sums and means of real floating-point tensors can be compressed with {spec}")
-        self._key = dtype, shape, op, spec
-        self._dense_format = _native.Format(_native.Kind[carrier]) if carrier in FLOATS else None
-        self._dtype, self._op = _native.Dtype[carrier], _native.Op[native_op]
-        self._averages, self.moves_state = op == "mean", op in (FETCH, STORE)
+        self._key, self.moves_state = (dtype, shape, op, spec), op in (FETCH, STORE)
 
         # Chunks and their owners are those of the steady phase throughout, so that no residual has to move.
         steady = self._formats(STEADY)
         blocks = [format.block for format in steady if format]
         self.chunk_length = COPY_CHUNK_BYTES if op == "copy" else max([CHUNK_ELEMENTS, *blocks])
         self.placement_bytes = steady[0].payload_bytes(self.chunk_length) if steady[0] else 4 * CHUNK_ELEMENTS
-        # An empty tensor has a chunk too, so that ranks that disagree about it still meet.
         self.chunks = max(1, -(-self.length // self.chunk_length))
 
         up, down = self._formats(DENSE if self.moves_state else phase)
-        sizes = self.item_bytes, self.length, self.chunk_length
-        self._plain = Direction(self._dense_format, *sizes)
-        self.up = Direction(up, *sizes, self.codec) if up else self._plain
-        self.down = Direction(down, *sizes, self.codec.downlink) if down else self._plain
-        wider = max(self.up, self.down, key=lambda direction: direction.chunk_bytes)
-        # The most that chunks weigh in either direction, which is what windows count.
-        self.chunk_bytes, self.payload_bytes = wider.chunk_bytes, wider.most_bytes
-        self.dense_bytes_of = self._plain.most_bytes
-        self._seed = self.codec.values["seed"]
         factored = isinstance(self.codec, PowerSgd) and phase != DENSE and self.codec.matrix(shape)
         self.lossy = bool(up or down or factored)
+        self.missing_kernel = missing_kernel(self.codec, up, down, self.chunk_length)
+        settings = _native.LayoutSettings(
+            _native.Dtype[carrier],
+            _native.Op[native_op],
+            averages=op == "mean",
+            server_feedback=self.codec.server_feedback,
+            copies=op == "copy",
+            move=_native.StateMove[op if self.moves_state else "none"],
+            length=self.length,
+            chunk_length=self.chunk_length,
+            seed=self.codec.values["seed"],
+            up=up,
+            down=down,
+        )
+        self.native = _native.Layout(settings, self._worker_codec(carries_floats, bool(factored)))
+        self.up, self.down = self.native.up, self.native.down
         self.total_bytes = 4 * factored[2] * (factored[0] + factored[1]) if factored else self.up.total_bytes
+
+    def _worker_codec(self, carries_floats: bool, factored: bool) -> _native.WorkerCodec:
+        codec, values = self.codec, self.codec.values
+        lengths = codec.state_lengths(self._key[1], self.phase)
+        return _native.WorkerCodec(
+            self.placement_bytes,
+            carries_floats,
+            self.counts_steps,
+            keeps_state=bool(lengths) or codec.gain != 1 or (self.lossy and codec.stateful),
+            clips=bool(values["clip"]) and not self.moves_state,
+            per_rank=codec.per_rank and not self.moves_state,
+            low_rank=factored,
+            has_kernels=values["device"] != "cpu" and not self.missing_kernel,
+            clears_sent=codec.clears_sent_momentum and self.lossy,
+            beta=values["beta"],
+            momentum=values["momentum"],
+            look_ahead=values["momentum"] * values["nesterov"],
+            gain=codec.gain,
+            state_lengths=[lengths.get(slot) for slot in SLOTS],
+        )
 
     def _formats(self, phase: int) -> tuple[_native.Format | None, _native.Format | None]:
         if phase == DENSE:
@@ -123,143 +145,57 @@ class Layout:
     def at(self, step: int) -> "Layout":
         return self.in_phase(self.codec.phase(step)) if self.counts_steps else self
 
-    def dense(self, values: memoryview, first: int, end: int) -> memoryview:
-        """The bytes of a whole dense tensor that chunks `first` to `end` cover."""
-        stride = self.chunk_length * self.item_bytes
-        return values[first * stride : end * stride]
-
-    def chunks_covering(self, start_byte: int, end_byte: int) -> tuple[int, int]:
-        stride = self.chunk_length * self.item_bytes
-        return (start_byte // stride, -(-end_byte // stride)) if end_byte > start_byte else (0, 0)
-
-    def is_finite(self, dense: memoryview) -> bool:
-        return self._dense_format is None or _native.all_finite(self._dense_format, dense)
-
-    def reduce(self, sources: Sequence[memoryview], out: memoryview) -> None:
-        """Combines the dense values of a machine's ranks, exactly."""
-        if len(sources) == 1:
-            _native.copy(sources[0], out)
-        else:
-            divisor = len(sources) if self._averages else 1
-            _native.reduce(self._dtype, self._op, [(source, 1.0) for source in sources], divisor, out)
-
-    def encode(self, run: Run, sources: Sequence[memoryview], machine: int, out: memoryview) -> int:
-        """Combines the dense values of a machine's ranks into that machine's payload, and returns its length."""
-        if self.up is self._plain and run.state is None:
-            self.reduce(sources, out)
-            return len(out)
-        inputs = [(source, 1.0, self._plain.native, 0) for source in sources]
-        memory = self._worker_memory(run) if run.state else None
-        return self._transcode(
-            run, inputs, self._plain, len(sources) if self._averages else 1, out, self.up, machine, memory
-        )
-
-    def fold(self, run: Run, parts: Sequence[Contribution], ranks: int, out: memoryview) -> int:
-        """Combines the machines' payloads, in the order given, into the result's payload, and returns its length."""
-        averages, divisor = self._averages, ranks if self._averages else 1
-        if self.moves_state:
-            self._move_state(run, parts, out)
-        elif self.lossy:
-            way, seed, name, step = self.up, self._seed, run.name, run.step
-            inputs = [
-                (payload, float(count) if averages else 1.0, way.native, stream_key(seed, name, step, machine))
-                for payload, count, machine in parts
-            ]
-            if not inputs:
-                way = self._plain
-                inputs = [(memoryview(bytes(way.most_bytes(run.first, run.end))), 1.0, way.native, 0)]
-            memory = Memory(*self._slot(run, RESIDUAL), run.state.residual_factor) if run.state else None
-            return self._transcode(run, inputs, way, divisor, out, self.down, SERVER, memory)
-        elif parts:
-            operands = [(payload, float(count) if averages else 1.0) for payload, count, _ in parts]
-            _native.reduce(self._dtype, self._op, operands, divisor, out)
-        else:
-            out[:] = bytes(len(out))
-        return len(out)
-
-    def decode(self, run: Run, payload: memoryview, out: memoryview) -> None:
-        if self.down is self._plain:
-            return _native.copy(payload, out)
-        source = payload, 1.0, self.down.native, stream_key(self._seed, run.name, run.step, SERVER)
-        self._transcode(run, [source], self.down, 1, out, self._plain, EVERYONE)
-
-    def decode_push(self, run: Run, payload: memoryview, sender: int, out: memoryview) -> None:
-        """What one sender encoded, on its own."""
-        source = payload, 1.0, self.up.native, self.stream(run, sender)
-        self._transcode(run, [source], self.up, 1, out, self._plain, EVERYONE)
-
-    def _transcode(
-        self,
-        run: Run,
-        sources: Sequence[Source],
-        way_in: Direction,
-        divisor: float,
-        out: memoryview,
-        way_out: Direction,
-        sender: int,
-        memory: Memory | None = None,
-    ) -> int:
-        """Encodes the sources' weighted sum over `divisor`, and returns the bytes written. Raises ValueError."""
-        name, step, first, end, _, loss_scale, ranges = run
-        start, stop = first * self.chunk_length, end * self.chunk_length
-        count = (stop if stop < self.length else self.length) - start
-        shared = start, count, stream_key(self._seed, name, step, EVERYONE), ranges, loss_scale
-        stream = stream_key(self._seed, name, step, sender)
-        if way_in.plugin:
-            sources = [plugin_source(way_in.plugin, source, shared) for source in sources]
-        if way_out.plugin:
-            return plugin_transcode(way_out.plugin, sources, divisor, out, stream, shared, memory)
-        return _native.transcode(sources, divisor, out, way_out.native, stream, *shared, memory)
-
-    def widened(self, run: Run | None, values: memoryview) -> Floats:
-        """A whole tensor in fp32, with the run's momentum and residual. Whoever sends it writes the next residual."""
-        x, memory = np.empty(self.length, np.float32), run and self._worker_memory(run)
-        memory = memory._replace(next_residual=None) if memory else None
-        _native.transcode(
-            [(values, 1.0, self._plain.native, 0)], 1, bytes_of(x), FLOAT32, 0, 0, self.length, memory=memory
-        )
-        return x
-
-    def narrow(self, x: Floats, factor: float, out: memoryview) -> None:
-        _native.transcode([(bytes_of(x), factor, FLOAT32, 0)], 1, out, self._plain.native, 0, 0, self.length)
-
-    def stream(self, run: Run, sender: int) -> int:
-        return stream_key(self._seed, run.name, run.step, sender)
-
     def elements(self, first: int, end: int) -> slice:
         return slice(min(first * self.chunk_length, self.length), min(end * self.chunk_length, self.length))
 
-    def _slot(self, run: Run, slot: str) -> tuple[Floats | None, Floats | None]:
-        """The kept and the candidate values. State of another length was another tensor's, under the same name."""
-        assert run.state is not None
-        span, arrays = self.elements(run.first, run.end), (snapshot.arrays.get(slot) for snapshot in run.state)
-        kept, candidate = (None if array is None or len(array) != self.length else array[span] for array in arrays)
-        return kept, candidate
+    def stream(self, run: Run, sender: int) -> int:
+        return stream_key(self.codec.values["seed"], run.name, run.step, sender)
 
-    def worker_factors(self, state: RoundState) -> Memory:
-        """Without the arrays."""
-        codec, momentum = self.codec, self.codec.values["momentum"]
-        return Memory(
-            residual_factor=state.residual_factor * codec.values["beta"],
-            momentum_factor=momentum * state.scale_factor,
-            look_ahead=momentum * codec.values["nesterov"],
-            gain=codec.gain,
-            clears_sent=codec.clears_sent_momentum and self.lossy,
+    def _native_run(self, run: Run) -> _native.Run:
+        ranges = None if run.ranges is None else bytes_of(run.ranges)
+        return _native.Run(
+            self.native, encoded(run.name), run.step, run.first, run.end, run.state, run.loss_scale, ranges
         )
 
-    def _worker_memory(self, run: Run) -> Memory | None:
-        if run.state is None:
-            return None
-        (residual, next_residual), (momentum, next_momentum) = self._slot(run, RESIDUAL), self._slot(run, MOMENTUM)
-        return self.worker_factors(run.state)._replace(
-            residual=residual, next_residual=next_residual, momentum=momentum, next_momentum=next_momentum
-        )
+    def encode(self, run: Run, sources: Sequence[memoryview], machine: int, out: memoryview) -> int:
+        """Combines the dense values of a machine's ranks into that machine's payload, and returns its length."""
+        return self.native.encode(self._native_run(run), sources, machine, out, self)
 
-    def _move_state(self, run: Run, parts: Sequence[Contribution], out: memoryview) -> None:
-        residual, _ = self._slot(run, RESIDUAL)
-        if residual is not None and parts:
-            _native.copy(parts[0].payload, bytes_of(residual))
-        _native.copy(memoryview(bytes(len(out))) if residual is None else bytes_of(residual), out)
+    def fold(self, run: Run, parts: Sequence[Contribution], ranks: int, out: memoryview) -> int:
+        """Combines the machines' payloads, in the order given, into the result's payload, and returns its length."""
+        return self.native.fold(self._native_run(run), parts, ranks, out, self)
+
+    def decode(self, run: Run, payload: memoryview, out: memoryview) -> None:
+        self.native.decode(self._native_run(run), payload, out, self)
+
+    def decode_push(self, run: Run, payload: memoryview, sender: int, out: memoryview) -> None:
+        """What one sender encoded, on its own."""
+        self.native.decode_push(self._native_run(run), payload, sender, out, self)
+
+    def widened(self, state: _native.RoundState | None, values: memoryview) -> Floats:
+        """A whole tensor in fp32, with the state's momentum and residual. Whoever sends it writes the next residual."""
+        return floats_of(self.native.widened(state, values))
+
+    def narrow(self, x: Floats, factor: float, out: memoryview) -> None:
+        self.native.narrow(bytes_of(x), factor, out)
+
+    # Native code calls these two for a direction whose codec is written in Python.
+
+    def encode_blocks(
+        self, downlink: bool, first: int, stream: int, loss_scale: float, floats: memoryview, out: memoryview
+    ) -> int:
+        return plugin.encode_blocks(self._plugin(downlink), floats_of(floats), first, stream, loss_scale, out)
+
+    def decode_blocks(
+        self, downlink: bool, first: int, stream: int, loss_scale: float, payload: memoryview, floats: memoryview
+    ) -> None:
+        plugin.decode_blocks(self._plugin(downlink), payload, first, stream, loss_scale, floats_of(floats))
+
+    def _plugin(self, downlink: bool) -> plugin.NumpyCodec:
+        codec = self.codec.downlink if downlink else self.codec
+        if not isinstance(codec, plugin.NumpyCodec):
+            raise ValueError(f"{codec.name} is no plug-in")
+        return codec
 
 
 layout_of = functools.lru_cache(maxsize=4096)(Layout)

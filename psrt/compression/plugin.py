@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psrt._native import Format, Kind
+from psrt.compression.arrays import Floats
 from psrt.compression.codec import Codec, Use
-
-Floats = NDArray[np.float32]
 
 _HEADER = struct.Struct("<I")
 _ZERO, _NOT_FINITE = 0, 0xFFFFFFFF
@@ -67,16 +66,16 @@ def encode_blocks(codec: NumpyCodec, x: Floats, first: int, stream: int, loss_sc
 
 
 def decode_blocks(
-    codec: NumpyCodec, payload: memoryview, first: int, count: int, stream: int, loss_scale: float
-) -> Floats:
-    x, at = np.zeros(count, np.float32), 0
+    codec: NumpyCodec, payload: memoryview, first: int, stream: int, loss_scale: float, x: Floats
+) -> None:
+    at = 0
     try:
-        for start in range(0, count, codec.block):
+        for start in range(0, len(x), codec.block):
             block, (length,) = x[start : start + codec.block], _HEADER.unpack_from(payload, at)
             at += _HEADER.size
-            if length == _NOT_FINITE:
-                block[:] = np.nan
-            elif length != _ZERO:
+            if length in (_NOT_FINITE, _ZERO):
+                block[:] = np.nan if length == _NOT_FINITE else 0
+            else:
                 context, at = BlockContext(stream + first + start, loss_scale), at + length
                 with np.errstate(all="ignore"):
                     block[:] = codec.decode(bytes(payload[at - length : at]), len(block), context).reshape(len(block))
@@ -84,7 +83,6 @@ def decode_blocks(
         raise ValueError(f"{codec.name} cannot decode the payload: {error!r}") from None
     if at != len(payload):
         raise ValueError("the payload's length is not that of its blocks")
-    return x
 
 
 def pack_bits(codes: NDArray[Any], bits: int) -> bytes:

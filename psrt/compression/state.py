@@ -1,14 +1,14 @@
-"""Codec state in two phases, because a loss scaler may skip a step after its rounds have run."""
+"""Python's view of codec state. csrc/core/codec_state.h has the rules."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
-from psrt.compression.plugin import Floats
+from psrt import _native
+from psrt.compression.arrays import Floats, bytes_of, encoded, floats_of
+from psrt.compression.codec import MOMENTUM, RESIDUAL, WARM_START
 
 UNKNOWN = -1.0
+SLOTS = (RESIDUAL, MOMENTUM, WARM_START)  # in the core's order
 
 
 class Units(NamedTuple):
@@ -17,109 +17,73 @@ class Units(NamedTuple):
     rate: float = UNKNOWN  # the learning rate
     scale: float = UNKNOWN
 
-    @property
-    def loss_scale(self) -> float:
-        return abs(self.scale)
 
+class DeviceMemory(Protocol):
+    """The owner of state that is on a device."""
 
-def _ratio(numerator: float, denominator: float) -> float:
-    return numerator / denominator if numerator >= 0 and denominator > 0 else 1.0
-
-
-class Away(Protocol):
-    """Some of an array's values, in a device's memory."""
-
-    def copy_into(self, array: Floats) -> None: ...
-
-
-_NO_DEBT = Units(rate=0.0)
+    def fetch(self, address: int, nbytes: int) -> memoryview:
+        """Any thread may call it."""
 
 
 class Snapshot:
     """Arrays span the whole tensor. Untouched pages cost nothing, so a process pays only for its own chunks."""
 
-    def __init__(self, arrays: dict[str, Floats] | None = None, units: Units = _NO_DEBT) -> None:
-        self.on_host = {} if arrays is None else arrays  # out of date where a slot is away
-        self.away: dict[str, Away] = {}
-        self.units = units
+    def __init__(self, native: _native.Snapshot) -> None:
+        self.native = native
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Floats], units: Units) -> "Snapshot":
+        snapshot = cls(_native.Snapshot(*units))
+        for slot, array in arrays.items():
+            snapshot.put(slot, array)
+        return snapshot
 
     @property
-    def arrays(self) -> dict[str, Floats]:
-        """Brings home what is on a device, so that it may be read and changed. The next round there takes it back."""
-        for slot, away in list(self.away.items()):
-            away.copy_into(self.on_host[slot])
-            self.away.pop(slot, None)
-        return self.on_host
-
-
-class RoundState(NamedTuple):
-    """A round reads what was kept, and writes the candidate."""
-
-    kept: Snapshot
-    candidate: Snapshot
+    def units(self) -> Units:
+        return Units(*self.native.units)
 
     @property
-    def scale_factor(self) -> float:
-        return _ratio(self.candidate.units.scale, self.kept.units.scale)
+    def arrays(self) -> Mapping[str, Floats]:
+        """They may be read and changed."""
+        self.fetch()
+        found = ((slot, self.native.on_host(index)) for index, slot in enumerate(SLOTS))
+        return {slot: floats_of(memory) for slot, memory in found if memory is not None}
 
-    @property
-    def residual_factor(self) -> float:
-        """A residual is owed at the old learning rate and loss scale."""
-        return self.scale_factor * _ratio(self.kept.units.rate, self.candidate.units.rate)
+    def fetch(self) -> None:
+        """Brings home what is on a device. The next round there takes it back."""
+        for index in range(len(SLOTS)):
+            if (away := self.native.on_device(index)) and (memory := self.native.on_host(index)):
+                owner, address, nbytes, first = away
+                _native.copy(owner.fetch(address, nbytes), memory[4 * first : 4 * first + nbytes])
+                self.native.set_on_host(index, memory)
 
-
-@dataclass(eq=False)
-class _Entry:
-    lineage: str
-    step: int
-    kept: Snapshot
-    candidate: Snapshot | None = None
+    def put(self, slot: str, array: Floats) -> None:
+        self.native.set_on_host(SLOTS.index(slot), bytes_of(array))
 
 
 class StateStore:
-    """Each tensor's state. A round with a higher step count says that the last was kept; a lower one starts afresh.
-
-    A server's state belongs to a lineage, which changes when the workers have taken it over or replaced it.
-    """
+    """Each tensor's state. A round with a higher step count says that the last was kept; a lower one starts afresh."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, _Entry] = {}
+        self.native = _native.StateStore()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return self.native.contains(encoded(name))
 
     def __bool__(self) -> bool:
-        return bool(self._entries)
+        return not self.native.empty
 
-    def kept(self, name: str, step: int, lineage: str = "") -> Snapshot:
+    def kept(self, name: str, step: int) -> Snapshot:
         """What a round of that step would read."""
-        entry = self._entries.get(name)
-        if entry is None or entry.lineage != lineage or step < entry.step:
-            return Snapshot()
-        return entry.candidate if entry.candidate and step != entry.step else entry.kept
+        return Snapshot(self.native.kept(encoded(name), step))
 
-    def replace(self, name: str, step: int, kept: Snapshot, lineage: str = "") -> None:
-        self._entries[name] = _Entry(lineage, step, kept)
-
-    def forget(self, name: str) -> None:
-        self._entries.pop(name, None)
-
-    def settled(self, name: str, step: int, lineage: str = "") -> Snapshot:
+    def settled(self, name: str, step: int) -> Snapshot:
         """As `kept`, but changes to it last."""
-        kept, entry = self.kept(name, step, lineage), self._entries.get(name)
-        if entry is None or entry.lineage != lineage or step < entry.step:
-            self.replace(name, step, kept, lineage)
-        elif entry.step != step:
-            # The old arrays serve as the next candidate's.
-            entry.step, entry.candidate, entry.kept = step, entry.kept if entry.candidate else None, kept
-        return kept
+        return Snapshot(self.native.settled(encoded(name), step))
 
-    def begin(self, name: str, step: int, units: Units, lengths: Mapping[str, int], lineage: str = "") -> RoundState:
-        kept, entry = self.settled(name, step, lineage), self._entries[name]
-        spare = entry.candidate or Snapshot()
-        reused = {slot: array for slot, array in spare.on_host.items() if len(array) == lengths.get(slot)}
-        arrays = {slot: reused[slot] if slot in reused else np.zeros(n, np.float32) for slot, n in lengths.items()}
-        # A step at a rate of zero pays nothing off, so the debt stays as it was.
-        entry.candidate = Snapshot(arrays, Units(units.rate or kept.units.rate, units.scale))
-        entry.candidate.away = {slot: away for slot, away in spare.away.items() if slot in reused}
-        return RoundState(kept, entry.candidate)
+    def replace(self, name: str, step: int, kept: Snapshot) -> None:
+        self.native.replace(encoded(name), step, kept.native)
+
+    def begin(self, name: str, step: int, units: Units, lengths: Mapping[str, int]) -> _native.RoundState:
+        """A round reads what was kept, and writes the candidate."""
+        return self.native.begin(encoded(name), step, *units, [lengths.get(slot) for slot in SLOTS])

@@ -1,4 +1,4 @@
-"""Codecs whose payloads a server simply adds. Each takes two rounds, which psrt/worker/stages.py runs."""
+"""Codecs whose payloads a server simply adds. Each takes two rounds, under one name."""
 
 import math
 

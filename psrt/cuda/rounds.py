@@ -15,9 +15,8 @@ from typing import TypeVar
 
 from psrt import _native
 from psrt._native import Format
-from psrt.compression.direction import bytes_of
+from psrt.compression.arrays import Floats, bytes_of
 from psrt.compression.layout import Layout
-from psrt.compression.plugin import Floats
 from psrt.compression.summable import Thc
 from psrt.cuda import jobs, steps
 from psrt.cuda.channel import Channel

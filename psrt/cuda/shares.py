@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psrt import _native
-from psrt.compression.direction import bytes_of
+from psrt.compression.arrays import bytes_of
 from psrt.compression.streams import EVERYONE
 from psrt.cuda import jobs
 from psrt.cuda.channel import Channel

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from psrt import _native
+from psrt.compression.arrays import Floats, bytes_of
 from psrt.compression.codec import MOMENTUM, RESIDUAL
-from psrt.compression.direction import bytes_of
-from psrt.compression.plugin import Floats
 from psrt.compression.state import RoundState, Snapshot
 from psrt.cuda.channel import Channel
 from psrt.cuda.device import Buffer

@@ -26,7 +26,6 @@ from psrt.protocol.object_messages import (
     Vanished,
 )
 from psrt.transport import addresses, sockets
-from psrt.transport.bulk import Payload
 from psrt.transport.client_connection import ClientConnection
 
 _WINDOW = 16  # pieces in flight to each server
@@ -149,7 +148,7 @@ class Connections:
         while queued and len(sent) < _WINDOW:
             number, errand = next(self._numbers), queued.popleft()
             sent[number] = errand
-            link.send(errand.request._replace(number=number), Payload(errand.payload))
+            link.send(errand.request._replace(number=number), errand.payload)
 
     def _receive(self, link: ClientConnection, sent: dict[int, Errand]) -> None:
         while sockets.readable(link.socket):

@@ -7,9 +7,8 @@ import numpy as np
 
 from psrt import _native
 from psrt._native import Kind, Product
-from psrt.compression.direction import bytes_of
+from psrt.compression.arrays import Floats, bytes_of
 from psrt.compression.layout import Contribution, Layout, Run
-from psrt.compression.plugin import Floats
 from psrt.compression.streams import EVERYONE
 from psrt.compression.summable import PowerSgd
 from psrt.planner.profile import CodecFacts, Speed
@@ -51,7 +50,7 @@ def codec_work(spec: str, x: Floats, out: Floats, senders: int) -> tuple[Work, W
     layout = Layout("float32", x.shape, "mean", spec)
     if isinstance(layout.codec, PowerSgd):
         return _low_rank_work(layout.codec, x, out)
-    grid = layout.up.format if layout.up.format and layout.up.format.kind == Kind.grid else None
+    grid = layout.up.format if layout.up.format.kind == Kind.grid else None
     run = Run("x", 0, 0, layout.chunks, ranges=np.empty(x.size // grid.block, np.float32) if grid else None)
 
     def encode(values: Floats, payload: memoryview, sender: int = 0) -> int:

@@ -1,7 +1,8 @@
 """The error for ranks that disagree about a tensor."""
 
-from psrt.errors import TensorMismatchError
-from psrt.protocol.messages import TensorSpec
+from psrt.errors import ProtocolError, PsrtError, TensorMismatchError
+from psrt.protocol import wire
+from psrt.protocol.messages import Abort, TensorSpec
 
 
 def _describe(tensor: TensorSpec, step: int, steps_differ: bool) -> str:
@@ -22,3 +23,13 @@ def mismatch(one: tuple[int, TensorSpec, int], other: tuple[int, TensorSpec, int
         for rank, tensor, step in sorted((one, other))
     ]
     return TensorMismatchError(f"ranks disagree about {one[1].name!r}: {sides[0]}, but {sides[1]}")
+
+
+def native_error(kind: str, text: str, sides: list[tuple[int, bytes, int]]) -> PsrtError:
+    """What the native module raises. It knows the ranks' tensors only as bytes."""
+    if not sides:
+        return wire.error_from(Abort(kind, text))
+    try:
+        return mismatch(*((rank, wire.unpack_tensor(tensor), step) for rank, tensor, step in sides))
+    except ProtocolError as error:
+        return error

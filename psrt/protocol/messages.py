@@ -1,12 +1,13 @@
-"""The whole wire contract. Any change to it raises PROTOCOL_VERSION."""
+"""Control messages. Any change to them raises PROTOCOL_VERSION, in csrc/core/frames.h, which has the data messages."""
 
 from typing import NamedTuple
 
+from psrt import _native
 from psrt.protocol.object_messages import ObjectMessage
 from psrt.protocol.pace_messages import PaceMessage
 from psrt.protocol.progress import Progress, Status, StatusRequest
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = _native.PROTOCOL_VERSION
 
 SERVER_RESIDUAL = " (server residual)"
 CODEC_STATE = "codec state"  # the label of what engines send without their programs
@@ -249,6 +250,7 @@ class Hello(NamedTuple):
     job: str
     member: int
     same_host: bool
+    connection: int = 0  # a worker may open several to one server
 
 
 class Welcome(NamedTuple):
@@ -259,126 +261,11 @@ class Attached(NamedTuple):
     """The worker has opened the region, so results may travel through it."""
 
 
-class Offer(NamedTuple):
-    """Chunks `first` to `end` of one round."""
-
-    tensor: bytes
-    round: int
-    step: int  # how many of the tensor's earlier steps were kept
-    first: int
-    end: int
-    gives: bool  # whether the machine contributes values
-    rate: float = 1.0  # the step's learning rate and loss scale, by which a server corrects its residual
-    scale: float = 1.0
-
-
-class Push(NamedTuple):
-    """A partition, whose payload joins those of the pushed offers, and what waits behind a full window."""
-
-    epoch: int
-    pushed: tuple[Offer, ...]
-    announced: tuple[Offer, ...]
-    received: int = 0  # results of this epoch, without a gap
-    trace: int = 0  # its number in the sender's trace, if it is in one
-
-
-class Span(NamedTuple):
-    name: str
-    round: int
-    first: int
-    end: int
-    payload_bytes: int = 0
-    whole: bool = True  # no rank that the result needed has died
-
-
-class Result(NamedTuple):
-    epoch: int
-    spans: tuple[Span, ...]
-    resumes: bool = False  # the recovery is over: push again whatever is still unanswered
-    number: int = 0  # among this epoch's results for the receiver, from 1
-    serial: int = 0  # among all of the server's in this epoch
-    stable: int = 0  # all results with lower serials have reached all their receivers
-
-
-class Stable(NamedTuple):
-    """The answer to a push of nothing."""
-
-    epoch: int
-    stable: int
-
-
-class Held(NamedTuple):
-    """A result from an earlier epoch that some machine may lack. Its payload follows."""
-
-    epoch: int
-    number: int
-    tensor: bytes
-    step: int
-    span: Span
-
-
-class Needs(NamedTuple):
-    """What a worker had pushed without an answer when the epoch began."""
-
-    epoch: int
-    held: int  # how many Held messages go with this
-    spans: tuple[Span, ...]
-
-
-class Grant(NamedTuple):
-    """Push these chunks now, whatever the window says."""
-
-    epoch: int
-    spans: tuple[Span, ...]
-
-
-# The ranks of a machine and its local rank 0
-
-
-class Slot(NamedTuple):
-    """A rank's copy of a tensor in its staging region, and the chunks that it gives and wants."""
-
-    offset: int
-    gives_first: int
-    gives_end: int
-    wants_first: int
-    wants_end: int
-
-
-class Staged(NamedTuple):
-    tensor: bytes
-    step: int
-    slot: Slot
-
-
-class Ordered(NamedTuple):
-    name: str
-    slots: tuple[Slot, ...]
-
-
-class Settled(NamedTuple):
-    name: str
-    finite: bool
-    whole: bool = True  # no rank that the result needed has died
-
-
-class LocalReport(NamedTuple):
-    local_rank: int
-    staged: tuple[Staged, ...]
-    reduced: tuple[Settled, ...]
-
-
-class LocalOrder(NamedTuple):
-    reduce: tuple[Ordered, ...]
-    gather: tuple[Settled, ...]
-
-
 Message = (
     Abort | Register | Missing | Roster | Ping | Barrier | Waiting | Notice | Leave | Goodbye
     | Join | Demands | Joined | StoreRequest | StoreAnswer | StateRequest
-    | Hello | Welcome | Attached | Push | Result | Grant | Stable | Held | Needs
+    | Hello | Welcome | Attached
     | Knock | Challenge | Proof | Admitted | Waitlisted | Ready | Rostered | Dropped | Unreachable
-    | LocalReport | LocalOrder
     | Progress | StatusRequest | Status
     | PaceMessage | ObjectMessage
 )  # fmt: skip

@@ -1,11 +1,10 @@
-"""Messages to and from msgpack, checked against their annotations."""
+"""Control messages to and from msgpack, checked against their annotations."""
 
-import functools
 import threading
 import types
 import typing
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 
@@ -22,13 +21,6 @@ class VersionError(ProtocolError):
     """The peer runs a psrt release with another protocol."""
 
 
-class Location(NamedTuple):
-    """A payload's place in the sender's shared memory."""
-
-    offset: int
-    length: int
-
-
 def _schema(annotation: Any, optional: bool = False) -> Schema:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType):
@@ -39,7 +31,7 @@ def _schema(annotation: Any, optional: bool = False) -> Schema:
 
 _CODES = {kind: code for code, kind in enumerate(typing.get_args(Message))}
 _READERS = {code: _schema(kind).read for kind, code in _CODES.items()}
-_read_version, _read_tensor, _read_location = (_schema(kind).read for kind in (int, TensorSpec, Location))
+_read_version, _read_tensor = _schema(int).read, _schema(TensorSpec).read
 _MALFORMED = (ValueError, TypeError, KeyError, IndexError, msgpack.UnpackException)
 
 
@@ -51,11 +43,11 @@ class _Packing(threading.local):
 _packing = _Packing()
 
 
-def pack(message: Message, location: Location | None = None) -> bytes:
-    return _packing.pack((PROTOCOL_VERSION, _CODES[type(message)], message, location))
+def pack(message: Message) -> bytes:
+    return _packing.pack((PROTOCOL_VERSION, _CODES[type(message)], message))
 
 
-def unpack_with_location(frame: bytes | memoryview) -> tuple[Message, Location | None]:
+def unpack(frame: bytes | memoryview) -> Message:
     if len(frame) > MAX_HEADER_BYTES:
         raise ProtocolError(f"a message of {len(frame)} bytes exceeds the limit of {MAX_HEADER_BYTES >> 20} MiB")
     try:
@@ -67,22 +59,16 @@ def unpack_with_location(frame: bytes | memoryview) -> tuple[Message, Location |
                 f"the peer speaks protocol version {envelope[0]} and this process version {PROTOCOL_VERSION}: "
                 "install one psrt release on every machine"
             )
-        _, code, fields, location = envelope
-        return _READERS[code](fields), None if location is None else _read_location(location)
+        _, code, fields = envelope
+        return typing.cast(Message, _READERS[code](fields))
     except _MALFORMED as error:
         raise ProtocolError(f"malformed message ({type(error).__name__}: {str(error)[:200]})") from None
 
 
-def unpack(frame: bytes | memoryview) -> Message:
-    return unpack_with_location(frame)[0]
-
-
-@functools.lru_cache(maxsize=4096)
 def pack_tensor(tensor: TensorSpec) -> bytes:
     return _packing.pack(tensor)
 
 
-@functools.lru_cache(maxsize=4096)
 def unpack_tensor(packed: bytes) -> TensorSpec:
     if len(packed) > MAX_TENSOR_HEADER_BYTES:
         raise ProtocolError("a tensor's description is too long")

@@ -101,5 +101,5 @@ class AsyncPacer(Pacer[Async]):
         if state.get("rank") == self.engine.rank:  # what one rank owes, no other should pay
             for index, name in enumerate(self.gradients.names.values()):
                 if index in state["residuals"]:
-                    owed = Snapshot({RESIDUAL: state["residuals"][index].cpu().numpy().copy()}, Units())
+                    owed = Snapshot.of({RESIDUAL: state["residuals"][index].cpu().numpy().copy()}, Units())
                     self._states.replace(name, self._steps, owed)

@@ -4,7 +4,7 @@ import dataclasses
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -42,7 +42,7 @@ class Auto:
         self._gradients = gradients
         self._goal, self._switch = goal, switch
         self._specs = ["none", *goal.codecs, *map(on_cpu, goal.codecs)]
-        self._clock = StepClock(gradients.group.engine.stats)
+        self._clock = StepClock(gradients.group.engine.meter)
         self._ballot: Handle[torch.Tensor] | None = None
         self._steps = 0
         self._codecs: dict[str, CodecFacts] = {}
@@ -51,8 +51,8 @@ class Auto:
         self.profile: Profile | None = None
         self.plan: Plan | None = None
 
-    def on_gradient(self, parameter: torch.Tensor) -> None:
-        self._clock.on_gradient(parameter)
+    def on_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._clock.on_gradients(parameters)
         if self._ballot is None:
             group = self._gradients.group
             # Under DDP's join(), a rank without batches runs the hook outside backward and never ends the step.

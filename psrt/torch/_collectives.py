@@ -12,7 +12,7 @@ from psrt.torch import _residents
 from psrt.torch._buffers import bytes_of, check_dense, dtype_name, is_plain, on_host, write_back
 from psrt.torch._handle import Handle
 from psrt.worker.engine import Engine
-from psrt.worker.operation import Operation
+from psrt.worker.operation import Operation, Request
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ def _floor_divided(sums: torch.Tensor, count: int) -> torch.Tensor:
 
 
 class Plan(NamedTuple):
-    operations: list[Operation]
+    operations: Sequence[Request]
     deliver: Callable[[], object]
 
 
@@ -69,7 +69,7 @@ class Group:
 
         operations = [operation for plan in plans for operation in plan.operations]
         for operation in operations:
-            operation.timeout = self.timeout
+            operation.ticket.timeout = self.timeout or 0.0
         return Handle(self.engine, operations, finish)
 
     def reduce(

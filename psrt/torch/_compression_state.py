@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from psrt.compression.arrays import Floats
 from psrt.compression.codec import MOMENTUM, RESIDUAL, WARM_START
-from psrt.compression.plugin import Floats
 from psrt.compression.spec import parse_spec
 from psrt.compression.state import Snapshot, Units
 from psrt.errors import PeerLostError, SetupError
@@ -163,7 +163,7 @@ def load(gradients: Gradients, state: Mapping[str, Any]) -> None:
             elif gradients.group.position == 0:
                 stores.append(_residuals.store(tensor, step, engine.rank, of_servers, units))
         gradients.kept_steps[tensor.name] = step
-        engine.states.replace(tensor.name, step, Snapshot(arrays, units))
+        engine.states.replace(tensor.name, step, Snapshot.of(arrays, units))
     _residuals.run(gradients, stores)
     local_sizes = [len(ranks) for ranks in _residuals.machines_of(gradients)]
     if owed and local_sizes != list(state["local_sizes"]) and gradients.group.position == 0:

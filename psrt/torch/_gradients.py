@@ -4,7 +4,8 @@ import math
 import re
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -17,11 +18,12 @@ from psrt.errors import SetupError
 from psrt.log import logger
 from psrt.protocol.messages import TensorSpec
 from psrt.torch import _residents, _session
-from psrt.torch._attachment import Attachment
+from psrt.torch._attachment import Attachment, Sent
 from psrt.torch._buffers import bytes_of, dtype_name, in_memory_order, on_host, write_back
 from psrt.torch._codec_choice import Choice
 from psrt.torch._collectives import Group, Plan
-from psrt.worker.operation import Operation
+from psrt.torch._kept_steps import Counts
+from psrt.worker.operation import Bucket, Operation, TensorList
 from psrt.worker.resident import Resident
 
 # By parameter id: who averages its gradient. Two that did so at once would read each other's half-written results.
@@ -33,9 +35,20 @@ def owner_of(parameter: torch.Tensor) -> "Gradients | None":
 
 
 class StepWatcher(Protocol):
-    def on_gradient(self, parameter: torch.Tensor) -> None: ...
+    def on_gradients(self, parameters: Sequence[torch.Tensor]) -> None: ...
 
     def on_step(self) -> None: ...
+
+
+@dataclass(slots=True)
+class _KnownBucket:
+    """What would take Python a look at each tensor, and holds from step to step."""
+
+    form: tuple[object, ...]
+    tensors: TensorList
+    slots: Counts
+    group_numbers: object = None  # the attachment's, from which `groups` was made
+    groups: Counts | None = None
 
 
 class Gradients:
@@ -56,7 +69,9 @@ class Gradients:
         self._counts_steps = choice.rules.text != "none" or bool(group.engine.config.min_workers)
         self._sparse_overflow = False
         session.wrappers[self.prefix] = self
-        self._step: dict[torch.Tensor, Operation] = {}
+        self._buckets: dict[int, _KnownBucket] = {}  # by DDP's index
+        self._step: dict[torch.Tensor, Sent] = {}  # a bucket goes by its first parameter
+        self._sent_in_buckets = 0
         self.auto: StepWatcher | None = None
 
     def add(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -128,12 +143,13 @@ class Gradients:
         self.end_step()
         self._attachment.ledger.settle()
         self._tensors.clear()
+        self._buckets.clear()
         return self
 
-    def operation(self, parameter: torch.Tensor, values: torch.Tensor, memory: memoryview | Resident) -> Operation:
-        """Averages a gradient in `memory`. `values` gives its dtype and its shape there."""
+    def _before_sending(self, parameters: Sequence[torch.Tensor]) -> int:
+        """Returns the first one's priority. What backward reaches last, the next forward pass needs first."""
         if self.auto:
-            self.auto.on_gradient(parameter)
+            self.auto.on_gradients(parameters)
         self._counts_steps |= self._attachment.ledger.shared
         if not self._step and self._counts_steps:
             if self.choice.takes_momentum and not self._attachment.groups():
@@ -142,38 +158,69 @@ class Gradients:
                 )
             self._attachment.ledger.begin(self.prefix)
             self._attachment.read()
+        return len(self._step) + self._sent_in_buckets
+
+    def _tensor_like(self, parameter: torch.Tensor, values: torch.Tensor) -> TensorSpec:
         tensor, form = self._tensors.get(parameter), (dtype_name(values), tuple(values.shape))
         if tensor is None or tensor[1:3] != form:
             self.sent_as[parameter] = form
             tensor = self._tensors[parameter] = self.tensor(parameter)
-        host = memory if isinstance(memory, memoryview) else None
+        return tensor
+
+    def _operation(self, parameter: torch.Tensor, values: torch.Tensor, memory: memoryview | Resident) -> Operation:
+        """Averages a gradient in `memory`. `values` gives its dtype and its shape there."""
+        priority, tensor = self._before_sending([parameter]), self._tensor_like(parameter, values)
+        host, step = memory if isinstance(memory, memoryview) else None, self.kept_steps[tensor.name]
         operation = Operation(
             tensor,
             host,
             host,
             resident=None if isinstance(memory, memoryview) else memory,
-            # What backward reaches last, the next forward pass needs first.
-            priority=len(self._step),
-            step=self.kept_steps[tensor.name],
+            priority=priority,
+            step=step,
             units=self._attachment.units(parameter),
             checks_finite=self._counts_steps,
-            timeout=self.group.timeout,
         )
-        self._step[parameter] = operation
+        self._step[parameter] = Sent(
+            operation, (self.kept_steps.slot(tensor.name), step) if self._counts_steps else None
+        )
         return operation
+
+    def bucket(
+        self,
+        index: int,
+        parameters: Sequence[torch.Tensor],
+        buffer: torch.Tensor,
+        views: Callable[[], Iterable[torch.Tensor]],
+        memory: memoryview | Resident,
+    ) -> Bucket:
+        """Averages the gradients that lie end to end in `memory`. `views` gives each, if the bucket is new."""
+        priority, attachment = self._before_sending(parameters), self._attachment
+        known, form = self._buckets.get(index), (buffer.dtype, buffer.numel(), *map(id, parameters))
+        if known is None or known.form != form:
+            tensors = [self._tensor_like(*pair) for pair in zip(parameters, views(), strict=True)]
+            slots = self.kept_steps.slots(tensor.name for tensor in tensors)
+            known = self._buckets[index] = _KnownBucket(form, TensorList(tensors), slots)
+        if known.groups is None or known.group_numbers is not attachment.group_numbers:
+            known.group_numbers, known.groups = attachment.group_numbers, attachment.groups_of(parameters)
+        steps, rates = self.kept_steps.at(known.slots), attachment.rates(known.groups)
+        request = Bucket(known.tensors, memory, priority, steps, rates, attachment.scale, self._counts_steps)
+        self._step[parameters[0]] = Sent(request, (known.slots, steps) if self._counts_steps else None)
+        self._sent_in_buckets += len(parameters) - 1
+        return request
 
     def average(self, parameter: torch.Tensor, gradient: torch.Tensor) -> Plan:
         """Overwrites `gradient`, passing it through the user's compressor if there is one."""
         compressor = self.choice.compressor
         values, context = compressor.compress(gradient) if compressor else (gradient, None)
         if resident := _residents.resident(self.group.engine, values, values):
-            plan = Plan([self.operation(parameter, values, resident)], lambda: None)
+            plan = Plan([self._operation(parameter, values, resident)], lambda: None)
         elif values.is_floating_point() or values.is_complex():
             host = on_host(values)
-            plan = Plan([self.operation(parameter, host, bytes_of(host))], lambda: write_back(host, values))
+            plan = Plan([self._operation(parameter, host, bytes_of(host))], lambda: write_back(host, values))
         else:
             plan = self.group.reduce(self.names[parameter], values, values, "mean")
-            self._step[parameter] = plan.operations[0]
+            self._step[parameter] = Sent(plan.operations[0])
 
         def deliver() -> None:
             plan.deliver()
@@ -190,12 +237,11 @@ class Gradients:
 
     def end_step(self) -> None:
         """Waits for the step's results. A loss scaler skips a step with any overflow, so codecs forget it too."""
-        operations = list(self._step.values())
-        self._step = {}
-        self.group.engine.wait(operations)
-        if operations:
+        sent, self._step, self._sent_in_buckets = list(self._step.values()), {}, 0
+        self.group.engine.wait([request for request, _ in sent])
+        if sent:
             self.group.engine.count_step()
-            self._attachment.ledger.finish(self.prefix, operations, self._sparse_overflow)
+            self._attachment.ledger.finish(self.prefix, sent, self._sparse_overflow)
             self._sparse_overflow = False
             if self.auto:
                 self.auto.on_step()
@@ -230,7 +276,7 @@ class Gradients:
         tensors = [self.tensor(parameter) for parameter in self.names if parameter.requires_grad]
         layouts = [layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec) for tensor in tensors]
         dense, sent = sum(layout.dense_bytes for layout in layouts), sum(layout.total_bytes for layout in layouts)
-        bound = "at most " * any(layout.up.framed and not layout.codec.per_rank for layout in layouts)
+        bound = "at most " * any(layout.up.format.framed and not layout.codec.per_rank for layout in layouts)
         return (
             f"compressing {sum(layout.lossy for layout in layouts)} of {len(layouts)} gradients with {spec}, "
             f"{dense / 1e6:.3g} MB to {bound}{sent / 1e6:.3g} MB a step; "

@@ -1,6 +1,7 @@
-"""Work in flight: some operations of the engine, and what turns their bytes into a result."""
+"""Work in flight: some requests to the engine, and what turns their bytes into a result."""
 
 import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import torch
 
 from psrt.errors import PeerTimeoutError
 from psrt.worker.engine import Engine
-from psrt.worker.operation import Operation
+from psrt.worker.operation import Request
 
 T = TypeVar("T")
 
@@ -30,25 +31,12 @@ def _on_callback_thread(callback: Callable[[], None]) -> None:
 
 
 class Handle(Generic[T]):
-    def __init__(self, engine: Engine, operations: Sequence[Operation], finish: Callable[[], T]) -> None:
+    def __init__(self, engine: Engine, operations: Sequence[Request], finish: Callable[[], T]) -> None:
         """Submits the operations. `finish` runs once, after all have succeeded."""
         self._engine, self.operations = engine, operations
         self._finish: Callable[[], T] | None = finish
-        self._lock, self._finishing = threading.Lock(), threading.Lock()
-        self._unfinished = len(operations)
-        self._listeners: list[Callable[[], None]] = []
-        for operation in operations:
-            operation.on_done = self._count
+        self._finishing = threading.Lock()
         engine.submit(operations)
-
-    def _count(self, _: Operation) -> None:
-        with self._lock:
-            self._unfinished -= 1
-            if self._unfinished:
-                return
-            listeners, self._listeners = self._listeners, []
-        for listener in listeners:
-            listener()
 
     def done(self) -> bool:
         """Once this is true, the result is in place, or `wait` raises."""
@@ -65,26 +53,34 @@ class Handle(Generic[T]):
             deadline = time.monotonic() + seconds
             for operation in self.operations:
                 if not operation.wait(max(0.0, deadline - time.monotonic())):
-                    raise PeerTimeoutError(f"{operation.tensor.name!r} is still under way after {seconds:g} s")
+                    raise PeerTimeoutError(f"{operation.name!r} is still under way after {seconds:g} s")
         return self._result()
 
     def _result(self) -> T:
-        for operation in self.operations:
-            operation.wait()
         with self._finishing:
             if self._finish:
                 self._value, self._finish = self._finish(), None
         return self._value
 
+    def _result_or_error(self, _: object) -> T:
+        for operation in self.operations:
+            operation.wait()
+        return self._result()
+
     def future(self, inline: bool = False) -> "torch.futures.Future[T]":
         """With `inline`, the engine's thread completes it, so nothing chained on it may block."""
         trigger: torch.futures.Future[Any] = torch.futures.Future()
         # An error set directly on a future crashes DDP's reducer; one raised in a continuation reaches it intact.
-        future = trigger.then(lambda _: self._result())
+        future = trigger.then(self._result_or_error)
         fire = functools.partial(trigger.set_result, None)
-        with self._lock:
-            if self._unfinished:
-                self._listeners.append(fire if inline else functools.partial(_on_callback_thread, fire))
-                return future
-        fire()
+        awaited, arrivals = [operation for operation in self.operations if not operation.done], itertools.count(1)
+
+        def count() -> None:
+            if next(arrivals) == len(awaited):
+                fire() if inline else _on_callback_thread(fire)
+
+        for operation in awaited:
+            self._engine.when_done(operation, count)
+        if not awaited:
+            fire()
         return future

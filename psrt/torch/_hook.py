@@ -15,6 +15,8 @@ from psrt.torch._collectives import Plan
 from psrt.torch._compression_control import HookControl, steer
 from psrt.torch._gradients import Gradients
 from psrt.torch._paces import refuse_async
+from psrt.worker.operation import Bucket
+from psrt.worker.resident import Resident
 
 
 class HookState:
@@ -42,21 +44,22 @@ def _gradients_in(bucket: dist.GradBucket) -> Iterator[tuple[torch.Tensor, torch
 
 def _plans(gradients: Gradients, bucket: dist.GradBucket) -> tuple[list[Plan], bool]:
     """Also says whether the results need no work once they have arrived."""
-    buffer, pairs = bucket.buffer(), list(_gradients_in(bucket))
-    if gradients.in_this_step(pairs[0][0]):
+    buffer, parameters = bucket.buffer(), bucket.parameters()
+    if gradients.in_this_step(parameters[0]):
         gradients.end_step()
     if gradients.choice.compressor:
-        return [gradients.average(parameter, values) for parameter, values in pairs], False
+        return [gradients.average(parameter, values) for parameter, values in _gradients_in(bucket)], False
+
+    def send(memory: memoryview | Resident) -> list[Bucket]:
+        return [gradients.bucket(bucket.index(), parameters, buffer, views, memory)]
+
+    def views() -> Iterator[torch.Tensor]:
+        return (in_memory_order(values) for _, values in _gradients_in(bucket))
+
     if resident := _residents.resident(gradients.group.engine, buffer, buffer):
-        parts = zip(pairs, _residents.split(resident, [values.nbytes for _, values in pairs]), strict=True)
-        operations = [gradients.operation(p, in_memory_order(values), part) for (p, values), part in parts]
-        return [Plan(operations, lambda: None)], True
+        return [Plan(send(resident), lambda: None)], True
     host = on_host(buffer)
-    memory, operations = bytes_of(host), []
-    for parameter, values in pairs:
-        operations.append(gradients.operation(parameter, in_memory_order(values), memory[: values.nbytes]))
-        memory = memory[values.nbytes :]
-    return [Plan(operations, lambda: write_back(host, buffer))], buffer.is_cpu
+    return [Plan(send(bytes_of(host)), lambda: write_back(host, buffer))], buffer.is_cpu
 
 
 def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

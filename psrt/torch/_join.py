@@ -13,7 +13,7 @@ def join(device: int = -1) -> int:
     session = _session.current()
     last = session.engine.join()
     # Calls that match by order, and codecs' step counts, went on without the ranks that had joined.
-    for counters, kept_steps in allgather_object((session.counters, session.kept_steps), "join() counters"):
+    for counters, kept_steps in allgather_object((session.counters, session.kept_steps.by_name()), "join() counters"):
         session.counters |= counters
-        session.kept_steps |= kept_steps
+        session.kept_steps.catch_up(kept_steps)
     return last

@@ -110,7 +110,7 @@ def barrier() -> None:
 
 def stats() -> Stats:
     """A reading of this rank's counters."""
-    return dataclasses.replace(_session.current().engine.stats)
+    return _session.current().engine.stats
 
 
 def get_pushpull_speed() -> tuple[int, float]:

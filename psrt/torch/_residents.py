@@ -4,16 +4,15 @@ import functools
 import importlib.util
 import os
 import threading
-from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
+from psrt import _native
 from psrt.cuda.collectives import buffer_of
 from psrt.cuda.device import Collectives, Device
-from psrt.cuda.jobs import DENSE
-from psrt.cuda.rounds import Rounds
-from psrt.cuda.shares import DeviceTensor
+DENSE = ()
+Rounds = DeviceTensor = int  # PORT
 from psrt.log import logger
 from psrt.torch._buffers import check_dense, dtype_name
 from psrt.torch._store import SchedulerStore
@@ -48,7 +47,7 @@ def machine_store(engine: Engine) -> dist.Store:
     config, scheduler = engine.config, SchedulerStore(engine, f"GPUs {engine.generation}")
     keys = [f"GPU store of machine {config.machine} for {local_rank}" for local_rank in range(config.local_size)]
     if config.local_rank == 0:
-        descriptor = os.memfd_create("psrt-gpu-store")
+        descriptor = _native.anonymous_file("psrt-gpu-store")
         for key in keys[1:]:
             scheduler.set(key, f"/proc/{os.getpid()}/fd/{descriptor}")
     else:
@@ -112,12 +111,3 @@ def resident(engine: Engine, tensor: torch.Tensor, out: torch.Tensor) -> DeviceT
     if not (rounds := _rounds_for(engine, tensor.device)):
         return None
     return DeviceTensor(rounds, dtype_name(tensor), buffer_of(tensor), buffer_of(out), rounds.device.mark())
-
-
-def split(whole: DeviceTensor, sizes: Sequence[int]) -> list[DeviceTensor]:
-    """A bucket's tensors, by their bytes."""
-    parts, start = [], 0
-    for size in sizes:
-        parts.append(whole._replace(source=whole.source.part(start, size), target=whole.target.part(start, size)))
-        start += size
-    return parts

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import torch
 
+from psrt.compression.arrays import Floats, bytes_of
 from psrt.compression.codec import MOMENTUM, RESIDUAL
-from psrt.compression.direction import bytes_of
 from psrt.compression.layout import FETCH, STORE
-from psrt.compression.plugin import Floats
 from psrt.compression.spec import parse_spec
 from psrt.compression.state import Units
 from psrt.protocol.messages import SERVER_RESIDUAL, TensorSpec
@@ -66,7 +65,8 @@ def hand_over(gradients: Gradients, changed: Mapping[torch.Tensor, TensorSpec]) 
         step, length = gradients.kept_steps[old.name], math.prod(old.shape)
         if not step or not parse_spec(old.codec).stateful:
             continue
-        arrays, codec = engine.states.settled(old.name, step).arrays, parse_spec(old.codec)
+        snapshot, codec = engine.states.settled(old.name, step), parse_spec(old.codec)
+        arrays = snapshot.arrays
         if codec.per_rank != parse_spec(gradients.tensor(parameter).codec).per_rank and len(neighbours) > 1:
             share = own_elements(gradients, old, engine.rank)
             for slot in (slot for slot in (RESIDUAL, MOMENTUM) if slot in arrays):
@@ -76,9 +76,9 @@ def hand_over(gradients: Gradients, changed: Mapping[torch.Tensor, TensorSpec]) 
                 )
                 operations.append(Operation(joined, bytes_of(arrays[slot]), bytes_of(arrays[slot])))
         if on_servers(gradients, old):
-            fetched.append((arrays, np.empty(length, np.float32)))
+            fetched.append((snapshot, np.empty(length, np.float32)))
             operations.append(fetch(old, step, old.ranks, fetched[-1][1]))
     run(gradients, operations)
     # What is added to every machine's push is added once to their mean.
-    for arrays, of_servers in fetched:
-        arrays[RESIDUAL] = of_servers + arrays.get(RESIDUAL, np.float32(0))
+    for snapshot, of_servers in fetched:
+        snapshot.put(RESIDUAL, of_servers + snapshot.arrays.get(RESIDUAL, np.float32(0)))

@@ -19,6 +19,7 @@ from psrt.errors import PsrtError, SetupError
 from psrt.foreign_launchers import detect
 from psrt.service_process import ServiceProcess
 from psrt.torch import _residents
+from psrt.torch._kept_steps import KeptSteps
 from psrt.torch._self_hosting import Hosting, open_store
 from psrt.torch._store import SchedulerStore
 from psrt.worker import engine
@@ -46,7 +47,7 @@ class Session:
             raise
         self._lock = threading.Lock()
         self.counters: Counter[str] = Counter()
-        self.kept_steps: Counter[str] = Counter()
+        self.kept_steps = KeptSteps()
         self.wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # their Gradients
         self._stores: list[dist.Store] = []  # torch holds no reference to a store that is written in Python
         self.speed_reading = time.time(), 0

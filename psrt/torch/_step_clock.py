@@ -2,11 +2,12 @@
 
 import collections
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from psrt.worker.stats import Stats
+from psrt.worker.stats import Meter
 
 STEPS_KEPT = 5
 
@@ -24,7 +25,7 @@ class _Mark(NamedTuple):
 
 class _Step(NamedTuple):
     start: _Mark
-    gradients: dict[torch.Tensor, _Mark]
+    gradients: list[tuple[Sequence[torch.Tensor], _Mark]]
     end: _Mark
 
 
@@ -36,29 +37,30 @@ def _seconds(start: _Mark, end: _Mark) -> float:
 
 
 class StepClock:
-    def __init__(self, stats: Stats) -> None:
-        self._stats = stats
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
         self.device = torch.device("cpu")
         self._start: _Mark | None = None
-        self._gradients: dict[torch.Tensor, _Mark] = {}
+        self._gradients: list[tuple[Sequence[torch.Tensor], _Mark]] = []
         self._steps: collections.deque[_Step] = collections.deque(maxlen=STEPS_KEPT)
 
     def _mark(self) -> _Mark:
         event = torch.cuda.Event(enable_timing=True) if self.device.type == "cuda" else None
         if event is not None:
             event.record(torch.cuda.current_stream(self.device))
-        return _Mark(time.monotonic(), self._stats.bytes_sent + self._stats.bytes_received, event)
+        stats = self._meter.read()
+        return _Mark(time.monotonic(), stats.bytes_sent + stats.bytes_received, event)
 
-    def on_gradient(self, parameter: torch.Tensor) -> None:
+    def on_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
         if self._start is None:
-            self.device = parameter.device
-        self._gradients[parameter] = self._mark()
+            self.device = parameters[0].device
+        self._gradients.append((parameters, self._mark()))
 
     def on_step(self) -> None:
         end = self._mark()
         if self._start:
             self._steps.append(_Step(self._start, self._gradients, end))
-        self._start, self._gradients = end, {}
+        self._start, self._gradients = end, []
 
     def restart(self) -> None:
         """Forgets the steps so far, and starts the next one now."""
@@ -75,7 +77,8 @@ class StepClock:
             steps.append(
                 {
                     p: Reading(_seconds(start, m), (m.moved_bytes - start.moved_bytes) / moved)
-                    for p, m in gradients.items()
+                    for parameters, m in gradients
+                    for p in parameters
                 }
             )
         return steps

@@ -15,8 +15,6 @@ import torch
 from numpy.typing import NDArray
 
 from psrt.compression.layout import layout_of
-from psrt.cuda.rounds import missing_kernel
-from psrt.cuda.timing import codec_seconds
 from psrt.observe.recorder import clock_identity
 from psrt.planner import speeds
 from psrt.planner.costs import PAYLOAD_SHARE, link_bytes
@@ -102,7 +100,7 @@ class Survey:
     def _gpu_paces(self, spec: str, device: torch.device) -> tuple[float, float]:
         """Seconds for a byte to encode and to decode, or zeros if the codec cannot run on the device."""
         layout = layout_of("float32", _GPU_SAMPLE_SHAPE, "mean", spec)
-        if device.type != _residents.DEVICE_TYPE or not layout.lossy or not layout.up.format or missing_kernel(layout):
+        if device.type != _residents.DEVICE_TYPE or not layout.lossy or layout.missing_kernel:
             return 0.0, 0.0
         # A generator of its own, or measuring would change the training's random numbers.
         sample = torch.randn(_GPU_SAMPLE_SHAPE, generator=torch.Generator(), dtype=torch.float32, device="cpu").to(

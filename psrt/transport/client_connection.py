@@ -1,6 +1,5 @@
 """A connection to the scheduler or a server from a process that is no member of the job."""
 
-import functools
 import time
 from types import TracebackType
 
@@ -10,11 +9,12 @@ from psrt.config import Config
 from psrt.errors import PeerTimeoutError
 from psrt.protocol import wire
 from psrt.protocol.messages import Abort, Message
-from psrt.transport import bulk, sockets
+from psrt.transport import sockets
 from psrt.transport.access import Handshake
+from psrt.transport.bulk import NO_PAYLOAD
 
 
-class ClientConnection(bulk.Channel):
+class ClientConnection:
     def __init__(
         self, config: Config, endpoint: str, service: str, seconds: float, context: sockets.Context | None = None
     ):
@@ -23,7 +23,6 @@ class ClientConnection(bulk.Channel):
         context = context or self._own_context
         assert context is not None
         self.socket, self.service = sockets.data_socket(context, zmq.DEALER, config), service
-        super().__init__(functools.partial(sockets.send_frames, self.socket))
         self.watch = sockets.ConnectionWatch(self.socket, service)
         try:
             sockets.connect(self.socket, endpoint)
@@ -35,6 +34,10 @@ class ClientConnection(bulk.Channel):
             self.close()
             raise
 
+    def send(self, message: Message, payload: memoryview = NO_PAYLOAD) -> None:
+        """The payload must not change until the peer has it."""
+        sockets.send_frames(self.socket, (wire.pack(message), payload) if payload else (wire.pack(message),))
+
     def receive(self, seconds: float) -> tuple[Message, memoryview]:
         deadline = time.monotonic() + seconds
         while not sockets.readable(self.socket):
@@ -42,7 +45,8 @@ class ClientConnection(bulk.Channel):
             if time.monotonic() >= deadline:
                 raise PeerTimeoutError(f"{self.service} did not answer{self.watch.hint}")
             zmq.select([self.socket, self.watch.socket], [], [], max(0.0, deadline - time.monotonic()))
-        message, payload = self.open(sockets.waiting_messages(self.socket, 1)[0])
+        header, payload, *_ = *sockets.receive_frames(self.socket), NO_PAYLOAD
+        message = wire.unpack(header)
         if isinstance(message, Abort):
             raise wire.error_from(message)
         return message, payload

@@ -1,10 +1,8 @@
 """The one place where ZeroMQ sockets are made, and what service loops need around them."""
 
-import contextlib
 import os
 import secrets
 import socket
-import struct
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -30,10 +28,8 @@ Frame = bytes | memoryview
 NOBLOCK, MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
-_TCPI_MIN_RTT = 148  # its offset in Linux's struct tcp_info
 MAX_FRAME_BYTES = 2 * MAX_PARTITION_BYTES
 _MIN_ZERO_COPY_BYTES = 1 << 19  # pyzmq wakes a Python thread to free each zero-copy frame
-_MESSAGES_PER_TURN = 8
 KEEPALIVE_IDLE_SECONDS = 2
 SERVER_PATIENCE = 12  # heartbeat timeouts for which a server keeps a connection that takes nothing
 FAREWELL_MS = 1000  # how long a closing socket may take to deliver its last words
@@ -153,24 +149,9 @@ def send_frames(sender: Socket, frames: Sequence[Frame]) -> None:
             raise
 
 
-def waiting_messages(source: Socket, most: int = _MESSAGES_PER_TURN) -> list[list[memoryview]]:
-    """As `drain`, without copying."""
-    messages: list[list[memoryview]] = []
-    while len(messages) < most and readable(source):
-        frames = [source.recv(copy=False)]
-        while frames[-1].more:
-            frames.append(source.recv(copy=False))
-        messages.append([frame.buffer for frame in frames])
-    return messages
-
-
-def round_trip(descriptor: int) -> float:
-    """The shortest that the kernel has seen, in seconds. A timed message would count busy CPUs as distance."""
-    with contextlib.suppress(OSError, struct.error):
-        with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
-            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
-        return min(1.0, struct.unpack_from("I", info, _TCPI_MIN_RTT)[0] / 1e6)
-    return 0.0
+def receive_frames(source: Socket) -> list[memoryview]:
+    """One message, without copying."""
+    return [frame.buffer for frame in source.recv_multipart(copy=False)]
 
 
 class ConnectionWatch:
@@ -178,11 +159,9 @@ class ConnectionWatch:
 
     def __init__(self, dealer: Socket, service: str) -> None:
         failures = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-        self.socket = dealer.get_monitor_socket(
-            zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | failures
-        )
+        self.socket = dealer.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | failures)
         self.socket.linger = 0
-        self._dealer, self._service, self._descriptor = dealer, service, -1
+        self._dealer, self._service = dealer, service
         self.has_connected = False
         self.down_since: float | None = time.monotonic()
         self.hint = ""  # a guess at why it does not answer
@@ -192,9 +171,7 @@ class ConnectionWatch:
         mended = False
         while readable(self.socket):
             event = recv_monitor_message(self.socket)
-            if event["event"] == zmq.EVENT_CONNECTED:
-                self._descriptor = event["value"]
-            elif event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            if event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 mended, self.has_connected, self.down_since = self.has_connected, True, None
             elif event["event"] == zmq.EVENT_DISCONNECTED:
                 self.down_since = self.down_since or time.monotonic()
@@ -204,32 +181,7 @@ class ConnectionWatch:
                 self.hint = ", which hangs up: check that both have the same PSRT_TOKEN and PSRT_ENCRYPT"
         return mended
 
-    def round_trip(self) -> float:
-        return round_trip(self._descriptor) if self.down_since is None else 0.0
-
     def close(self) -> None:
         # libzmq's I/O thread would block on an event that nobody can receive.
         self._dealer.disable_monitor()
         self.socket.close()
-
-
-class Waker:
-    """Lets any thread end a poll."""
-
-    def __init__(self) -> None:
-        self._reader, self._writer = socket.socketpair()
-        self._reader.setblocking(False)
-        self._writer.setblocking(False)
-        self.descriptor = self._reader.fileno()
-
-    def wake(self) -> None:
-        with contextlib.suppress(OSError):  # already full of wake-ups, or closed
-            self._writer.send(b"!")
-
-    def clear(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            self._reader.recv(4096)
-
-    def close(self) -> None:
-        self._reader.close()
-        self._writer.close()

@@ -1,6 +1,5 @@
 """What other threads see of a worker: its place in the job, `submit` and `close`."""
 
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
@@ -11,14 +10,15 @@ from psrt.errors import PsrtError
 from psrt.log import logger
 from psrt.protocol.messages import Message, Roster, StoreRequest, TensorSpec, Waitlisted
 from psrt.protocol.topology import Topology
+from psrt.worker.core import LoneCore
 from psrt.worker.event_loop import EventLoop
 from psrt.worker.membership import Membership
 from psrt.worker.observer import Observer
-from psrt.worker.operation import BARRIER, JOIN, Operation
-from psrt.worker.pipeline import Pipeline
+from psrt.worker.operation import Operation, Request
+from psrt.worker.registry import BARRIER, JOIN
 from psrt.worker.relaxed.quorum_client import Pacing
 from psrt.worker.runner import Runner
-from psrt.worker.stats import Stats
+from psrt.worker.stats import Meter, Stats
 
 
 class Engine:
@@ -27,11 +27,11 @@ class Engine:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.rank, self.topology, self.generation = 0, Topology([1]), 0
-        self.stats, self.pacing = Stats(), Pacing()
-        self.observer = Observer(config, self.stats)
+        self.meter, self.pacing = Meter(), Pacing()
+        self.states = StateStore()  # other threads may touch a tensor's while no round of it is under way
+        self.observer = Observer(config, self.meter)
         self.waitlisted: Waitlisted | None = None
-        self._lock = threading.RLock()
-        self._alone = Pipeline(self.topology, 0, None, None)
+        self._alone = LoneCore(self.states.native, self.meter)
         self._membership: Membership | None = None
         self._runner: Runner | None = None
         self.suspended = False
@@ -40,13 +40,13 @@ class Engine:
         """Returns once every process of the job has arrived, or at once if the job is already running."""
         self.config, self.suspended = config, False
         if config.uses_servers or config.local_size > 1:
-            self._membership = Membership(config, self.stats, resumes)
+            self._membership = Membership(config, self.states, self.meter, resumes)
             self.waitlisted = self._membership.waitlisted
             if not self.waitlisted:
                 self._run(self._membership)
 
     def _run(self, membership: Membership) -> None:
-        loop = EventLoop(self.config, membership, self.stats, self.observer, self.states, self.pacing)
+        loop = EventLoop(self.config, membership, self.meter, self.observer, self.states, self.pacing)
         self._take_place(loop.roster)
         self._runner = Runner(membership, loop)
 
@@ -58,9 +58,8 @@ class Engine:
         return self.topology.size
 
     @property
-    def states(self) -> StateStore:
-        """Other threads may touch a tensor's state while no round of it is under way."""
-        return self._alone.states
+    def stats(self) -> Stats:
+        return self.meter.read()
 
     @property
     def failed(self) -> bool:
@@ -70,45 +69,40 @@ class Engine:
         """Runs it on the engine's thread, where it must not block. Raises if the job has already failed."""
         if self._runner:
             return self._runner.call_soon(function)
-        with self._lock:
-            function()
-            self._alone.start_due()
+        function()
 
     def tell_scheduler(self, message: Message) -> None:
         if runner := self._runner:
-            runner.call_soon(lambda: runner.loop.pipeline.for_scheduler.append(message))
+            runner.call_soon(lambda: runner.loop.control.send(message))
 
-    def submit(self, operations: Sequence[Operation]) -> None:
+    def submit(self, requests: Sequence[Request]) -> None:
         """Raises if the job has already failed."""
         if self._runner:
-            now = time.monotonic()
-            for operation in operations:
-                operation.submitted_at = now
-            self.observer.on_submit(operations)
-            return self._runner.submit(operations)
+            return self._runner.submit(requests)
         if self.suspended:
             raise PsrtError("psrt is suspended: call resume() first")
-        with self._lock:
-            for operation in operations:
-                self._alone.submit(operation)
-            self._alone.start_due()
+        self._alone.submit(requests)
 
-    def wait(self, operations: Sequence[Operation]) -> None:
+    def when_done(self, request: Request, callback: Callable[[], object]) -> None:
+        """It runs at once or on the engine's thread, and must not block."""
+        (self._runner.loop.core if self._runner else self._alone).when_done(request, callback)
+
+    def wait(self, requests: Sequence[Request]) -> None:
         started = time.perf_counter()
         try:
-            for operation in reversed(operations):  # the last is likely to finish last, so this wakes once
+            for request in reversed(requests):  # the last is likely to finish last, so this wakes once
                 if self.pacing:
-                    self.pacing.wait(operation.wait)
-                operation.wait()
+                    self.pacing.wait(request.wait)
+                request.wait()
         finally:
             seconds = time.perf_counter() - started
-            self.stats.wait_seconds += seconds
+            self.meter.wait_seconds += seconds
             self.observer.on_wait(seconds)
 
     def count_step(self) -> None:
         if self.waitlisted:
             raise PsrtError("this worker came to a running job, and must call elastic.State.sync() before it trains")
-        self.stats.steps += 1
+        self.meter.steps += 1
         self.observer.on_step()
 
     def _meet(self, meeting: TensorSpec) -> None:

@@ -8,32 +8,46 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
+import zmq
+
+from psrt import _native
+from psrt.compression.state import StateStore
 from psrt.config import Config
-from psrt.errors import PeerLostError, PsrtError
+from psrt.errors import PeerLostError, PsrtError, SetupError
 from psrt.log import logger
 from psrt.protocol.messages import Ready, Register, Roster, Waitlisted
 from psrt.scheduler.service import Scheduler
-from psrt.transport import addresses, sockets
+from psrt.transport import addresses, bulk, sockets
 from psrt.transport.control import FIRST_REMINDER_SECONDS, LOOK_SECONDS, REMINDER_SECONDS, Control, start_timeout
-from psrt.transport.poller import Poller
-from psrt.worker.local_group import LocalGroup
+from psrt.transport.shared_memory import OwnedRegion, open_region
+from psrt.worker import local_links
+from psrt.worker.core import Core
 from psrt.worker.server_links import ServerLinks
-from psrt.worker.staging import SharedMemoryReducer, new_staging_region
-from psrt.worker.stats import Stats
+from psrt.worker.stats import Meter
+
+_MAX_STAGING_BYTES = 256 << 30
+
+
+def _new_staging_region() -> OwnedRegion:
+    try:
+        return OwnedRegion(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), _MAX_STAGING_BYTES))
+    except OSError as error:
+        raise SetupError(f"cannot map memory for this machine's ranks to share: {error}") from None
 
 
 class Membership:
-    def __init__(self, config: Config, stats: Stats, resumes: bool = False) -> None:
+    def __init__(self, config: Config, states: StateStore, meter: Meter, resumes: bool = False) -> None:
         """Returns once the whole job has started, or with `waitlisted` set if it had already."""
         self._config = config if config.uses_servers else dataclasses.replace(config, servers=0, min_workers=0)
+        self._states, self._meter = states, meter
         self._cleanup = contextlib.ExitStack()
         self._failure: PsrtError | None = None
-        self.local_group: LocalGroup | None = None
-        self.reducer: SharedMemoryReducer | None = None
+        self._listener: socket.socket | None = None
         self.waitlisted: Waitlisted | None = None
         with self._closing_on_failure():
-            self._join(self._config, stats, resumes)
+            self._join(self._config, resumes)
 
     @contextlib.contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
@@ -46,7 +60,7 @@ class Membership:
             self.close(PeerLostError(f"worker {self._config.machine} was interrupted while the job was starting"))
             raise
 
-    def _join(self, config: Config, stats: Stats, resumes: bool) -> None:
+    def _join(self, config: Config, resumes: bool) -> None:
         deadline = time.monotonic() + config.start_timeout
         if config.uses_servers:
             scheduler = addresses.scheduler_address(config, deadline)
@@ -55,11 +69,14 @@ class Membership:
         else:
             scheduler = address = "localhost"
             endpoint = self._machine_scheduler(config)
+        self._scheduler, self._address = scheduler, address
         context = self._context = sockets.new_context(config)
         self._cleanup.callback(context.term)
-        staging = new_staging_region() if config.local_size > 1 else None
+        staging = _new_staging_region() if config.local_size > 1 else None
         if staging:
             self._cleanup.callback(staging.close)
+            if config.local_rank == 0:
+                self._listener = self._cleanup.enter_context(local_links.listen(staging.reference, config.local_size))
         self.control = Control(context, config, endpoint)
         self._cleanup.callback(lambda: self.control.close(self._failure))
         identity = Register(
@@ -76,11 +93,6 @@ class Membership:
             min_workers=config.min_workers,
             resumes=resumes,
         )
-        self.poller = Poller()
-        self._cleanup.callback(self.poller.close)
-        self.poller.watch(self.control.socket, self.control)
-        self.servers = ServerLinks(context, config, self.poller, scheduler, address, stats)
-        self._cleanup.callback(self.servers.close)
         self.control.send(identity)
         self._take(self.control.await_place(deadline))
 
@@ -93,22 +105,54 @@ class Membership:
         if isinstance(place, Waitlisted):
             self.waitlisted = place
             return
-        self.roster = roster = place
-        if roster.staging:
-            self.reducer = SharedMemoryReducer(self._config.local_rank, roster.staging)
-            self.local_group = LocalGroup(self._context, roster, self._config.local_rank)
-            self._cleanup.callback(self.local_group.close)
+        self.roster = place
+        try:
+            self._start_core(self._config, place)
+        except OSError as error:
+            if not place.staging:
+                raise
+            raise SetupError(
+                f"the ranks of one DMLC_WORKER_ID must run in one container as one user, to share memory: {error}"
+            ) from None
+        self._poller = zmq.Poller()
+        self._poller.register(self.control.socket, zmq.POLLIN)
+        self._poller.register(self.core.native.descriptor, zmq.POLLIN)
+        self.servers = ServerLinks(self.io, self._context, self._config, self._scheduler, self._address)
+        self._cleanup.callback(self.servers.close)
         self._greet_servers()
+
+    def _start_core(self, config: Config, roster: Roster) -> None:
+        native = _native.WorkerCore(
+            self._states.native,
+            self._meter.counters,
+            config.local_rank,
+            [open_region(region) for region in roster.staging],
+            config.partition_bytes or 0,
+            config.credit or 0,
+            config.codec_threads,
+        )
+        self.core = Core(native, self._meter, ThreadPoolExecutor(max(1, config.codec_threads), "psrt-plug-in"))
+        self.io = _native.WorkerIo(native, bulk.worker_settings(config))
+        self._cleanup.callback(self.io.stop)
+        if self._listener:
+            local_links.accept(self.io, self._listener, config.local_size)
+        elif roster.staging:
+            local_links.dial(self.io, roster.staging[0], config.local_rank)
+
+    def wait(self, seconds: float) -> bool:
+        """Until the scheduler or the core has something. Says whether the scheduler has."""
+        ready = dict(self._poller.poll(sockets.milliseconds(seconds)))
+        self.core.native.clear_wakeup()
+        return self.control.socket in ready
 
     def _greet_servers(self) -> None:
         """Returns once every server has answered. One may die meanwhile."""
         config, later = self._config, []
         deadline, reminder = time.monotonic() + config.start_timeout, time.monotonic() + FIRST_REMINDER_SECONDS
         self.servers.follow(self.roster)
-        while silent := [link for link in self.servers.links if not link.welcomed]:
-            self.poller.ready(LOOK_SECONDS)
-            for link in self.servers.links:
-                list(link.receive())
+        while silent := self.servers.silent():
+            self.wait(LOOK_SECONDS)
+            list(self.servers.receive())
             for message in self.servers.news(patient=True):
                 self.control.send(message)
             for message in self.control.receive():
@@ -119,7 +163,7 @@ class Membership:
                     later.append(message)
             if (now := time.monotonic()) >= min(deadline, reminder):
                 awaited = (
-                    f"{', '.join(link.description for link in silent)} to answer rank {self.roster.rank}; "
+                    f"{', '.join(silent)} to answer rank {self.roster.rank}; "
                     "check firewalls, and DMLC_NODE_HOST or DMLC_INTERFACE on the server"
                 )
                 if now >= deadline:
@@ -147,4 +191,3 @@ class Membership:
     def close(self, failure: PsrtError | None) -> None:
         self._failure = failure
         self._cleanup.close()
-        self.reducer = None

@@ -1,20 +1,19 @@
 """What a worker tells of itself: progress for the scheduler, and its trace."""
 
 import collections
-import functools
-import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 
+from psrt._native import WorkerCore
 from psrt.config import Config
 from psrt.log import logger
 from psrt.observe import beacon
+from psrt.observe.native_trace import record_all
 from psrt.observe.recorder import Recorder
-from psrt.protocol.messages import Push, Result, Roster
+from psrt.protocol.messages import Roster
 from psrt.protocol.progress import Progress
-from psrt.worker.operation import Operation
-from psrt.worker.stats import Stats
+from psrt.worker.stats import Meter
 
 _STEPS_KEPT = 9
 _SHORTEST_TURN_SECONDS = 50e-6
@@ -23,21 +22,23 @@ _SHORTEST_TURN_SECONDS = 50e-6
 class Observer:
     """The `on_` methods cost a comparison while no step is being traced."""
 
-    def __init__(self, config: Config, stats: Stats) -> None:
-        self._config, self._stats = config, stats
+    def __init__(self, config: Config, meter: Meter) -> None:
+        self._config, self._meter = config, meter
+        self._core: WorkerCore | None = None
         self._recorder: Recorder | None = None
         self._tracing: Recorder | None = None
         self._closers: list[Callable[[], None]] = []
-        self._push_numbers = itertools.count(1)
         self._step_start, self._waited_before = time.monotonic(), 0.0
         self._recent_steps: collections.deque[tuple[float, float]] = collections.deque(maxlen=_STEPS_KEPT)
         self.roster: Roster | None = None
         if (config.traces or config.metrics_port) and not config.uses_servers and config.local_size == 1:
             logger.warning("a job of one exchanges nothing, so it has no trace and no metrics; try `psrt run`")
 
-    def on_roster(self, roster: Roster, endpoint: str) -> None:
+    def on_roster(self, roster: Roster, endpoint: str, core: WorkerCore) -> None:
         """The job has started, or its members have changed. `endpoint` is the scheduler's."""
-        first, self.roster = self.roster is None, roster
+        self._flush()
+        first, self.roster, self._core = self.roster is None, roster, core
+        core.set_traces(self._tracing is not None)
         if not first:
             return
         config = self._config
@@ -57,25 +58,21 @@ class Observer:
         self._begin_step(time.monotonic())
 
     def _begin_step(self, now: float) -> None:
-        self._step_start, self._waited_before = now, self._stats.wait_seconds
-        if self._recorder:
+        self._step_start, self._waited_before = now, self._meter.wait_seconds
+        if self._recorder and self._core:
             first, end = self._config.trace_steps
-            self._tracing = self._recorder if first <= self._stats.steps < end else None
+            self._tracing = self._recorder if first <= self._meter.steps < end else None
+            self._core.set_traces(self._tracing is not None)
 
     def on_step(self) -> None:
         """A backward pass has all its results, and `stats.steps` counts it."""
         now = time.monotonic()
         seconds = now - self._step_start
-        self._recent_steps.append((seconds, max(0.0, seconds - self._stats.wait_seconds + self._waited_before)))
+        self._recent_steps.append((seconds, max(0.0, seconds - self._meter.wait_seconds + self._waited_before)))
         if self._tracing:
-            self._tracing.record("step", self._step_start, now, step=self._stats.steps - 1)
-            self._tracing.flush()
+            self._tracing.record("step", self._step_start, now, step=self._meter.steps - 1)
+            self._flush()
         self._begin_step(now)
-
-    def on_submit(self, operations: Sequence[Operation]) -> None:
-        if self._tracing:
-            for operation in operations:
-                operation.on_done = functools.partial(_record_round, self._tracing, operation.on_done)
 
     def on_wait(self, seconds: float) -> None:
         if self._tracing:
@@ -83,33 +80,20 @@ class Observer:
             self._tracing.record("wait", now - seconds, now)
 
     def on_turn(self, woke: float) -> None:
-        """The engine's thread has dealt with what woke it."""
+        """The engine's Python thread has dealt with what woke it."""
         if self._tracing and (now := time.monotonic()) - woke > _SHORTEST_TURN_SECONDS:
             self._tracing.record("engine", woke, now)
 
-    def on_push(self, server: int, push: Push, payload_bytes: int, started: float) -> Push:
-        """A partition has been encoded. Returns what to send."""
-        if not (self._tracing and push.pushed):
-            return push
-        number = next(self._push_numbers)
-        self._tracing.record("encode", started, time.monotonic(), server=server, push=number, bytes=payload_bytes)
-        return push._replace(trace=number)
-
-    def on_result(self, server: int, result: Result, payload_bytes: int, arrived: float) -> None:
-        """A result has been decoded."""
-        if self._tracing and result.spans:
-            span = result.spans[0]
-            self._tracing.record(
-                "decode", arrived, time.monotonic(),
-                server=server, tensor=span.name, round=span.round, chunk=span.first, bytes=payload_bytes,
-            )  # fmt: skip
-
-    def progress(self, under_way: Iterable[Operation], now: float) -> Progress:
-        """Also writes out the trace, so that a run that is killed loses only its last moments."""
-        if self._recorder:
+    def _flush(self) -> None:
+        if self._recorder and self._core:
+            record_all(self._recorder, self._core.take_trace())
             self._recorder.flush()
-        pending, stats, recent = list(under_way), self._stats, list(self._recent_steps) or [(0.0, 0.0)]
-        oldest = min(pending, key=lambda operation: operation.submitted_at, default=None)
+
+    def progress(self) -> Progress:
+        """Also writes out the trace, so that a run that is killed loses only its last moments."""
+        self._flush()
+        stats, recent, now = self._meter.read(), list(self._recent_steps) or [(0.0, 0.0)], time.monotonic()
+        pending, oldest, submitted_at = (self._core and self._core.oldest()) or (0, "", now)
         return Progress(
             stats.bytes_sent,
             stats.bytes_received,
@@ -121,22 +105,13 @@ class Observer:
             stats.wait_seconds,
             step_seconds=statistics.median(whole for whole, _ in recent),
             compute_seconds=statistics.median(busy for _, busy in recent),
-            pending=len(pending),
-            oldest=oldest.tensor.name if oldest else "",
-            oldest_seconds=max(0.0, now - oldest.submitted_at) if oldest else 0.0,
+            pending=pending,
+            oldest=oldest,
+            oldest_seconds=max(0.0, now - submitted_at),
         )
 
     def close(self) -> None:
-        self._tracing = None
+        self._flush()
+        self._tracing = self._core = None
         while self._closers:
             self._closers.pop()()
-
-
-def _record_round(recorder: Recorder, then: Callable[[Operation], None] | None, operation: Operation) -> None:
-    tensor = operation.tensor
-    recorder.record(
-        "round", operation.submitted_at, time.monotonic(),
-        tensor=tensor.name, round=operation.round, codec=tensor.codec, bytes=operation.layout.dense_bytes,
-    )  # fmt: skip
-    if then:
-        then(operation)

@@ -1,4 +1,4 @@
-"""The engine's thread, and the hand-over of work to it."""
+"""The engine's Python thread, and the hand-over of work to it."""
 
 import os
 import threading
@@ -6,17 +6,15 @@ import traceback
 from collections.abc import Callable, Sequence
 
 from psrt.errors import PeerLostError, PsrtError
-from psrt.transport.sockets import Waker
 from psrt.worker.event_loop import EventLoop
 from psrt.worker.membership import Membership
-from psrt.worker.operation import Operation
+from psrt.worker.operation import Request
 
 
 class Runner:
     def __init__(self, membership: Membership, loop: EventLoop) -> None:
         self._membership, self.loop = membership, loop
-        self._lock, self._waker = threading.Lock(), Waker()
-        self._inbox: list[Operation] = []
+        self._lock, self._wake = threading.Lock(), loop.core.native.wake
         self._calls: list[Callable[[], object]] = []
         self._closing = self._stopped = self._abandoned = self._resumes = False
         self._reason: str | None = None
@@ -37,20 +35,17 @@ class Runner:
         if self._closing and threading.current_thread() is not self._thread:
             raise PsrtError("psrt has been shut down")
 
-    def submit(self, operations: Sequence[Operation]) -> None:
+    def submit(self, requests: Sequence[Request]) -> None:
         with self._lock:
             self.check_running()
-            asleep = not self._inbox
-            self._inbox += operations
-        if asleep:
-            self._waker.wake()
+            self.loop.core.submit(requests)
 
     def call_soon(self, function: Callable[[], object]) -> None:
         with self._lock:
             if self.failed or self._stopped:
                 self.check_running()
             self._calls.append(function)
-        self._waker.wake()
+        self._wake()
 
     def close(self, reason: str | None, resumes: bool = False) -> None:
         if os.getpid() != self._pid:
@@ -58,19 +53,14 @@ class Runner:
         with self._lock:
             failed_before = self._failure is not None
             self._closing, self._reason, self._resumes = True, reason, resumes
-        self._waker.wake()
+        self._wake()
         self._thread.join()
-        self._waker.close()
         if self._failure and not failed_before and reason is None and self._abandoned:
             raise self._failure
 
-    def _take_inbox(self) -> None:
-        self._waker.clear()
+    def _take_calls(self) -> None:
         with self._lock:
-            operations, self._inbox, calls, self._calls = self._inbox, [], self._calls, []
-            closing, reason = self._closing, self._reason
-        for operation in operations:
-            self.loop.pipeline.submit(operation)
+            calls, self._calls, closing, reason = self._calls, [], self._closing, self._reason
         for call in calls:
             call()
         if reason is not None:
@@ -81,7 +71,7 @@ class Runner:
     def _run(self) -> None:
         failure = None
         try:
-            self.loop.run(self._waker, self._take_inbox)
+            self.loop.run(self._take_calls)
         except PsrtError as error:
             failure = error
         except BaseException as error:  # a bug here must not leave anyone waiting
@@ -89,14 +79,9 @@ class Runner:
             failure = PsrtError(f"rank {self.loop.roster.rank}'s engine failed with {error!r}")
         with self._lock:
             self._failure, self._stopped = failure, True
-            unsent, self._inbox = self._inbox, []
-        self._abandoned = bool(unsent) or not self.loop.pipeline.idle
+        self._abandoned = self.loop.core.native.under_way > 0
         try:
             # Before any caller wakes: it may exit at once, and peers should hear the cause, not see a death.
             self._membership.close(failure)
-            self.loop.close()
         finally:
-            if failure:
-                self.loop.fail(failure)
-                for operation in unsent:
-                    operation.finish(failure)
+            self.loop.close(failure)

@@ -1,129 +1,149 @@
-"""A worker's connections to the servers."""
+"""A worker's connections to the servers: it dials and greets them, and then hands them to the core."""
 
+import math
 import time
 from collections.abc import Iterator
 
+from psrt import _native
 from psrt.config import Config
+from psrt.errors import ProtocolError
 from psrt.log import logger
 from psrt.protocol import wire
 from psrt.protocol.messages import Abort, Attached, Dropped, Endpoint, Hello, Message, Roster, Unreachable, Welcome
+from psrt.protocol.pace_messages import Weights
 from psrt.transport import addresses, dealers, sockets
 from psrt.transport.access import Handshake
-from psrt.transport.bulk import Channel, Payload
-from psrt.transport.poller import Poller
+from psrt.transport.bulk import NO_PAYLOAD
 from psrt.transport.shared_memory import open_region
-from psrt.worker.stats import Stats
+from psrt.worker.placement import shares_in
 
 _LONGEST_LOOK_SECONDS = 0.5  # a thread that was kept from dialling must not blame the server
 _UNREACHABLE_SECONDS = 3.0  # longer than the scheduler takes to notice a death, which it can name better
+# One flow is trusted with a quarter of Linux's largest send buffer, and with less than clouds allow it.
+_BYTES_IN_A_FLOW, _RATE_OF_A_FLOW, _MOST_FLOWS = 1 << 20, 4e9 / 8, 8
 
 
-class ServerLink(Channel):
-    """It is its own key in the poller."""
+def connections_for(bytes_per_second: float, round_trip: float) -> int:
+    flows = max(bytes_per_second * round_trip / _BYTES_IN_A_FLOW, bytes_per_second / _RATE_OF_A_FLOW)
+    return min(max(1, math.ceil(flows)), _MOST_FLOWS)
 
+
+class Connection:
     def __init__(
-        self, context: sockets.Context, config: Config, poller: Poller, server: Endpoint, hello: Hello, stats: Stats
+        self, io: _native.WorkerIo, context: sockets.Context, config: Config, server: Endpoint, hello: Hello
     ) -> None:
-        self.number, self._stats = server.number, stats
-        self.description = f"server {self.number} at {addresses.host_port(server.address, server.port)}"
-        self.dealer = dealers.dial(context, config, poller, self, server.address, server.port, self.description)
-        super().__init__(self.dealer.send)
-        self.welcomed = False
+        self.server, self.hello, self._io = server, hello, io
+        self.name = b"server %d, connection %d" % (server.number, hello.connection)
+        self.description = f"server {server.number} at {addresses.host_port(server.address, server.port)}"
+        target = server.address, server.port
+        self.dealer = dealers.dial(io.sockets, context, config, self.name, target, self.description)
+        self.welcomed = self.shares_memory = False
         self.seconds_down = 0.0
-        self._unsent: list[tuple[Message, Payload | None]] = []
-        send = super().send
-        self.handshake = Handshake(config.token, self.description, send, lambda: send(hello))
+        self.handshake = Handshake(config.token, self.description, self._send, lambda: self._send(hello))
         self.handshake.start()
 
-    def send(self, message: Message, payload: Payload | None = None) -> int:
-        if not self.welcomed:
-            self._unsent.append((message, payload))
-            return 0
-        before = self.shared_bytes_sent
-        sent = super().send(message, payload)
-        self._stats.shared_memory_bytes_sent += self.shared_bytes_sent - before
-        return sent
+    def _send(self, message: Message) -> None:
+        self._io.sockets.send(self.name, wire.pack(message), NO_PAYLOAD)
 
-    def receive(self) -> Iterator[tuple[Message, memoryview]]:
-        for frames in self.dealer.receive():
-            message, payload = self.open(frames)
-            if isinstance(message, Abort):
-                if not self.welcomed:  # later, only the scheduler decides who belongs
-                    raise wire.error_from(
-                        message._replace(text=f"{self.description} refused this worker: {message.text}")
-                    )
-            elif self.handshake.consumes(message):
-                continue
-            elif isinstance(message, Welcome):
-                self._on_welcome(message)
-            else:
-                self._stats.bytes_received += len(frames[0]) + len(payload)
-                yield message, payload
+    def consumes(self, message: Message) -> bool:
+        if isinstance(message, Abort):
+            # Later, only the scheduler decides who belongs.
+            if not self.welcomed and not self.hello.connection:
+                raise wire.error_from(message._replace(text=f"{self.description} refused this worker: {message.text}"))
+        elif self.handshake.consumes(message):
+            pass
+        elif isinstance(message, Welcome):
+            self._on_welcome(message)
+        else:
+            return False
+        return True
 
     def _on_welcome(self, message: Welcome) -> None:
         self.welcomed = True
         if message.region and not self.shares_memory:
             try:
-                self.attach(open_region(message.region))
+                self.dealer.link.attach(open_region(message.region), is_server=False, sends=True)
+                self.shares_memory = True
             except OSError as error:
                 logger.info("no shared memory with %s (%s), so using TCP", self.description, error)
         if self.shares_memory:
-            self.send(Attached())
-        logger.info("connected to %s by %s", self.description, "shared memory" if self.shares_memory else "TCP")
-        while self._unsent:
-            self.send(*self._unsent.pop(0))
+            self._send(Attached())
+        way = "shared memory" if self.shares_memory else "TCP"
+        further = f", on connection {self.hello.connection + 1}" if self.hello.connection else ""
+        logger.info("connected to %s by %s%s", self.description, way, further)
+        self._io.add_server_link(self.server.number, self.dealer.link)
 
 
 class ServerLinks:
-    def __init__(
-        self, context: sockets.Context, config: Config, poller: Poller, scheduler: str, address: str, stats: Stats
-    ) -> None:
-        self._context, self._config, self._poller, self._stats = context, config, poller, stats
-        self._looked = time.monotonic()
+    def __init__(self, io: _native.WorkerIo, context: sockets.Context, config: Config, scheduler: str, address: str):
+        self._io, self._context, self._config = io, context, config
         self._scheduler, self._address = scheduler, address
-        self.links: list[ServerLink] = []  # in the roster's order
+        self._looked = time.monotonic()
+        self._by_server: dict[int, list[Connection]] = {}  # in the roster's order
+        self._by_name: dict[bytes, Connection] = {}
+        self._shares: list[float] = []
         self._reported: tuple[int, ...] = ()
 
-    def follow(self, roster: Roster) -> None:
-        """Closing its link is what makes a replaced server harmless."""
-        known = {link.number: link for link in self.links}
-        self.links = [known.pop(s.number) if s.number in known else self._dial(roster, s) for s in roster.servers]
-        for link in known.values():
-            link.dealer.close()
+    def silent(self) -> list[str]:
+        """The servers that have yet to answer."""
+        return [first.description for first, *_ in self._by_server.values() if not first.welcomed]
 
-    def _dial(self, roster: Roster, server: Endpoint) -> ServerLink:
-        hello = Hello(
-            roster.job, roster.members[roster.rank], self._config.shared_memory and server.address == self._address
-        )
+    def follow(self, roster: Roster) -> None:
+        """Closing its connections is what makes a replaced server harmless."""
+        for number in self._by_server.keys() - {server.number for server in roster.servers}:
+            for connection in self._by_server.pop(number):
+                self._by_name.pop(connection.name).dealer.close()
+        self._by_server = {s.number: self._by_server.get(s.number) or [self._greet(roster, s)] for s in roster.servers}
+        self._shares = shares_in(roster)
+
+    def _greet(self, roster: Roster, server: Endpoint) -> Connection:
+        same_host = self._config.shared_memory and server.address == self._address
         # A server that reaches the scheduler over loopback is on the scheduler's host.
         if addresses.is_loopback(server.address) and not addresses.is_loopback(self._scheduler):
             server = server._replace(address=self._scheduler)
-        return ServerLink(self._context, self._config, self._poller, server, hello, self._stats)
+        return self._dial(server, Hello(roster.job, roster.members[roster.rank], same_host))
+
+    def _dial(self, server: Endpoint, hello: Hello) -> Connection:
+        connection = Connection(self._io, self._context, self._config, server, hello)
+        return self._by_name.setdefault(connection.name, connection)
+
+    def widen(self, window: _native.Window) -> None:
+        """Opens further connections where one cannot fill the link."""
+        for connections, share in zip(self._by_server.values(), self._shares, strict=True):
+            first = connections[0]
+            wanted = self._config.connections or connections_for(window.rate * share, window.round_trip)
+            while first.welcomed and not first.shares_memory and len(connections) < wanted:
+                connections.append(self._dial(first.server, first.hello._replace(connection=len(connections))))
+
+    def receive(self) -> Iterator[tuple[Weights, memoryview]]:
+        """What the core leaves to Python. Raises once its thread has failed."""
+        for name, header, payload in self._io.sockets.take_messages():
+            connection = self._by_name.get(name)
+            if connection and not connection.consumes(message := wire.unpack(header)):
+                if not isinstance(message, Weights):
+                    raise ProtocolError(f"{connection.description} sent an unexpected {type(message).__name__} message")
+                yield message, payload
 
     def news(self, patient: bool = False) -> Iterator[Message]:
         """For the scheduler. While `patient`, a server that has never answered is not given up."""
         now = time.monotonic()
         elapsed, self._looked = min(now - self._looked, _LONGEST_LOOK_SECONDS), now
-        for link in self.links:
-            lost = 0.0 if link.dealer.awaits_busy_server() else elapsed
-            if link.dealer.look():
-                link.handshake.start()
-                yield Dropped(link.number)
-            link.seconds_down = 0.0 if link.dealer.connected else link.seconds_down + lost
-        down = {
-            link.number: link.seconds_down
-            for link in self.links
-            if link.seconds_down and (link.welcomed or not patient)
-        }
+        down: dict[int, float] = {}
+        for connection in self._by_name.values():
+            number, dealer = connection.server.number, connection.dealer
+            if dealer.look():
+                connection.handshake.start()
+                yield Dropped(number)
+            lost = 0.0 if dealer.awaits_busy_server() else elapsed
+            connection.seconds_down = 0.0 if dealer.connected else connection.seconds_down + lost
+            if connection.seconds_down and (connection.welcomed or not (patient or connection.hello.connection)):
+                down[number] = max(down.get(number, 0.0), connection.seconds_down)
         overdue = tuple(down) if max(down.values(), default=0) >= _UNREACHABLE_SECONDS else ()
         if overdue and overdue != self._reported:
             yield Unreachable(overdue)
         self._reported = overdue
 
-    def round_trip(self) -> float:
-        """To the farthest server, in seconds."""
-        return max((link.dealer.round_trip() for link in self.links), default=0.0)
-
     def close(self) -> None:
-        while self.links:
-            self.links.pop().dealer.close()
+        self._by_server = {}
+        while self._by_name:
+            self._by_name.popitem()[1].dealer.close()

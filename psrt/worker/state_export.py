@@ -1,12 +1,11 @@
 """One rank collects the others' codec state. Their engines answer, whatever their programs are doing."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 import numpy as np
 
-from psrt.compression.direction import bytes_of
-from psrt.compression.plugin import Floats
+from psrt._native import WorkerCore
+from psrt.compression.arrays import Floats, bytes_of, encoded
 from psrt.compression.state import StateStore
 from psrt.protocol.messages import CODEC_STATE, StatePart, StateRequest, TensorSpec
 from psrt.worker.operation import Operation
@@ -17,9 +16,13 @@ def _values(states: StateStore, part: StatePart) -> Floats:
     return np.zeros(part.end - part.start, np.float32) if array is None else array[part.start : part.end]
 
 
-def _tensor(part: StatePart, holder: int, collector: int) -> TensorSpec:
+def _copy(part: StatePart, holder: int, collector: int, source: Floats | None, target: Floats | None) -> Operation:
     name, ranks = f"{part.name} ({part.slot} of rank {holder} for rank {collector})", tuple(sorted((holder, collector)))
-    return TensorSpec(name, "bytes", (4 * (part.end - part.start),), "copy", ranks=ranks, label=CODEC_STATE)
+    tensor = TensorSpec(name, "bytes", (4 * (part.end - part.start),), "copy", ranks=ranks, label=CODEC_STATE)
+    operation = Operation(tensor, *(None if values is None else bytes_of(values) for values in (source, target)))
+    # At a step boundary, what is left of an export is for a collector that has died, or that has all it wanted.
+    operation.ticket.disposable = True
+    return operation
 
 
 class Collection:
@@ -35,18 +38,15 @@ class Collection:
             into[:] = _values(self._states, part)
         elif part.end > part.start:
             self._parts[holder].append(part)
-            self.operations.append(Operation(_tensor(part, holder, self._collector), None, bytes_of(into)))
+            self.operations.append(_copy(part, holder, self._collector, None, into))
 
     def requests(self) -> list[StateRequest]:
         return [StateRequest(holder, self._collector, tuple(parts)) for holder, parts in self._parts.items()]
 
 
-def answer(request: StateRequest, states: StateStore, under_way: Iterable[Operation]) -> list[Operation] | None:
+def answer(request: StateRequest, states: StateStore, core: WorkerCore) -> list[Operation] | None:
     """None while a round that the collector has finished is still writing its state here."""
-    steps = {part.name: part.step for part in request.parts}
-    if any((operation.step or 0) < steps.get(operation.tensor.name, 0) for operation in under_way):
-        return None
-    return [
-        Operation(_tensor(part, request.holder, request.collector), bytes_of(_values(states, part)), None)
-        for part in request.parts
-    ]
+    for part in request.parts:
+        if (step := core.step_under_way(encoded(part.name))) is not None and step < part.step:
+            return None
+    return [_copy(part, request.holder, request.collector, _values(states, part), None) for part in request.parts]

@@ -89,7 +89,7 @@ class QuorumClient:
                 return bool(self.changed.wait_for(condition, min(patience, remaining))) or remaining <= patience
 
         self.engine.pacing.wait(over)
-        self.engine.stats.wait_seconds += time.monotonic() - started
+        self.engine.meter.wait_seconds += time.monotonic() - started
         return bool(condition())
 
     def take(self, request: Ready, deadline: float | None) -> None:

@@ -1,0 +1,52 @@
+// Connections, for Python to dial, admit and send its own messages on.
+#include "../io/stream.h"
+#include "bindings.h"
+#include "drivers.h"
+
+namespace psrt {
+
+void bind_sockets(nb::module_& module) {
+  module.attr("SHARED_REGION_BYTES") = kSharedRegionBytes;
+  module.def("anonymous_file", &anonymous_file, "name"_a, "sealed_size"_a = 0);
+
+  nb::class_<SocketSettings>(module, "SocketSettings")
+      .def(nb::new_([](size_t threads, double patience, bool waits) { return SocketSettings{threads, patience, waits}; }),
+           "threads"_a, "patience"_a, "waits_for_whole_frames"_a);
+
+  nb::class_<LinkHandle>(module, "Link")
+      .def_prop_ro("up", [](const LinkHandle& self) { return self->state() == Link::State::up; })
+      .def_prop_ro("down", [](const LinkHandle& self) { return self->state() == Link::State::down; })
+      .def_prop_ro("accepted", [](const LinkHandle& self) {
+        const auto stream = std::dynamic_pointer_cast<Stream>(self->carrier());
+        return stream && stream->is_accepted();
+      })
+      .def_prop_ro("handshakes", [](const LinkHandle& self) { return self->handshakes.load(); })
+      .def_prop_ro("peer_encrypts", [](const LinkHandle& self) { return self->peer_encrypts.load(); })
+      .def_prop_ro("lent_slots", [](const LinkHandle& self) { return self->shared.lent(); })
+      .def("admit", [](const LinkHandle& self, int64_t member) { self->number = member; })
+      .def("attach", [](const LinkHandle& self, Writable region, bool is_server, bool sends) { self->shared.attach(region, is_server, sends); },
+           "region"_a, "is_server"_a, "sends"_a);
+
+  nb::class_<Sockets>(module, "Sockets")
+      .def("listen", [](Sockets& self, int descriptor) { self.listen(Descriptor(descriptor)); })
+      .def("connect", [](Sockets& self, const LinkHandle& link, int descriptor, const nb::bytes& identity) {
+        require(identity.size() <= 128, "the identity is too long");
+        self.connect(link.pointer, Descriptor(descriptor), string_of(identity));
+      })
+      .def("adopt", [](Sockets& self, const std::string& library, uintptr_t socket, const LinkHandle* dealer) {
+        self.adopt(library, reinterpret_cast<void*>(socket), dealer ? dealer->pointer : nullptr);
+      }, "library"_a, "socket"_a, "dealer"_a.none())
+      .def("keep", [](Sockets& self, const nb::bytes& peer, bool dials) { return LinkHandle{self.keep(string_of(peer), dials)}; }, "peer"_a, "dials"_a)
+      .def("forget", [](Sockets& self, const nb::bytes& peer) { self.forget(string_of(peer)); })
+      .def("send", [](Sockets& self, const nb::bytes& peer, Bytes header, Bytes payload) {
+        const std::string name = string_of(peer);
+        without_gil([&] { self.send(name, {std::move(header), std::move(payload)}); });
+      })
+      .def("take_messages", [](Sockets& self) {
+        nb::list messages;
+        for (auto& [peer, header, payload] : self.take_messages()) messages.append(nb::make_tuple(bytes_of(peer), header, payload));
+        return messages;
+      });
+}
+
+}  // namespace psrt

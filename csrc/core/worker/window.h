@@ -1,0 +1,84 @@
+// Partition size and window, fitted to the link unless the user has set them.
+#pragma once
+
+#include <deque>
+#include <optional>
+
+#include "../../cpu/format.h"
+#include "../frames.h"
+
+namespace psrt {
+
+inline double knob(const char* name, double otherwise) { const char* v = getenv(name); return v ? atof(v) : otherwise; }
+
+class Window {
+ public:
+  // Zero leaves either to the link. The credit counts partitions.
+  explicit Window(size_t fixed_partition = 0, size_t credit = 0) : fixed_partition_(fixed_partition), credit_(credit) { fit(); }
+
+  size_t bytes() const { return bytes_; }
+  size_t partition_bytes() const { return partition_bytes_; }
+  double round_trip() const { return round_trip_; }
+  // The best recent one counts, so that waiting for a late rank does not pass for a slow link.
+  double rate() const { return rates_.empty() ? kFirstRate : *std::max_element(rates_.begin(), rates_.end()); }
+  // The rate has fallen. Only an empty queue can show whether that is because the round trip has grown.
+  bool needs_round_trip() const { return needs_round_trip_; }
+
+  void share_among(size_t servers) {
+    servers_ = std::max<size_t>(1, servers);
+    backlog_since_.reset();  // a recovery says nothing about the link
+    fit();
+  }
+
+  // To the farthest server, with nothing of this worker's queued on the way.
+  void measured_round_trip(double seconds, double now) {
+    round_trip_ = seconds;
+    measured_at_ = now;
+    needs_round_trip_ = false;
+    fit();
+  }
+
+  // Only time with chunks waiting for the window says anything about the link.
+  void delivered(size_t payload_bytes, bool backlog, double now) {
+    if (backlog_since_) {
+      sample_bytes_ += double(payload_bytes);
+      sample_seconds_ += now - *backlog_since_;
+    }
+    backlog_since_ = backlog && !needs_round_trip_ ? std::optional(now) : std::nullopt;
+    const bool long_enough = sample_seconds_ >= kSampleSeconds + round_trip_ || sample_bytes_ >= kSampleWindows * double(bytes_);
+    if (!long_enough || sample_seconds_ <= 0) return;
+    const double sampled = sample_bytes_ / sample_seconds_;
+    needs_round_trip_ |= !credit_ && !rates_.empty() && sampled < kFallenRate * rate() && now - measured_at_ > kProbeSeconds;
+    rates_.push_back(sampled);
+    if (rates_.size() > kRatesKept) rates_.pop_front();
+    sample_bytes_ = sample_seconds_ = 0;
+    fit();
+  }
+
+ private:
+  // Enough to ride out jitter, too little to overflow a switch's buffer.
+  const double kQueueSeconds = knob("K_QUEUE", 0.05);
+  const size_t kPartitionsPerServer = knob("K_PARTS", 2), kMinPartition = knob("K_MINP", 32 << 10), kMaxPartition = knob("K_MAXP", 2 << 20);
+  const size_t kMaxFitted = knob("K_MAXW", kMaxWindowBytes);
+  static constexpr size_t kRatesKept = 16;
+  static constexpr double kSampleSeconds = 0.1, kSampleWindows = 4, kFallenRate = 0.6, kProbeSeconds = 1;
+  // A window that is too small shows itself by filling up, and one that is too large does not. So start low.
+  static constexpr double kFirstRate = 10e6;
+
+  void fit() {
+    const auto window = size_t(std::min<double>(rate() * (kQueueSeconds + 2 * round_trip_), kMaxFitted));
+    const auto queue = size_t(std::min<double>(rate() * kQueueSeconds, kMaxWindowBytes));
+    const size_t fitted = size_t(1) << (bit_length(std::clamp(queue / (servers_ * kPartitionsPerServer), kMinPartition, kMaxPartition)) - 1);
+    partition_bytes_ = std::min(fixed_partition_ ? fixed_partition_ : fitted, kMaxPartitionBytes);
+    bytes_ = std::min(credit_ ? credit_ * partition_bytes_ : std::max(window, 2 * partition_bytes_ * servers_), kMaxWindowBytes);
+  }
+
+  size_t fixed_partition_, credit_, servers_ = 1, bytes_, partition_bytes_;
+  double round_trip_ = 0, measured_at_ = 0;
+  bool needs_round_trip_ = false;
+  std::deque<double> rates_;
+  std::optional<double> backlog_since_;
+  double sample_bytes_ = 0, sample_seconds_ = 0;
+};
+
+}  // namespace psrt
