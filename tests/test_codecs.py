@@ -1,3 +1,4 @@
+import hashlib
 import re
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from psrt import _native
 from psrt.compression.codec import RESIDUAL
 from psrt.compression.layout import Contribution, Layout, Run
-from psrt.compression.state import StateStore, Units
+from psrt.compression.state import Snapshot, StateStore, Units
 from psrt.compression.streams import SERVER
 
 SPECS = [
@@ -115,7 +116,7 @@ def test_no_codec_hides_an_overflow(spec, poison, simd_level):
         x[place] = poison
         layout = Layout("float32", x.shape, "mean", spec)
         result = fold(layout, [encode(layout, v, sender=i) for i, v in enumerate([gaussian(5000), x])])
-        assert not layout.is_finite(raw(decode(layout, result)))
+        assert not _native.all_finite(_native.Format(_native.Kind.float32), raw(decode(layout, result)))
 
 
 @pytest.mark.parametrize("spec", ["rotate:bits=1", "rotate", "onebit", "topk", "efsignsgd", "signsgd", "quant"])
@@ -147,24 +148,31 @@ def test_a_residual_is_owed_at_the_old_learning_rate_and_loss_scale(spec, simd_l
         x, state = gaussian(5000, seed=step), begin(store, step, (rate, scale))
         applied += rate / scale * decode(layout, encode(layout, x * scale, step, state=state), step)
         wanted += rate * x
-    np.testing.assert_allclose(applied + rate / scale * state.candidate.arrays[RESIDUAL], wanted, atol=1e-5)
+    np.testing.assert_allclose(applied + rate / scale * Snapshot(state.candidate).arrays[RESIDUAL], wanted, atol=1e-5)
+
+
+def residual_factor(state):
+    """What a residual of one adds to the step's values."""
+    Snapshot(state.kept).put(RESIDUAL, np.ones(5000, np.float32))
+    (factor,) = set(Layout("float32", (5000,), "mean", "topk").widened(state, raw(np.zeros(5000, np.float32))))
+    return factor
 
 
 def test_units_that_were_unknown_are_taken_not_to_have_changed():
     store = StateStore()
     history = [Units(), Units(1e-3), Units(1e-3, 65536), Units(2e-3, 65536), Units()]
-    assert [begin(store, step, units).residual_factor for step, units in enumerate(history)][1:] == [1, 1, 0.5, 1]
+    assert [residual_factor(begin(store, step, units)) for step, units in enumerate(history)][1:] == [1, 1, 0.5, 1]
 
 
 def test_a_step_count_that_starts_again_does_not_keep_a_skipped_step():
     store = StateStore()
-    begin(store, 5).candidate.arrays[RESIDUAL][:] = np.nan
-    assert not begin(store, 0).kept.arrays
+    Snapshot(begin(store, 5).candidate).arrays[RESIDUAL][:] = np.nan
+    assert not Snapshot(begin(store, 0).kept).arrays
 
 
 def test_a_learning_rate_of_zero_neither_divides_nor_cancels_the_debt():
     store = StateStore()
-    factors = [begin(store, step, (rate, 1)).residual_factor for step, rate in enumerate([0, 0.2, 0, 0.1])]
+    factors = [residual_factor(begin(store, step, (rate, 1))) for step, rate in enumerate([0, 0.2, 0, 0.1])]
     assert factors == [1, 0, 1, 2]
 
 
@@ -185,6 +193,16 @@ def test_a_tied_vote_drifts_neither_way():
     opposite[::4096] *= -1  # a block that is tied throughout comes back as zeros
     result = decode(layout, fold(layout, [encode(layout, x, sender=0), encode(layout, opposite, sender=1)]))
     assert set(result) == {-1, 1} and abs(result.mean()) < 0.02 and abs(result @ x) < 0.02 * len(x)
+
+
+@pytest.mark.parametrize("letters", ["w", "é", "层a", "🙂", "a/b", "\udc80", "\0x"])
+def test_stream_keys_are_blake2b_on_either_side_of_every_block_border(letters):
+    for seed, step, sender in [(0, 0, SERVER), (7, 123_456, 1023), (2**64 - 1, 2**63 - 1, -2)]:
+        for length in [*range(400), 5000]:
+            name = (letters * length)[:length]
+            text = f"{seed}/{step}/{sender}/{name.split('/', 1)[-1]}".encode(errors="backslashreplace")
+            expected = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+            assert _native.stream_key(seed, name.encode(errors="backslashreplace"), step, sender) == expected, length
 
 
 def test_topk_breaks_ties_by_index(simd_level):

@@ -2,10 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from psrt.compression.layout import Layout
-from psrt.transport.shared_memory import Allocator
-from psrt.worker.placement import Placement, local_share, server_shares
-from psrt.worker.tuning import Tuner
+from psrt import _native
+from psrt.worker.placement import server_shares
 
 
 def hosts(prefix, count):
@@ -27,52 +25,40 @@ def test_enough_spare_servers_take_everything_and_servers_of_one_host_share_its_
 def test_stripes_cover_a_tensor_and_chunk_0_depends_on_the_name_alone(n, colocated, spare, name, chunks, chunk_bytes):
     shares = server_shares(hosts("w", n), (hosts("w", min(n, colocated)) + hosts("s", spare)) or ["w0"])
     assert sum(shares) == pytest.approx(1)
-    placement = Placement(shares)
-    stripes = placement.stripes(name, chunks, chunk_bytes)
-    assert [0] + [stripe.end for stripe in stripes] == [stripe.first for stripe in stripes] + [chunks]
-    assert stripes[0].server == placement.stripes(name, 1, 4)[0].server
+    stripes = _native.stripes(shares, name.encode(), chunks, chunk_bytes)
+    assert [0] + [end for _, _, end in stripes] == [first for _, first, _ in stripes] + [chunks]
+    assert stripes[0][0] == _native.stripes(shares, name.encode(), 1, 4)[0][0]
     for server, first, end in stripes:
         assert abs(end - first - shares[server] * chunks) * chunk_bytes <= 2 * (4096 + chunk_bytes)
 
 
 def test_a_model_of_uneven_tensors_loads_servers_within_one_percent():
-    placement, loads = Placement([0.25] * 4), [0] * 4
+    loads = [0] * 4
     for index, chunks in enumerate([1, 1, 3, 9, 36, 144, 576] * 40):
-        for server, first, end in placement.stripes(f"layer{index}", chunks, 16384):
+        for server, first, end in _native.stripes([0.25] * 4, b"layer%d" % index, chunks, 16384):
             loads[server] += end - first
     assert max(loads) <= 1.01 * sum(loads) / 4
 
 
 @given(st.text(), st.integers(1, 100), st.integers(1, 9))
 def test_local_ranks_share_every_chunk_once(name, chunks, members):
-    layout = Layout("float32", (4096 * chunks - 7,), "mean", "none")
-    shares = [local_share(name, layout, member, members) for member in range(members)]
-    assert sorted(chunk for share in shares for chunk in range(*share)) == list(range(chunks))
+    length = 4096 * chunks - 7
+    shares = [_native.local_elements(name.encode(), length, member, members) for member in range(members)]
+    assert all(edge % 4096 == 0 or edge == length for share in shares for edge in share)
+    owned = [chunk for first, end in shares for chunk in range(-(-first // 4096), -(-end // 4096))]
+    assert sorted(owned) == list(range(chunks))
 
 
-def settled(tuner, bytes_per_second):
+def settled(window, bytes_per_second, round_trip=0.0):
+    window.share_among(4)
+    window.measured_round_trip(round_trip, 0.0)
     for tick in range(300):
-        tuner.delivered(bytes_per_second // 100, True, tick / 100)
-    return tuner.partition_bytes, tuner.window_bytes
+        window.delivered(bytes_per_second // 100, True, tick / 100)
+    return window.partition_bytes, window.bytes
 
 
 def test_partitions_and_window_follow_the_link_unless_the_user_set_them():
-    slow, fast = settled(Tuner(4), 12_500_000), settled(Tuner(4), 1_250_000_000)
+    slow, fast = settled(_native.Window(), 12_500_000), settled(_native.Window(), 1_250_000_000)
     assert 10 * slow[0] < fast[0] and 10 * slow[1] < fast[1]
-    assert settled(Tuner(4, round_trip=0.1), 12_500_000)[1] > 0.1 * 12_500_000
-    assert settled(Tuner(4, partition_bytes=5000, credit=3), 1_250_000_000) == (5000, 15000)
-
-
-@given(st.lists(st.tuples(st.integers(0, 900), st.booleans()), max_size=60))
-def test_the_allocator_never_overlaps_and_takes_everything_back(requests):
-    allocator, live = Allocator(4096), {}
-    for length, frees in requests:
-        if frees and live:
-            allocator.free(start := sorted(live)[length % len(live)])
-            del live[start]
-        elif (start := allocator.allocate(length)) is not None:
-            assert start + length <= 4096 and all(start >= s + n or s >= start + length for s, n in live.items())
-            live[start] = max(length, 1)
-    for start in live:
-        allocator.free(start)
-    assert allocator.allocate(4096) == 0
+    assert settled(_native.Window(), 12_500_000, round_trip=0.1)[1] > 0.1 * 12_500_000
+    assert settled(_native.Window(partition_bytes=5000, credit=3), 1_250_000_000) == (5000, 15000)

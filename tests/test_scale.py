@@ -1,6 +1,7 @@
 """Many members. Work is counted in executed lines, which no busy machine can disturb."""
 
 import contextlib
+import resource
 import sys
 
 import numpy as np
@@ -56,8 +57,17 @@ def test_the_schedulers_work_is_linear_in_its_members():
     assert {phase: many[phase] / few[phase] for phase in few if many[phase] > 8.5 * few[phase]} == {}
 
 
+@pytest.fixture
+def many_descriptors():
+    """Each worker's core has one."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 4096), limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
 @pytest.mark.slow
-def test_the_real_state_machines_run_1024_workers():
+def test_the_real_state_machines_run_1024_workers(many_descriptors):
     job = Simulation([1] * 1024, [1.0] * 4, lambda rank: (1 << 20, 64))
     arrays = [np.full(3 * 4096, rank, np.float32) for rank in range(1024)]
 
