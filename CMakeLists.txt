@@ -14,7 +14,7 @@ file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 nanobind_add_module(_native ${binding_sources})
 
 # The data protocol and the threads that drive it. Neither knows of Python.
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/io/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/device/*.cpp csrc/io/*.cpp)
 add_library(core OBJECT csrc/cpu/dispatch.cpp ${core_sources})
 target_compile_options(core PRIVATE -O2 -ffp-contract=off -Wall -Wextra)
 target_link_libraries(_native PRIVATE core Threads::Threads ${CMAKE_DL_LIBS})

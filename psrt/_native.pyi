@@ -378,7 +378,83 @@ class TaskOperation:
 class Task:
     kind: TaskKind
     resident: Resident
+    residents: list[Any]
+    members: int
     operations: list[TaskOperation]
+
+# A device's programs
+
+KERNELS: tuple[str, ...]
+KERNEL_THREADS: int
+NOT_FINITE_FLAG: int
+CORRUPT_FLAG: int
+_Launches: TypeAlias = list[tuple[str, int, list[int]]]
+
+class Verb(enum.Enum):
+    encode = 0
+    decode = 1
+    ranges = 2
+
+class Program:
+    sizes: tuple[int, int, int, int, int, int]
+    def place(self, memory: int, rows: int, row: int, state: int) -> tuple[_Launches, _Launches]: ...
+    def write_input(self, start: int, out: memoryview) -> None: ...
+
+class Job:
+    def __init__(
+        self,
+        verb: Verb,
+        format: Format,
+        dtype: Kind,
+        values: int,
+        count: int,
+        payload: int | memoryview,
+        first: int = 0,
+        stream: int = 0,
+        shared_stream: int = 0,
+        loss_scale: float = 1.0,
+        divisor: float = 1.0,
+        factor: float = 1.0,
+        ranges: int = 0,
+        offsets: int = 0,
+        state: Sequence[int] = ...,
+        factors: tuple[float, float, float, float, bool] = ...,
+    ) -> None: ...
+
+class JobList(Program):
+    def __init__(self, jobs: Sequence[Job]) -> None: ...
+    def flags(self, output: memoryview, job: int) -> int: ...
+
+class Joining(Program):
+    def __init__(self, encoders: Program, output: memoryview) -> None: ...
+    def span(self, job: int) -> tuple[int, int]: ...
+
+class TaskProgram(Program):
+    def finish(self, output: memoryview) -> None: ...
+
+class Encoding(Program):
+    def __init__(self, task: Task, reduces: bool) -> None: ...
+    @staticmethod
+    def misplaced_state(task: Task) -> list[Snapshot]: ...
+    def finish(self, output: memoryview, state: DeviceMemory | None) -> Joining | None: ...
+    def take_joined(self, joining: Joining, output: memoryview) -> None: ...
+
+class Gathering(Program):
+    def __init__(self, task: Task) -> None: ...
+
+class Decoding(TaskProgram):
+    def __init__(self, task: Task) -> None: ...
+
+class RangeFinding(TaskProgram):
+    def __init__(self, task: Task) -> None: ...
+
+class ToHost(TaskProgram):
+    def __init__(self, task: Task) -> None: ...
+    shares_device: bool
+    without_kernels: list[TaskOperation]
+
+class FromHost(TaskProgram):
+    def __init__(self, task: Task) -> None: ...
 
 # The worker
 
@@ -439,6 +515,7 @@ class WorkerCore:
     def wake(self) -> None: ...
     def clear_wakeup(self) -> None: ...
     def set_traces(self, traces: bool) -> None: ...
+    def set_task_elements(self, most: int) -> None: ...
     def set_watched(self, watched: bool) -> None: ...
     def notify(self, ticket: Ticket, token: int) -> bool: ...
     def take_done(self) -> list[int]: ...

@@ -10,9 +10,11 @@ import pytest
 import simulated
 from processes import run
 
+from psrt import _native
+from psrt._native import Job, JobList, Kind, Verb
 from psrt.compression.layout import Layout, Run
-from psrt.cuda import jobs, source
-from psrt.cuda.channel import Channel
+from psrt.cuda import source, steps
+from psrt.cuda.ring import PinnedRing
 
 
 @pytest.fixture
@@ -25,7 +27,7 @@ def device(shim_library):
 def test_every_kernel_compiles_under_nvrtc(architecture, tmp_path, monkeypatch):
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
     image = source.compiled(architecture)
-    assert {name.decode() for name in re.findall(rb"\.text\.((?:en|de|mo)\w+)", image)} == set(jobs.KERNELS)
+    assert {name.decode() for name in re.findall(rb"\.text\.((?:en|de|mo)\w+)", image)} == set(_native.KERNELS)
     monkeypatch.setattr(source, "translated", lambda *_: b"compiled again")
     assert source.compiled(architecture) == image
     (cached,) = tmp_path.iterdir()
@@ -66,34 +68,48 @@ def test_the_shim_notices_a_missing_barrier(barrier, tmp_path):
 
 
 def test_many_tensors_take_one_launch_for_each_family(device):
-    channel, specs = Channel(device, 2, 1 << 16), ["rotate", "rotate:bits=1,block=32", "topk", "randomk"] * 10
-    cases = [parity.Case(channel, spec, (33,), "gaussian", "float32", n) for n, spec in enumerate(specs)]
-    launched = jobs.launch(channel, [case.encoder() for case in cases])
+    ring, specs = PinnedRing(device, 2, 1 << 16), ["rotate", "rotate:bits=1,block=32", "topk", "randomk"] * 10
+    cases = [parity.Case(ring, spec, (33,), "gaussian", "float32", n) for n, spec in enumerate(specs)]
+    launched = parity.Launched(ring, [case.encoder() for case in cases])
     assert device.counts["launches"] == 2
-    for case, job, reports in zip(cases, launched.jobs, launched.read(channel), strict=True):
-        case.check_encoded(job, reports)
+    for number, case in enumerate(cases):
+        case.check_encoded(launched, number)
 
 
 def test_a_place_outside_its_block_is_reported_and_not_written(device):
-    channel, layout = Channel(device, 2, 1 << 16), Layout("float32", (100,), "mean", "topk")
+    ring, layout = PinnedRing(device, 2, 1 << 16), Layout("float32", (100,), "mean", "topk")
     payload = np.empty(layout.up.total_bytes, np.uint8)
     layout.encode(Run("x", 0, 0, 1), [np.ones(100, np.float32).data.cast("B")], 0, payload.data)
     payload[-2:] = 100, 0
-    job = jobs.Job(
-        "decode", layout.up.format, "float32", channel.stream.allocate(400), *channel.upload([[payload.data]])
-    )
-    assert jobs.flags(jobs.launch(channel, [job]).read(channel)[0]) == jobs.CORRUPT
+    out = ring.stream.allocate(400)
+    job = Job(Verb.decode, layout.up.format, Kind.float32, out.address, 100, payload.data)
+    assert parity.Launched(ring, [job]).flags(0) == _native.CORRUPT_FLAG
 
 
 @pytest.mark.parametrize("payload", [b"", b"\x01\0\0\0", b"\xff" * 700, bytes(5)])
 def test_a_bad_header_never_reaches_a_kernel(payload):
+    format = Layout("float32", (100,), "mean", "threshold").down.format
     with pytest.raises(ValueError, match="the payload is"):
-        jobs.block_offsets(Layout("float32", (100,), "mean", "threshold").down.format, memoryview(payload), 100)
+        JobList([Job(Verb.decode, format, Kind.float32, 0, 100, memoryview(payload))])
+
+
+def test_a_header_that_changes_after_its_check_never_reaches_a_kernel(device):
+    ring, layout = PinnedRing(device, 2, 1 << 16), Layout("float32", (100,), "mean", "threshold")
+    values, room = np.arange(100, dtype=np.float32).data.cast("B"), np.empty(layout.up.total_bytes, np.uint8)
+    length, out = layout.encode(Run("x", 0, 0, 1), [values], 0, room.data), ring.stream.allocate(400)
+    program = JobList([Job(Verb.decode, layout.up.format, Kind.float32, out.address, 100, room.data[:length])])
+    room[:] = 0xFF  # as a server could, in shared memory
+    assert program.flags(steps.output_of(ring, program), 0) == 0
+    assert ring.download(out) == values
 
 
 def test_a_small_ring_of_pinned_buffers_carries_any_amount(device):
-    channel, random = Channel(device, 2, 100), np.random.default_rng(0)
-    items = [[random.bytes(length) for length in lengths] for lengths in ([1, 0, 250], [], [100], [99, 1000, 3])]
-    buffers = channel.upload([[memoryview(piece) for piece in pieces] for pieces in items])
-    assert [bytes(channel.download(buffer)) for buffer in buffers] == [b"".join(pieces) for pieces in items]
+    ring, random = PinnedRing(device, 2, 100), np.random.default_rng(0)
+    arrays = [random.standard_normal(length, np.float32).data.cast("B") for length in (1, 0, 63, 25, 0, 276)]
+    outs = [ring.stream.allocate(len(array)) for array in arrays]
+    pairs = zip(outs, arrays, strict=True)
+    parity.Launched(
+        ring, [Job(Verb.decode, parity.FLOAT32, Kind.float32, out.address, len(x) // 4, x) for out, x in pairs]
+    )
+    assert [ring.download(out) for out in outs] == arrays
     assert device.counts["bytes pinned"] == 200

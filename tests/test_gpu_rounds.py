@@ -3,13 +3,14 @@
 import logging
 
 import numpy as np
+import parity
 import pytest
 import simulated
 
 from psrt import config
-from psrt.cuda import channel, rounds
+from psrt._native import Kind
+from psrt.cuda import pipeline, ring
 from psrt.cuda.device import Buffer
-from psrt.cuda.shares import DeviceTensor
 from psrt.errors import PsrtError
 from psrt.protocol.messages import TensorSpec
 from psrt.worker.engine import Engine
@@ -21,13 +22,13 @@ VALUES = np.arange(10_000, dtype=np.float32)
 class Job:
     def __init__(self, library):
         self.device, self.engine = simulated.SimulatedGpu(library), Engine(config.for_worker())
-        self.rounds = rounds.Rounds(self.device, self.engine.call_soon, connect=pytest.fail)
+        self.pipeline = pipeline.Pipeline(self.device, connect=pytest.fail)
 
     def mean_of_a_late_gradient(self, spec="none"):
         source, target = np.zeros((2, len(VALUES)), np.float32)
         self.device.current.queue.append(lambda: np.copyto(source, VALUES))
         buffers = (Buffer(simulated.Memory(array), array.ctypes.data, array.nbytes) for array in (source, target))
-        resident = DeviceTensor(self.rounds, "float32", *buffers, self.device.mark())
+        resident = pipeline.DeviceTensor(self.pipeline, Kind.float32, *buffers, self.device.mark())
         operation = Operation(TensorSpec("x", "float32", VALUES.shape, "mean", spec), None, None, resident=resident)
         self.engine.submit([operation])
         assert operation.wait(60)
@@ -36,9 +37,9 @@ class Job:
 
 @pytest.fixture
 def job(shim_library, monkeypatch):
-    monkeypatch.setattr(rounds, "SLOT_BYTES", 1000)
+    monkeypatch.setattr(pipeline, "SLOT_BYTES", 1000)
     yield (job := Job(shim_library))
-    job.rounds.close(failed=False)
+    job.pipeline.close(failed=False)
 
 
 @pytest.mark.parametrize("spec", ["none", "none:device=cpu"])
@@ -62,13 +63,13 @@ def test_a_round_ends_only_after_the_encoders_stream(job, monkeypatch):
 
 def test_a_pinned_buffer_is_reused_only_after_its_copy(shim_library, monkeypatch):
     def round_trip():
-        ring = channel.Channel(simulated.SimulatedGpu(shim_library), 2, 1000)
-        (buffer,) = ring.upload([[VALUES.data.cast("B")]])
-        ring.stream.record().synchronize()
+        pinned = ring.PinnedRing(simulated.SimulatedGpu(shim_library), 2, 1000)
+        buffer = parity.uploaded(pinned, VALUES.data.cast("B"))
+        pinned.stream.record().synchronize()
         return buffer.owner.array.view(np.float32).copy()
 
     assert np.array_equal(round_trip(), VALUES)
-    monkeypatch.setattr(channel._Slot, "settle", lambda self: None)
+    monkeypatch.setattr(ring._Slot, "settle", lambda self: None)
     assert not np.array_equal(round_trip(), VALUES)
 
 

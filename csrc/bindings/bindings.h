@@ -85,6 +85,7 @@ void bind_sockets(nb::module_& module);
 void bind_server(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_worker(nb::module_& module);
+void bind_device(nb::module_& module);
 
 }  // namespace psrt
 

@@ -34,4 +34,5 @@ NB_MODULE(_native, module) {
   bind_server(module);
   bind_operations(module);
   bind_worker(module);
+  bind_device(module);
 }

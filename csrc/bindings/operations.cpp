@@ -122,6 +122,15 @@ void bind_tasks(nb::module_& module) {
         const std::optional<Resident>& resident = self->operations[0]->resident;
         return resident ? held(resident->memory) : nb::none();
       })
+      .def_prop_ro("residents", [](const TaskHandle& self) {
+        nb::list found;
+        const void* last = nullptr;
+        for (const OperationPtr& operation : self->operations)
+          if (operation->resident && std::exchange(last, operation->resident->memory.get()) != operation->resident->memory.get())
+            found.append(held(operation->resident->memory));
+        return found;
+      })
+      .def_prop_ro("members", [](const TaskHandle& self) { return self->operations[0]->transfer.seat.members; })
       .def_prop_ro("operations", [](const TaskHandle& self) {
         std::vector<OperationHandle> handles;
         for (const OperationPtr& operation : self->operations) handles.push_back({operation});

@@ -94,6 +94,7 @@ void bind_questions(nb::class_<Handle<GuardedCore>>& core) {
       .def("wake", [](Core self) { self->events.wakeup.raise(); })
       .def("clear_wakeup", [](Core self) { self->events.wakeup.clear(); })
       .def("set_traces", [](Core self, bool traces) { self->traces = traces; })
+      .def("set_task_elements", [](Core self, size_t most) { ask(self, [&](WorkerCore& own) { own.task_elements = most; }); })
       .def("set_watched", [](Core self, bool watched) { self->watched = watched; })
       .def("notify", [](Core self, const TicketHandle& ticket, uint64_t token) { return self->notify(*ticket, token); })
       .def("take_done", [](Core self) { return release_dropped(), self->take_done(); })

@@ -1,39 +1,12 @@
-// What a launch is told. A thread block works on one tile of one job, and each thread holds eight consecutive elements.
+// A thread block works on one tile of one job, and each thread holds eight consecutive elements.
 #pragma once
 
-#include "../shared/blocks.h"
+#include "../shared/job.h"
 
 #define PSRT_DEVICE __device__ __forceinline__
 #define PSRT_EACH(i) _Pragma("unroll") for (u32 i = 0; i < 8; ++i)
 
 namespace psrt::gpu {
-
-constexpr u32 kThreads = 512, kTile = 8 * kThreads;
-
-// Consecutive elements of one tensor. psrt/cuda/jobs.py packs it, field for field.
-struct Job {
-  u8* values;  // what an encoder reads and a decoder writes
-  u8* payload;
-  const u64* offsets;  // of each block in the payload; null if they are block_bytes apart
-  const float* ranges;  // grid: one for each block of the whole tensor
-  // These and their factors are csrc/cpu/kernels.h's Memory.
-  const float* residual;
-  float* next_residual;
-  const float* momentum;
-  float* next_momentum;
-  u64 first, count, stream, shared_stream, row_width;
-  u32 first_tile;  // in the launch
-  Kind dtype, kind;
-  Norm norm;
-  u32 block_shift, block_bytes, mask_bytes, bits, passes, keep, levels, geometric, stochastic, rescaled, clears_sent;
-  float threshold, divisor, residual_factor, momentum_factor, look_ahead, gain;
-  float factor;  // on what a decoder writes
-};
-
-static_assert(sizeof(Job) == 192, "psrt/cuda/jobs.py must agree");
-
-// Each tile reports a word: these flags, and above them the bytes that a threshold encoder wrote.
-constexpr u32 kNotFiniteFlag = 1, kCorruptFlag = 2, kFlagBits = 2;
 
 struct Eight {
   float x[8];

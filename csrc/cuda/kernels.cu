@@ -72,12 +72,6 @@ PSRT_DEVICE u32 decode(const Job& job) {
   return __syncthreads_or(!sound) ? kCorruptFlag : kNotFiniteFlag;
 }
 
-struct Move {
-  const u8* from;
-  u8* to;
-  u64 bytes;
-};
-
 }  // namespace psrt::gpu
 
 // `owners` has the number of each tile's job.

@@ -4,7 +4,7 @@ from psrt._native import Format, Kind
 from psrt.compression.codec import Codec
 from psrt.compression.summable import Thc
 
-TILE = 4096  # the elements of a thread block, as in csrc/cuda/job.h
+TILE = 4096  # the elements of a thread block, as in csrc/shared/job.h
 
 
 def has_kernel(format: Format) -> bool:

@@ -1,12 +1,7 @@
 """The seam between the GPU pipeline and the hardware. Nothing here waits, except `Event.synchronize`."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
-
-ALIGNMENT = 16  # of the kernels' widest loads
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 class Buffer(NamedTuple):
@@ -30,7 +25,7 @@ class Stream(Protocol):
 
     def copy(self, source: Buffer, out: Buffer) -> None: ...
 
-    def launch(self, kernel: str, thread_blocks: int, *arguments: Buffer) -> None: ...
+    def launch(self, kernel: str, thread_blocks: int, addresses: Sequence[int]) -> None: ...
 
     def record(self) -> Event: ...
 

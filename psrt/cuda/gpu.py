@@ -2,6 +2,7 @@
 
 import datetime
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
@@ -9,9 +10,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from psrt._native import KERNEL_THREADS, KERNELS
 from psrt.cuda.collectives import BackendCollectives, buffer_of
 from psrt.cuda.device import Buffer, Event
-from psrt.cuda.jobs import KERNELS, THREADS
 from psrt.cuda.source import compiled
 
 
@@ -46,10 +47,9 @@ class GpuStream:
         runtime = cupy.cuda.runtime
         runtime.memcpyAsync(out.address, source.address, source.nbytes, runtime.memcpyDefault, self.torch.cuda_stream)
 
-    def launch(self, kernel: str, thread_blocks: int, *arguments: Buffer) -> None:
+    def launch(self, kernel: str, thread_blocks: int, addresses: Sequence[int]) -> None:
         self.enter()
-        pointers = tuple(np.uint64(argument.address) for argument in arguments)
-        self._kernels[kernel]((thread_blocks,), (THREADS,), pointers, 0, self._cupy)
+        self._kernels[kernel]((thread_blocks,), (KERNEL_THREADS,), tuple(map(np.uint64, addresses)), 0, self._cupy)
 
     def record(self) -> Event:
         self.enter()

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from psrt._native import Job, JobList, Joining, Kind, Verb
 from psrt.compression.layout import Layout
-from psrt.cuda import jobs
-from psrt.cuda.channel import Channel
+from psrt.cuda import steps
 from psrt.cuda.device import Buffer, Device
-from psrt.cuda.jobs import Job
+from psrt.cuda.ring import PinnedRing
 
 
 def seconds_of(queue: Callable[[], object], finish: Callable[[], object], repeats: int) -> float:
@@ -27,28 +27,33 @@ def codec_seconds(device: Device, layout: Layout, values: Buffer, repeats: int =
     ready = device.mark()
 
     def measure() -> tuple[float, float, int]:
-        channel = Channel(device, 2, 1 << 20)
-        channel.stream.wait(ready)
-        return _measure(channel, layout, values, repeats)
+        ring = PinnedRing(device, 2, 1 << 20)
+        ring.stream.wait(ready)
+        return _measure(ring, layout, values, repeats)
 
     with ThreadPoolExecutor(1) as thread:  # using a stream changes a thread's current GPU
         return thread.submit(measure).result()
 
 
-def _measure(channel: Channel, layout: Layout, values: Buffer, repeats: int) -> tuple[float, float, int]:
-    stream, format = channel.stream, layout.up.format
-    assert format is not None
+def _measure(ring: PinnedRing, layout: Layout, values: Buffer, repeats: int) -> tuple[float, float, int]:
+    stream, format = ring.stream, layout.up.format
+    room, decoded = stream.allocate(layout.up.total_bytes), stream.allocate(values.nbytes)
+    ranges = stream.allocate(4 * -(-layout.length // format.block) * layout.codec.per_rank)
 
-    def timed(launched: jobs.Launched) -> float:
-        return seconds_of(lambda: launched.queue(stream), lambda: stream.record().synchronize(), repeats)
+    def timed(verb: Verb, array: Buffer, payload: int | memoryview) -> tuple[float, JobList, memoryview]:
+        program = JobList(
+            [Job(verb, format, Kind.float32, array.address, layout.length, payload, ranges=ranges.address)]
+        )
+        loaded = steps.load(ring, program)
+        seconds = seconds_of(
+            lambda: steps.launch(stream, loaded.before), lambda: stream.record().synchronize(), repeats
+        )
+        return seconds, program, ring.download(loaded.output)
 
-    job, encoding = Job("encode", format, "float32", values, stream.allocate(layout.up.total_bytes)), 0.0
-    if layout.codec.per_rank:
-        job = job._replace(ranges=(ranges := stream.allocate(4 * -(-layout.length // format.block))))
-        encoding += timed(jobs.launch(channel, [job._replace(verb="ranges", payload=ranges)]))
-    encoding += timed(launched := jobs.launch(channel, [job]))
-    if jobs.leaves_gaps(format):
-        payload, (edges,) = jobs.close_gaps(channel, [(job, launched.read(channel)[0])])
-        job = job._replace(payload=payload, offsets=channel.upload([[edges.data.cast("B")]])[0])
-    decoder = job._replace(verb="decode", values=stream.allocate(values.nbytes))
-    return encoding, timed(jobs.launch(channel, [decoder])), job.payload.nbytes
+    finding = timed(Verb.ranges, values, ranges.address)[0] if layout.codec.per_rank else 0.0
+    encoding, encoder, output = timed(Verb.encode, values, room.address)
+    if format.kind != Kind.threshold:
+        return finding + encoding, timed(Verb.decode, decoded, room.address)[0], room.nbytes
+    joining = Joining(encoder, output)
+    payload = steps.output_of(ring, joining)[: joining.span(0)[1]]
+    return encoding, timed(Verb.decode, decoded, payload)[0], len(payload)

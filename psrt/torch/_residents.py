@@ -11,14 +11,18 @@ import torch.distributed as dist
 from psrt import _native
 from psrt.cuda.collectives import buffer_of
 from psrt.cuda.device import Collectives, Device
-DENSE = ()
-Rounds = DeviceTensor = int  # PORT
+from psrt.cuda.pipeline import DeviceTensor, Pipeline
 from psrt.log import logger
-from psrt.torch._buffers import check_dense, dtype_name
+from psrt.torch._buffers import check_dense
 from psrt.torch._store import SchedulerStore
 from psrt.worker.engine import Engine
 
 DEVICE_TYPE = "cuda"
+_KINDS = {
+    torch.float16: _native.Kind.float16,
+    torch.bfloat16: _native.Kind.bfloat16,
+    torch.float32: _native.Kind.float32,
+}
 _ON_THE_CPU = "%s, so CUDA tensors are copied whole to the host, and reduced and compressed there"
 
 
@@ -61,43 +65,42 @@ def _connect(engine: Engine, device: Device) -> Collectives:
     return device.collectives(machine_store(engine), config.local_rank, config.local_size, config.timeout)
 
 
-class _Pipeline:
+class _FirstGpu:
+    """The first GPU that a process sends from gets the pipeline."""
+
     def __init__(self, engine: Engine, place: torch.device) -> None:
         self.engine, self.place, self.told_of_others = engine, place, False
         device = open_device(place)
-        self.rounds = Rounds(device, engine.call_soon, functools.partial(_connect, engine, device)) if device else None
+        self.pipeline = Pipeline(device, functools.partial(_connect, engine, device)) if device else None
 
 
 _lock = threading.Lock()
-_pipeline: _Pipeline | None = None
+_first: _FirstGpu | None = None
 
 
-def _rounds_for(engine: Engine, place: torch.device) -> Rounds | None:
-    """The first GPU that a process sends from gets the pipeline."""
-    global _pipeline
+def _pipeline_for(engine: Engine, place: torch.device) -> Pipeline | None:
+    global _first
     with _lock:
-        if _pipeline is None or _pipeline.engine is not engine:
+        if _first is None or _first.engine is not engine:
             close(failed=False)
-            _pipeline = _Pipeline(engine, place)
-        if place == _pipeline.place:
-            return _pipeline.rounds
-        if _pipeline.rounds and not _pipeline.told_of_others:
-            _pipeline.told_of_others = True
-            logger.warning(
-                "this rank's kernels run on %s, so tensors on other GPUs go through the host", _pipeline.place
-            )
+            _first = _FirstGpu(engine, place)
+        if place == _first.place:
+            return _first.pipeline
+        if _first.pipeline and not _first.told_of_others:
+            _first.told_of_others = True
+            logger.warning("this rank's kernels run on %s, so tensors on other GPUs go through the host", _first.place)
         return None
 
 
 def close(failed: bool) -> None:
-    global _pipeline
-    pipeline, _pipeline = _pipeline, None
-    if pipeline and pipeline.rounds:
-        pipeline.rounds.close(failed)
+    global _first
+    first, _first = _first, None
+    if first and first.pipeline:
+        first.pipeline.close(failed)
 
 
 def _suits_kernels(tensor: torch.Tensor) -> bool:
-    return dtype_name(tensor) in DENSE and tensor.numel() > 0 and tensor.is_contiguous() and not tensor.is_neg()
+    return tensor.dtype in _KINDS and tensor.numel() > 0 and tensor.is_contiguous() and not tensor.is_neg()
 
 
 def resident(engine: Engine, tensor: torch.Tensor, out: torch.Tensor) -> DeviceTensor | None:
@@ -108,6 +111,6 @@ def resident(engine: Engine, tensor: torch.Tensor, out: torch.Tensor) -> DeviceT
     alike = (out.device, out.dtype, out.numel()) == (tensor.device, tensor.dtype, tensor.numel())
     if not (alike and _suits_kernels(tensor) and _suits_kernels(out)):
         return None
-    if not (rounds := _rounds_for(engine, tensor.device)):
+    if not (pipeline := _pipeline_for(engine, tensor.device)):
         return None
-    return DeviceTensor(rounds, dtype_name(tensor), buffer_of(tensor), buffer_of(out), rounds.device.mark())
+    return DeviceTensor(pipeline, _KINDS[tensor.dtype], buffer_of(tensor), buffer_of(out), pipeline.device.mark())

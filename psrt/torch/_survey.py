@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from psrt.compression.layout import layout_of
+from psrt.cuda.timing import codec_seconds
 from psrt.observe.recorder import clock_identity
 from psrt.planner import speeds
 from psrt.planner.costs import PAYLOAD_SHARE, link_bytes
@@ -108,7 +109,7 @@ class Survey:
         )
         if (resident := _residents.resident(self._engine, sample, sample)) is None:
             return 0.0, 0.0
-        encode, decode, _ = codec_seconds(resident.rounds.device, layout, resident.source, repeats=3)
+        encode, decode, _ = codec_seconds(resident.pipeline.device, layout, resident.source, repeats=3)
         return encode / sample.nbytes, decode / sample.nbytes
 
     def codecs(self, specs: Sequence[str], device: torch.device) -> dict[str, CodecFacts]:

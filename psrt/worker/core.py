@@ -30,6 +30,7 @@ class Core:
         self._callbacks: dict[int, Callable[[], object]] = {}
         self._tokens = itertools.count()
         self._failure: PsrtError | None = None
+        self.on_failure: Callable[[], None] | None = None
 
     def submit(self, requests: Sequence[Request]) -> None:
         self.native.submit([request.ticket for request in requests])
@@ -60,11 +61,13 @@ class Core:
 
     def close(self, error: PsrtError | None) -> None:
         """Ends whatever is still under way."""
-        error = error or PsrtError("psrt has been shut down")
+        failed, error = error is not None, error or PsrtError("psrt has been shut down")
         self.native.fail(type(error).__name__, encoded(str(error)))
         self._plugin_threads.shutdown(wait=False, cancel_futures=True)
         self._stages.clear()
         self._call_back()
+        if failed and self.on_failure:
+            self.on_failure()
 
     def _call_back(self) -> None:
         for token in self.native.take_done():

@@ -1,5 +1,6 @@
 """The seam for tensors that stay in a device's memory. psrt/cuda fills it."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from psrt._native import Kind, Task
@@ -8,6 +9,8 @@ from psrt.errors import PsrtError
 
 class TaskOwner(Protocol):
     """Any thread may call it."""
+
+    on_failure: Callable[[], None] | None  # runs once the job has failed, to end collectives that await a dead peer
 
     def task_done(self, task: Task) -> None: ...
 

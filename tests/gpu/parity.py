@@ -4,16 +4,20 @@ As a script it runs every case, so that a sanitizer can watch: on the shim's lib
 """
 
 import argparse
+from typing import NamedTuple
 
 import numpy as np
 
 from psrt import _native
-from psrt.compression.direction import FLOAT32, Memory, bytes_of
+from psrt._native import Format, Kind, Verb
+from psrt.compression.arrays import bytes_of
+from psrt.compression.gpu_support import TILE
 from psrt.compression.layout import Contribution, Layout, Run
-from psrt.cuda import jobs
-from psrt.cuda.channel import Channel
-from psrt.cuda.jobs import DENSE, TILE, Job, State
+from psrt.cuda import steps
+from psrt.cuda.ring import PinnedRing
 
+DENSE = {dtype: Format(Kind[dtype]) for dtype in ("float16", "bfloat16", "float32")}
+FLOAT32 = DENSE["float32"]
 SPECS = [
     "none", "fp16", "bf16", "rotate", "rotate:bits=1,block=32", "rotate:bits=3,block=1024,passes=2",
     "rotate:bits=4,block=4096", "quant", "quant:bits=3,block=8,feedback=1", "quant:bits=8,block=4096", "qsgd",
@@ -27,6 +31,45 @@ SHAPES = [(0,), (1,), (7,), (31,), (33,), (257,), (480, 1), (4095,), (1, 4097), 
 VALUES = ["gaussian", "zero rows", "ties", "all sizes", "negative", "overflow", "zeros", "constant", "denormal", "huge"]
 DTYPES = [*DENSE, *DENSE, *["float32"] * 5]
 STREAM, SHARED_STREAM, LOSS_SCALE = 0xFEDCBA9876543210, 0x0123456789ABCDEF, 1.7
+
+
+class Memory(NamedTuple):
+    """As in csrc/cpu/kernels.h."""
+
+    residual: object = None
+    next_residual: object = None
+    residual_factor: float = 1.0
+    momentum: object = None
+    next_momentum: object = None
+    momentum_factor: float = 0.0
+    look_ahead: float = 0.0
+    gain: float = 1.0
+    clears_sent: bool = False
+
+
+def uploaded(ring, data):
+    out = ring.stream.allocate(len(data))
+    ring.upload(lambda start, pinned: _native.copy(data[start : start + len(pinned)], pinned), out)
+    return out
+
+
+class Launched:
+    """Runs the jobs as one program, and closes the gaps that they leave with another."""
+
+    def __init__(self, ring, jobs):
+        self.ring, self.program, self._joined = ring, _native.JobList(jobs), None
+        self.output = steps.output_of(ring, self.program)
+
+    def flags(self, number):
+        return self.program.flags(self.output, number)
+
+    def joined(self, number):
+        if not self._joined:
+            joining = _native.Joining(self.program, self.output)
+            self._joined = joining, steps.output_of(self.ring, joining)
+        joining, payloads = self._joined
+        start, length = joining.span(number)
+        return payloads[start : start + length]
 
 
 def values_of(kind, shape, random):
@@ -60,8 +103,8 @@ def assert_same_floats(got, expected, dtype, what):
 class Case:
     """One job of a launch. Every buffer is an allocation of its own, so that a sanitizer sees any overrun."""
 
-    def __init__(self, channel, spec, shape, kind, dtype, number):
-        self.channel, self.dtype, self.what = channel, dtype, f"{spec} of {kind} {dtype} {shape}"
+    def __init__(self, ring, spec, shape, kind, dtype, number):
+        self.ring, self.dtype, self.what = ring, dtype, f"{spec} of {kind} {dtype} {shape}"
         random = np.random.default_rng(number)
         self.layout = Layout("float32", shape, "mean", spec)
         self.format, self.length = self.layout.up.format, self.layout.length
@@ -90,18 +133,22 @@ class Case:
         if data is None:
             return None
         data = bytes_of(data) if isinstance(data, np.ndarray) else data
-        return self.channel.upload([[memoryview(bytes(skew)), data]])[0].part(skew, len(data))
+        return uploaded(self.ring, memoryview(bytes(skew) + bytes(data))).part(skew, len(data))
 
-    def job(self, verb, format, values, payload, **fields):
-        values, ranges = self.on_device(values, self.skew), self.on_device(self.ranges)
+    def job(self, verb, format, values, payload, offsets=None, state=(None,) * 4, **fields):
+        """The case holds its memory until its next job."""
+        self.values, self.payload, self.state = self.on_device(values, self.skew), payload, state
+        self.tables = self.on_device(self.ranges), self.on_device(offsets)
+        ranges, offsets, *state = (buffer.address if buffer else 0 for buffer in (*self.tables, *state))
+        head = verb, format, Kind[self.dtype], self.values.address, self.length, payload.address
         streams = self.first, STREAM, SHARED_STREAM, LOSS_SCALE
-        return Job(verb, format, self.dtype, values, payload, *streams, ranges=ranges, **fields)
+        return _native.Job(*head, *streams, ranges=ranges, offsets=offsets, state=state, **fields)
 
     def encoder(self):
-        memory, payload = self.memory, self.channel.stream.allocate(self.format.payload_bytes(self.length))
+        memory, payload = self.memory, self.ring.stream.allocate(self.format.payload_bytes(self.length))
         arrays = memory.residual, memory.next_residual, memory.momentum, memory.next_momentum
-        state = State(*map(self.on_device, arrays))
-        return self.job("encode", self.format, self.x, payload, divisor=self.divisor, state=state, factors=memory)
+        state, factors = [self.on_device(array) for array in arrays], (memory.residual_factor, *memory[5:])
+        return self.job(Verb.encode, self.format, self.x, payload, divisor=self.divisor, state=state, factors=factors)
 
     def on_cpu(self, memory=None, stream=STREAM):
         out = np.empty(self.format.payload_bytes(self.length), np.uint8).data
@@ -115,51 +162,54 @@ class Case:
             payload, format, DENSE[dtype], self.length, factor, first=self.first, stream=STREAM, **self.round
         )
 
-    def check_encoded(self, job, reports):
-        payload = jobs.close_gaps(self.channel, [(job, reports)])[0] if jobs.leaves_gaps(job.format) else job.payload
-        got, expected = self.channel.download(payload), self.on_cpu(self.memory)
+    def check_encoded(self, launched, number):
+        got = launched.joined(number) if self.format.kind == Kind.threshold else self.ring.download(self.payload)
+        expected = self.on_cpu(self.memory)
         if got != expected:
             decoded = [self.decoded(payload, self.format, "float32") for payload in (got, expected)]
             assert np.isnan(np.frombuffer(decoded[1], np.float32)).any(), f"{self.what}: the payloads differ"
             assert_same_floats(*decoded, "float32", self.what)
-        for slot in ("next_residual", "next_momentum"):
-            if buffer := getattr(job.state, slot):
+        for slot, buffer in (("next_residual", self.state[1]), ("next_momentum", self.state[3])):
+            if buffer:
                 expected = bytes_of(getattr(self.memory, slot))
-                assert_same_floats(self.channel.download(buffer), expected, "float32", f"{slot} of {self.what}")
+                assert_same_floats(self.ring.download(buffer), expected, "float32", f"{slot} of {self.what}")
 
     def decoder(self):
         """Of what a server makes of two machines' payloads."""
         down, result = self.layout.down, np.empty(self.layout.down.total_bytes, np.uint8).data
         parts = [Contribution(self.on_cpu(stream=machine), 1 + 20 * machine, machine) for machine in range(2)]
         self.result = result[: self.layout.fold(Run("x", 0, 0, self.layout.chunks), parts, 22, result)]
-        offsets = jobs.block_offsets(down.format, self.result, self.length) if down.framed else None
+        offsets = np.empty(-(-self.length // down.format.block), np.uint64) if down.format.framed else None
+        if down.format.framed:
+            down.format.locate_blocks(self.result, self.length, offsets)
         payload, blank = self.on_device(self.result), memoryview(b"\x55" * len(self.x))
-        return self.job("decode", down.format, blank, payload, factor=self.factor, offsets=self.on_device(offsets))
+        return self.job(Verb.decode, down.format, blank, payload, factor=self.factor, offsets=offsets)
 
-    def check_decoded(self, job, reports):
-        expected = self.decoded(self.result, job.format, self.dtype, self.factor)
-        assert_same_floats(self.channel.download(job.values), expected, self.dtype, f"decoding {self.what}")
-        assert jobs.flags(reports) == (0 if _native.all_finite(DENSE[self.dtype], expected) else jobs.NOT_FINITE)
+    def check_decoded(self, launched, number):
+        expected = self.decoded(self.result, self.layout.down.format, self.dtype, self.factor)
+        assert_same_floats(self.ring.download(self.values), expected, self.dtype, f"decoding {self.what}")
+        finite = _native.all_finite(DENSE[self.dtype], expected)
+        assert launched.flags(number) == (0 if finite else _native.NOT_FINITE_FLAG)
 
     def range_finder(self):
-        return self.job("ranges", self.format, self.x, self.channel.stream.allocate(self.ranges.nbytes))
+        return self.job(Verb.ranges, self.format, self.x, self.ring.stream.allocate(self.ranges.nbytes))
 
-    def check_ranges(self, job, _):
-        assert_same_floats(self.channel.download(job.payload), bytes_of(self.ranges), "float32", self.what)
+    def check_ranges(self, *_):
+        assert_same_floats(self.ring.download(self.payload), bytes_of(self.ranges), "float32", self.what)
 
 
 def compare(device, spec, count):
     """The first `count` cases, in an order that soon covers every shape, kind of value, dtype and state."""
-    channel, start = Channel(device, 3, 10_000), 11 * SPECS.index(spec)
+    ring, start = PinnedRing(device, 3, 10_000), 11 * SPECS.index(spec)
     cases = [
-        Case(channel, spec, SHAPES[n % 12], VALUES[(n + n // 60) % 10], DTYPES[n % 11], n)
+        Case(ring, spec, SHAPES[n % 12], VALUES[(n + n // 60) % 10], DTYPES[n % 11], n)
         for n in range(start, start + count)
     ]
-    steps = [(Case.encoder, Case.check_encoded), (Case.decoder, Case.check_decoded)]
-    for make, check in steps + [(Case.range_finder, Case.check_ranges)] * spec.startswith("thc"):
-        launched = jobs.launch(channel, [make(case) for case in cases])
-        for case, job, reports in zip(cases, launched.jobs, launched.read(channel), strict=True):
-            check(case, job, reports)
+    stages = [(Case.encoder, Case.check_encoded), (Case.decoder, Case.check_decoded)]
+    for make, check in stages + [(Case.range_finder, Case.check_ranges)] * spec.startswith("thc"):
+        launched = Launched(ring, [make(case) for case in cases])
+        for number, case in enumerate(cases):
+            check(case, launched, number)
 
 
 def main():

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
+from psrt._native import KERNEL_THREADS
 from psrt.cuda.device import Buffer
-from psrt.cuda.jobs import THREADS
 from psrt.cuda.source import kernel_source
 
 SHIM = Path(__file__).parents[1] / "native/cuda_shim.h"
@@ -82,14 +82,14 @@ class SimulatedStream:
         arguments = out.address, source.address, source.nbytes
         self.queue.append(lambda: ctypes.memmove(*arguments))
 
-    def launch(self, kernel, thread_blocks, *arguments):
+    def launch(self, kernel, thread_blocks, addresses):
         assert thread_blocks > 0
-        self.device.counts["launches"] += 1
-        library, pointers = self.device.library, (ctypes.c_void_p * 3)(*(buffer.address for buffer in arguments))
+        self.device.counts.update(("launches", kernel))
+        library, pointers = self.device.library, (ctypes.c_void_p * 3)(*addresses)
 
         def run():
             with _one_kernel_at_a_time:
-                library.shim_launch(getattr(library, kernel), thread_blocks, THREADS, pointers)
+                library.shim_launch(getattr(library, kernel), thread_blocks, KERNEL_THREADS, pointers)
 
         self.queue.append(run)
 

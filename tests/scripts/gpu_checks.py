@@ -4,8 +4,10 @@ import contextlib
 import copy
 import io
 import sys
+import threading
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from checks import run_checks
@@ -13,20 +15,21 @@ from models import Layers, assert_same_on_all_ranks, batch, loss_of
 from torch import nn
 
 import psrt.torch as ps
-from psrt.cuda import rounds, steps
-from psrt.cuda.channel import Channel
-from psrt.cuda.shares import Share
+from psrt import _native
+from psrt.cuda import pipeline, steps
+from psrt.cuda.ring import PinnedRing
 from psrt.protocol.messages import TensorSpec
 from psrt.torch import _residents, _session
-from psrt.worker.operation import Operation
+from psrt.worker.operation import Bucket, Operation, TensorList
 
 sys.path.append(str(Path(__file__).parents[1] / "gpu"))
 from rig import rig_for, through_the_host
 
-# Small, so that every copy goes round the ring and buckets are cut into batches.
-rounds.SLOT_BYTES, rounds.BATCH_ELEMENTS = 30_000, 200_000
 ps.init()
 RANK, ENGINE = ps.rank(), _session.current().engine
+# Small, so that every copy goes round the ring and buckets are cut into batches.
+pipeline.SLOT_BYTES = 30_000
+(ENGINE._runner.loop.core if ENGINE._runner else ENGINE._alone).native.set_task_elements(200_000)
 RIG = rig_for(RANK)
 SHAPE = (523, 131)  # enough for two ranks to have a share
 COMPRESSES = ENGINE.config.uses_servers
@@ -39,10 +42,10 @@ def gradient(step, dtype=torch.float32, shape=SHAPE):
     return (batch(step, None, *shape) * 16).round().div(16).to(RIG.place, dtype)
 
 
-def own_rounds():
+def own_pipeline():
     ps.push_pull(gradient(0, shape=(1,)), name="start the pipeline")
-    assert _residents._pipeline.rounds, "the kernels were not loaded"
-    return _residents._pipeline.rounds
+    assert _residents._first.pipeline, "the kernels were not loaded"
+    return _residents._first.pipeline
 
 
 def assert_as_through_the_host(name, spec, tensors, average=True, path=contextlib.nullcontext):
@@ -57,7 +60,7 @@ def assert_as_through_the_host(name, spec, tensors, average=True, path=contextli
 
 
 def check_every_family_gives_the_hosts_bits_and_keeps_its_state():
-    own_rounds()
+    own_pipeline()
     for spec in ("none", "fp16", "rotate", "qsgd", "thc", "onebit", "signum", "topk:downlink=union", "randomk"):
         assert_as_through_the_host("x", spec, [gradient(0), gradient(1)])
     for spec in ("threshold:threshold=2", "dgc:momentum=0.9,warmup=2,dense_warmup=1", "thc:dense_warmup=1"):
@@ -91,6 +94,39 @@ def check_a_late_gradient_is_awaited():
             expected = ps.push_pull(values, name=f"host/late {spec}", compression=spec)
         with RIG.late(values) as tensor:
             assert torch.equal(ps.push_pull(tensor, name=f"device/late {spec}", compression=spec), expected), spec
+
+
+def thc_bucket(name, values):
+    """Three tensors, in place."""
+    tensors = TensorList([TensorSpec(f"{name} {i}", "float32", (40, 131), "mean", "thc") for i in range(3)])
+    resident = _residents.resident(ENGINE, values, values)
+    ENGINE.submit([request := Bucket(tensors, resident, 0, np.zeros(3, np.int64), np.ones(3), 1.0, True)])
+    return request
+
+
+def check_thcs_ranges_take_one_launch_and_hold_up_no_other_bucket():
+    """Only the simulated device can withhold gradients for as long as it takes."""
+    if not (RIG.simulated and COMPRESSES) or pipeline.SHARED_GPU in own_pipeline()._said:
+        return
+    late, expected, early = (gradient(0, shape=(120, 131)) for _ in range(3))
+    thc_bucket("prompt/bucket", expected).wait()
+    other, out = _residents.resident(ENGINE, early, early), torch.empty_like(early)
+    awaited, released, before = threading.Event(), threading.Event(), RIG.device.counts["encode_ranges"]
+    others = [
+        Operation(TensorSpec(f"early {spec}", "float32", early.shape, "mean", spec), None, None, resident=resident)
+        for spec, resident in (("rotate", other), ("none", _residents.resident(ENGINE, expected, out)))
+    ]
+    RIG.device.mark().synchronize()
+    RIG.device.current.queue.append(lambda: (awaited.set(), released.wait(120)))
+    try:
+        request = thc_bucket("late/bucket", late)
+        assert awaited.wait(60)
+        ENGINE.submit(others)
+        assert all(operation.wait(30) for operation in others) and not request.done
+    finally:
+        released.set()
+    request.wait()
+    assert torch.equal(late, expected) and RIG.device.counts["encode_ranges"] == before + 1
 
 
 def check_ranks_may_submit_in_any_order():
@@ -178,26 +214,30 @@ def check_a_rank_that_has_joined_is_stood_in_for():
 
 
 def check_collectives_run_in_a_group_of_one():
-    device, tensor, out = own_rounds().device, gradient(0, torch.float16), gradient(1, torch.float16)
-    resident, channel = _residents.resident(ENGINE, tensor, out), Channel(device, 2, 1 << 16)
-    shares = [Share(Operation(TensorSpec("x", "float16", SHAPE, "mean"), None, None, resident=resident))]
+    device, tensor, out = own_pipeline().device, gradient(0, torch.float16), gradient(1, torch.float16)
+    ring, core = PinnedRing(device, 2, 1 << 16), _native.WorkerCore(_native.StateStore(), _native.Counters())
+    core.begin_epoch(_native.Epoch(0, [1], 0, [], False))
+    resident = _residents.resident(ENGINE, tensor, out)
+    core.submit([Operation(TensorSpec("x", "float16", SHAPE, "mean"), None, None, resident=resident).ticket])
+    core.drain(0.0)
+    (task,), _, _ = core.take_news()
     collectives = device.collectives(dist.PrefixStore(f"only {RANK}", _residents.machine_store(ENGINE)), 0, 1, 60)
-    steps.encode(channel, collectives, shares)
-    steps.all_gather(channel, collectives, shares)
-    channel.stream.record().synchronize()
+    steps.encode(ring, collectives, task)
+    steps.all_gather(ring, collectives, task)
+    ring.stream.record().synchronize()
     collectives.close(abort=False)
     assert torch.equal(out, tensor)
 
 
 def check_what_crosses_the_seam():
     """Only the simulated device counts."""
-    own_rounds()
+    own_pipeline()
     counts = RIG.device.counts if RIG.simulated else {}
     before = dict(counts)
     for step in range(3):
         ps.push_pull(gradient(step), name="counted", compression="onebit")
-    shares_a_gpu = rounds.SHARED_GPU in own_rounds()._said
-    assert (_residents._pipeline.rounds._collectives is None) == (ps.local_size() == 1 or shares_a_gpu)
+    shares_a_gpu = pipeline.SHARED_GPU in own_pipeline()._said
+    assert (_residents._first.pipeline._collectives is None) == (ps.local_size() == 1 or shares_a_gpu)
     if RIG.simulated and not shares_a_gpu:
         grown = {key: counts[key] - before.get(key, 0) for key in list(counts)}
         assert grown["bytes down"] + grown["bytes up"] < 3 * gradient(0).nbytes / 8

@@ -4,9 +4,6 @@
 namespace psrt {
 namespace {
 
-// Bounds the scratch memory of DDP's first step, whose one bucket is the whole model.
-constexpr size_t kTaskElements = 32 << 20;
-
 void form_cohorts(const std::vector<OperationPtr>& operations) {
   std::map<const Ticket*, std::shared_ptr<Cohort>> cohorts;
   for (const OperationPtr& operation : operations) {
@@ -36,7 +33,7 @@ void WorkerCore::defer(Task::Kind kind, const OperationPtr& operation) {
   const size_t length = operation->layout().length;
   const auto suits = [&](const OpenTask& any) { return any.task->kind == kind && any.group == group; };
   auto open = std::find_if(open_tasks_.rbegin(), open_tasks_.rend(), suits);
-  if (open == open_tasks_.rend() || open->elements + length > kTaskElements) {
+  if (open == open_tasks_.rend() || open->elements + length > task_elements) {
     news_.tasks.push_back(std::make_shared<Task>(Task{kind, {}}));
     open_tasks_.push_back({news_.tasks.back(), group, 0});
     open = open_tasks_.rbegin();
@@ -47,7 +44,8 @@ void WorkerCore::defer(Task::Kind kind, const OperationPtr& operation) {
 
 void WorkerCore::task_done(const Task& task) {
   using Kind = Task::Kind;
-  if (failure_) return;
+  // A job of one replaces a core that has failed, and that core's tasks may still end.
+  if (failure_ || task.operations[0]->ticket->done()) return;
   if (task.kind == Kind::encode || task.kind == Kind::ranges) form_cohorts(task.operations);
   for (const OperationPtr& operation : task.operations) {
     switch (task.kind) {

@@ -88,6 +88,7 @@ class WorkerCore {
   // Traced operations that have finished.
   std::vector<Pending> take_finished() { return std::exchange(finished_, {}); }
   bool traces = false;
+  size_t task_elements = 32 << 20;  // bounds a device's scratch memory in DDP's first step, whose one bucket is the whole model
 
   size_t under_way() const { return under_way_.size(); }
   uint64_t completed() const { return completed_; }

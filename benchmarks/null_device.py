@@ -1,0 +1,182 @@
+"""The Python time of a step on one rank: the real engine and GPU pipeline, on a device that does nothing.
+
+Each local rank is a real process, and a real server answers them. The time is the CPU time of all of rank 0's Python
+threads, with their native calls and system calls. Only the copies to and from pinned memory are counted apart.
+"""
+
+import argparse
+import ctypes
+import os
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from psrt import _native, config
+from psrt.compression.gpu_support import TILE
+from psrt.compression.rules import applied_spec
+from psrt.compression.spec import parse_spec
+from psrt.cuda.device import Buffer
+from psrt.cuda.pipeline import DeviceTensor, Pipeline
+from psrt.protocol.messages import TensorSpec
+from psrt.worker.engine import Engine, start
+from psrt.worker.operation import Bucket, TensorList
+
+SPECS = ["none", "rotate", "onebit", "topk", "thc"]
+_LAYERS, _WARM_UP_STEPS = 24, 3
+
+
+class Nothing:
+    """An event, and a machine's collectives."""
+
+    def synchronize(self) -> None: ...
+
+    def reduce_scatter(self, stream: object, rows: Buffer, out: Buffer) -> None: ...
+
+    def all_gather(self, stream: object, row: Buffer, out: Buffer) -> None: ...
+
+    def close(self, abort: bool) -> None: ...
+
+
+class NullStream:
+    def __init__(self) -> None:
+        self._has_uploaded = False
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return Buffer(None, 1 << 40, nbytes)
+
+    def copy(self, source: Buffer, out: Buffer) -> None:
+        """A stream that uploads gets back only reports and ranges, which must not be what it left in that buffer."""
+        self._has_uploaded |= source.owner is not None
+        if self._has_uploaded and out.owner is not None:
+            ctypes.memset(out.address, 0, out.nbytes)
+
+    def launch(self, kernel: str, thread_blocks: int, addresses: Sequence[int]) -> None: ...
+
+    def record(self) -> Nothing:
+        return Nothing()
+
+    def wait(self, event: object) -> None: ...
+
+
+class NullDevice:
+    def __init__(self, identity: int, word: int) -> None:
+        """Every payload is `word`, over and over."""
+        self.identity, self._word = identity, word
+
+    def stream(self) -> NullStream:
+        return NullStream()
+
+    def pinned(self, nbytes: int) -> tuple[Buffer, memoryview]:
+        array = np.full(nbytes // 4, self._word, np.uint32)
+        return Buffer(array, array.ctypes.data, nbytes), array.data.cast("B")
+
+    def mark(self) -> Nothing:
+        return Nothing()
+
+    def collectives(self, store: object, rank: int, size: int, seconds: float) -> Nothing:
+        return Nothing()
+
+
+def _buckets(spec: str, width: int, cap_bytes: float, least_bytes: int) -> list[tuple[TensorList, int, int]]:
+    """A transformer's 288 gradients, each bucket with its count and its bytes. As in DDP, a bucket closes once it is full."""
+    # Rows of whole blocks need no mask, so thc's headers stay aligned with the null device's words.
+    shapes = [shape for n in (3, 1, 4, 4) for shape in ((n * width * width // TILE, TILE), (n * width,))]
+    shapes += [(width,)] * 4
+    buckets, tensors, nbytes = [], [], 0
+    for number, shape in enumerate(everything := shapes * _LAYERS):
+        length = int(np.prod(shape))
+        applied = applied_spec(parse_spec(spec), "float32", length, least_bytes if len(shape) > 1 else np.inf)
+        tensors.append(TensorSpec(f"{spec}/{number}", "float32", shape, "mean", applied))
+        nbytes += 4 * length
+        if nbytes >= cap_bytes or number == len(everything) - 1:
+            buckets.append((TensorList(tensors), len(tensors), nbytes))
+            tensors, nbytes = [], 0
+    return buckets
+
+
+_copying: Counter[str] = Counter()  # CPU seconds, by thread
+
+
+def _counted_apart(copy: Callable[..., None]) -> Any:
+    def timed(*arguments: object) -> None:
+        started = time.thread_time()
+        copy(*arguments)
+        _copying[threading.current_thread().name] += time.thread_time() - started
+
+    return timed
+
+
+def _cpu_seconds() -> Counter[str]:
+    clocks = {thread.name: time.pthread_getcpuclockid(thread.ident) for thread in threading.enumerate() if thread.ident}
+    return Counter({name: time.clock_gettime(clock) for name, clock in clocks.items()})  # type: ignore[arg-type]
+
+
+def _measure(engine: Engine, spec: str, options: argparse.Namespace) -> str:
+    device = NullDevice(engine.config.local_rank, word=int(spec == "thc"))  # whose headers count ranks
+    pipeline, python, copies = Pipeline(device, Nothing), [], []
+    buckets = _buckets(spec, options.width, options.bucket_mb * 2**20, engine.config.min_compress_bytes)
+    for step in range(_WARM_UP_STEPS + options.steps):
+        before, copied = _cpu_seconds(), _copying.total()
+        for tensors, count, nbytes in buckets:
+            memory = Buffer(None, 1 << 41, nbytes)
+            resident = DeviceTensor(pipeline, _native.Kind.float32, memory, memory, device.mark())
+            request = Bucket(tensors, resident, 0, np.full(count, step), np.ones(count), 1.0, spec != "none")
+            engine.submit([request])
+            if options.one_at_a_time:
+                engine.wait([request])
+        engine.wait([request])
+        spent = _cpu_seconds() - before
+        copies.append(_copying.total() - copied)
+        python.append(spent.total() - copies[-1])
+    pipeline.close(failed=False)
+    milliseconds = [1000 * statistics.median(seconds[_WARM_UP_STEPS:]) for seconds in (python, copies)]
+    return f"| {spec} | {len(buckets)} | {milliseconds[0]:.2f} | {milliseconds[1]:.2f} |"
+
+
+def _work(options: argparse.Namespace) -> None:
+    _native.copy = _counted_apart(_native.copy)
+    _native.Program.write_input = _counted_apart(_native.Program.write_input)  # type: ignore[method-assign]
+    engine = start(config.for_worker())
+    lines = [_measure(engine, spec, options) for spec in options.specs]
+    if engine.rank == 0:
+        print(f"{12 * _LAYERS} tensors, {engine.size} local ranks, median of {options.steps} steps")
+        print("| Codec | Buckets | Python, ms | Pinned copies, ms |", "|---" * 4 + "|", *lines, sep="\n")
+    engine.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--specs", nargs="+", default=SPECS)
+    parser.add_argument("--local-size", type=int, default=8)
+    parser.add_argument("--width", type=int, default=512, help="of the transformer: 512 makes 76 M parameters")
+    parser.add_argument("--bucket-mb", type=float, default=25, help="DDP's bucket_cap_mb")
+    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--one-at-a-time", action="store_true")
+    options = parser.parse_args()
+    if os.environ.get("DMLC_ROLE") == "worker":
+        return _work(options)
+    job = [
+        sys.executable,
+        "-m",
+        "psrt",
+        "run",
+        "--workers",
+        "1",
+        "--servers",
+        "1",
+        "--local-size",
+        str(options.local_size),
+    ]
+    worker = [sys.executable, "-m", "benchmarks.null_device", *sys.argv[1:]]
+    sys.exit(subprocess.call([*job, "--", *worker], env={**os.environ, "BYTEPS_FORCE_DISTRIBUTED": "1"}))
+
+
+if __name__ == "__main__":
+    main()

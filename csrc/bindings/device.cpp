@@ -1,0 +1,135 @@
+// A device's programs. Python allocates their memory, uploads, launches and downloads.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/variant.h>
+
+#include "../device/task_programs.h"
+#include "bindings.h"
+#include "handles.h"
+
+namespace psrt {
+namespace {
+
+using namespace device;
+
+// A job on memory that Python has placed, for measuring and testing kernels.
+struct PlacedJob {
+  Job job;
+  std::optional<Bytes> payload;  // a decoder's, if it is still on the host
+};
+
+struct JobList : Program {
+  explicit JobList(const std::vector<PlacedJob>& placed) {
+    for (auto [job, payload] : placed) {
+      if (payload) upload_payload(job, {{*payload, job.count}});
+      add(job);
+    }
+    reserve_tables();
+  }
+};
+
+using FactorFields = std::tuple<float, float, float, float, bool>;
+
+PlacedJob placed_job(Verb verb, const Format& format, Kind dtype, uint64_t values, size_t count, const std::variant<uint64_t, Bytes>& payload,
+                     uint64_t first, uint64_t stream, uint64_t shared_stream, float loss_scale, float divisor, float factor, uint64_t ranges,
+                     uint64_t offsets, const std::array<uint64_t, 4>& state, const FactorFields& factors) {
+  const auto at = Place::at;
+  const Bytes* const on_host = std::get_if<Bytes>(&payload);
+  Job job{verb, format, dtype, at(values), count, at(on_host ? 0 : std::get<uint64_t>(payload)), first, stream, shared_stream, loss_scale,
+          divisor, factor, at(ranges), at(offsets), at(state[0]), at(state[1]), at(state[2]), at(state[3])};
+  Memory& memory = job.factors;
+  std::tie(memory.residual_factor, memory.momentum_factor, memory.look_ahead, memory.gain, memory.clears_sent) = factors;
+  return {job, on_host ? std::optional(*on_host) : std::nullopt};
+}
+
+nb::list list_of(const std::vector<Launch>& launches) {
+  nb::list list;
+  for (const auto& [kernel, thread_blocks, arguments] : launches) list.append(nb::make_tuple(kernel, thread_blocks, arguments));
+  return list;
+}
+
+// What a Decoding copies to check it.
+size_t framed_bytes(const Task& task) {
+  size_t bytes = 0;
+  for (const OperationPtr& operation : task.operations)
+    for (const Transfer::Result& result : operation->transfer.results) bytes += operation->layout().downlink.format.framed() * result.payload.size;
+  return bytes;
+}
+
+template <class Made, class Base = TaskProgram>
+auto bind_task_program(nb::module_& module, const char* name) {
+  return nb::class_<Made, Base>(module, name).def("__init__", [](Made* self, const TaskHandle& task) { new (self) Made(task.pointer); });
+}
+
+void bind_jobs(nb::module_& module) {
+  nb::enum_<Verb>(module, "Verb").value("encode", Verb::encode).value("decode", Verb::decode).value("ranges", Verb::ranges);
+  nb::class_<PlacedJob>(module, "Job")
+      .def(nb::new_(&placed_job), "verb"_a, "format"_a, "dtype"_a, "values"_a, "count"_a, "payload"_a, "first"_a = 0, "stream"_a = 0,
+           "shared_stream"_a = 0, "loss_scale"_a = 1.0f, "divisor"_a = 1.0f, "factor"_a = 1.0f, "ranges"_a = 0, "offsets"_a = 0,
+           "state"_a = std::array<uint64_t, 4>{}, "factors"_a = FactorFields{1, 0, 0, 1, false});
+  nb::class_<JobList, Program>(module, "JobList")
+      .def(nb::init<const std::vector<PlacedJob>&>())
+      .def("flags", [](const JobList& self, Bytes output, size_t job) { return self.flags(output, job); });
+  nb::class_<Joining, Program>(module, "Joining")
+      .def(nb::init<const Program&, Bytes>())
+      .def("span", [](const Joining& self, size_t job) {
+        const std::vector<size_t>& edges = self.edges(job);
+        require(!edges.empty(), "that job leaves no gaps");
+        return std::pair(edges.front(), edges.back() - edges.front());
+      });
+}
+
+void bind_task_programs(nb::module_& module) {
+  nb::class_<Encoding, Program>(module, "Encoding")
+      .def("__init__", [](Encoding* self, const TaskHandle& task, bool reduces) { new (self) Encoding(task.pointer, reduces); })
+      .def_static("misplaced_state", [](const TaskHandle& task) {
+        std::vector<SnapshotHandle> handles;
+        for (const SnapshotPtr& snapshot : Encoding::misplaced_state(*task)) handles.push_back({snapshot});
+        return handles;
+      })
+      .def("finish", [](Encoding& self, Bytes output, nb::handle state) {
+        return self.finish(output, state.is_none() ? nullptr : hold(state)) ? std::nullopt : std::optional(Joining(self, output));
+      }, "output"_a, "state"_a.none())
+      .def("take_joined", &Encoding::take_joined);
+  bind_task_program<Gathering, Program>(module, "Gathering");
+
+  nb::class_<TaskProgram, Program>(module, "TaskProgram").def("finish", &TaskProgram::finish);
+  nb::class_<Decoding, TaskProgram>(module, "Decoding").def("__init__", [](Decoding* self, const TaskHandle& task) {
+    without_gil(framed_bytes(*task) / 16, [&] { new (self) Decoding(task.pointer); });
+  });
+  bind_task_program<RangeFinding>(module, "RangeFinding");
+  bind_task_program<FromHost>(module, "FromHost");
+  bind_task_program<ToHost>(module, "ToHost")
+      .def_prop_ro("shares_device", [](const ToHost& self) {
+        const auto& all = self.operations();
+        return std::any_of(all.begin(), all.end(), [](const OperationPtr& operation) { return operation->transfer.shares_device; });
+      })
+      .def_prop_ro("without_kernels", [](const ToHost& self) {
+        std::vector<OperationHandle> handles;
+        for (const OperationPtr& operation : self.operations())
+          if (!operation->layout().codec.has_kernels) handles.push_back({operation});
+        return handles;
+      });
+}
+
+}  // namespace
+
+void bind_device(nb::module_& module) {
+  nb::list names;
+  for (const char* name : kernel_names()) names.append(name);
+  module.attr("KERNELS") = nb::tuple(names);
+  module.attr("KERNEL_THREADS") = gpu::kThreads;
+  module.attr("NOT_FINITE_FLAG") = gpu::kNotFiniteFlag;
+  module.attr("CORRUPT_FLAG") = gpu::kCorruptFlag;
+
+  nb::class_<Program>(module, "Program")
+      .def_prop_ro("sizes", [](const Program& self) { return std::apply([](auto... sizes) { return nb::make_tuple(sizes...); }, self.sizes()); })
+      .def("place", [](Program& self, uint64_t memory, uint64_t rows, uint64_t row, uint64_t state) {
+        const Launches launches = self.place(memory, rows, row, state);
+        return nb::make_tuple(list_of(launches[kBeforeCollective]), list_of(launches[kAfterCollective]));
+      })
+      .def("write_input", [](const Program& self, size_t start, Writable out) { without_gil(out.size / 16, [&] { self.write_input(start, out); }); });
+  bind_jobs(module);
+  bind_task_programs(module);
+}
+
+}  // namespace psrt
