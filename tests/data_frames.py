@@ -4,11 +4,11 @@ import enum
 import struct
 from typing import NamedTuple
 
+from psrt import _native
 from psrt.compression.arrays import encoded
 from psrt.protocol import wire
 from psrt.protocol.messages import PROTOCOL_VERSION
 from psrt.worker.registry import layout_for
-from psrt import _native
 
 Kind = enum.IntEnum("Kind", "push result grant stable held needs ping pong report order shared", start=0)
 

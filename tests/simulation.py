@@ -164,6 +164,9 @@ class Worker:
                 else:
                     job.tell_scheduler(self, Barrier(round))
         native.check()
+        awaited = job.awaited.get(self)
+        while awaited and awaited[-1].done:
+            awaited.pop()
         if self.boundary and native.under_way == 1:
             job.tell_scheduler(self, self.boundary)
             self.boundary = None
@@ -303,7 +306,7 @@ class Simulation:
 
     def resume(self, worker):
         request = next(self.scripts[worker], None)
-        self.awaited[worker] = request if isinstance(request, list) else []
+        self.awaited[worker] = list(request) if isinstance(request, list) else []
         if request is None:
             del self.scripts[worker]
             worker.leaving = True
@@ -312,8 +315,7 @@ class Simulation:
         worker.advance()
 
     def possible_moves(self):
-        ready = (w for w in self.scripts if w.alive and w.roster and all(op.done for op in self.awaited.get(w, ())))
-        moves = [(self.resume, worker) for worker in ready]
+        moves = [(self.resume, w) for w in self.scripts if w.alive and w.roster and not self.awaited.get(w)]
         moves += [(self.deliver_in_order, mail) for mail in self.in_order.values() if mail]
         moves += [
             (server.finish_fold, self.random.randrange(len(server.folding)) if self.random else 0)

@@ -21,7 +21,12 @@ STATELESS = {
     "rotated": (40_000, "rotate:bits=4"),
     "few": (9000, "threshold:threshold=1.0,feedback=0"),
 }
-STATEFUL = {"signs": (60_000, "onebit"), "factored": ((40, 100), "powersgd:rank=2"), "summed": (5000, "thc"), "plugged in": (5000, "u8bit:clip=rms")}
+STATEFUL = {
+    "signs": (60_000, "onebit"),
+    "factored": ((40, 100), "powersgd:rank=2"),
+    "summed": (5000, "thc"),
+    "plugged in": (5000, "u8bit:clip=rms"),
+}
 
 
 @functools.cache
@@ -68,7 +73,9 @@ def chaotic(seed, min_workers=0, simulation=Simulation):
     local_sizes = chance.choice([(1, 1), (1, 1, 1), (2, 1), (1, 2, 1)][min_workers:])
     tuning = lambda rank: (chance.choice([0, 1, 40_000, 1 << 20]), chance.choice([0, 1, 3, 16]))  # noqa: E731
     grant_bytes, retained_bytes = chance.choice([1, 1 << 22]), chance.choice([1, 1 << 26])
-    job = simulation(local_sizes, [1 / 3] * 3, tuning, seed, 0.1, grant_bytes, min_workers, retained_bytes=retained_bytes)
+    job = simulation(
+        local_sizes, [1 / 3] * 3, tuning, seed, 0.1, grant_bytes, min_workers, retained_bytes=retained_bytes
+    )
     return job, chance, local_sizes
 
 
@@ -114,11 +121,10 @@ def train_through(faults, job, chance, model):
     return results
 
 
-def assert_they_mattered(check, seeds, kinds):
+def assert_they_mattered(check, seeds, kinds, share=0.05):
     """Each kind must have struck work that was under way, in a good part of the schedules."""
     schedules_with = Counter(kind for seed in seeds for kind in +check(seed))
-    print(schedules_with)
-    assert {kind: schedules_with[kind] for kind in kinds if schedules_with[kind] < len(seeds) / 20} == {}
+    assert {kind: schedules_with[kind] for kind in kinds if schedules_with[kind] < share * len(seeds)} == {}
 
 
 def server_faults(job, chance):
@@ -174,13 +180,13 @@ CHECKS = {
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_no_round_is_lost_doubled_or_mixed(check):
-    assert_they_mattered(check, range(100), CHECKS[check])
+    assert_they_mattered(check, range(40), CHECKS[check])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("check", CHECKS)
 def test_the_same_on_thousands_of_schedules(check):
-    assert_they_mattered(check, range(100, 1000), CHECKS[check])
+    assert_they_mattered(check, range(40, 1000), CHECKS[check])
 
 
 def test_a_server_may_die_at_every_single_move():
@@ -211,17 +217,24 @@ def test_it_is_the_held_results_that_make_this_work():
             check_server_faults(seed, WithoutHeldResults)
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_a_broadcast_from_a_dead_root_arrives_or_raises_alike_on_all(seed):
+def broadcast(seed, death_at=None):
     job = Simulation((1, 2, 1), [0.5, 0.5], lambda rank: (20_000, 1), seed, 0.1, min_workers=1)
     copies = [np.full(100_000, rank + 7, np.uint8) for rank in range(4)]
     tensor = TensorSpec("copy", "bytes", (100_000,), "copy")
     operations = [Operation(tensor, *(None, copy.data)[:: -1 if rank == 0 else 1]) for rank, copy in enumerate(copies)]
-    death = at_move(job, 5 * seed, lambda: job.kill(job.workers[:1]))
+    death = at_move(job, death_at, lambda: job.kill(job.workers[:1]))
     job.run([iter([operation, [operation]]) for operation in operations], death)
     (outcome,) = {type(operation.error) for operation in operations[1:]}
-    assert outcome is PeerLostError or all((copy == 7).all() for copy in copies)
-    assert outcome is (PeerLostError if seed == 0 else type(None) if seed == 39 else outcome)
+    assert outcome is PeerLostError or all((copy == 7).all() for copy in copies), seed
+    return job, outcome
+
+
+def test_a_broadcast_from_a_dead_root_arrives_or_raises_alike_on_all():
+    # The deaths are spread from the first move of their schedules to the last.
+    struck = [broadcast(seed, (broadcast(seed)[0].moves - 1) * seed // 39) for seed in range(40)]
+    assert struck[0][1] is PeerLostError and struck[39][1] is type(None)
+    in_mid_round = [outcome for job, outcome in struck if job.fired["worker death"]]
+    assert len(in_mid_round) > 10 and set(in_mid_round) == {PeerLostError, type(None)}
 
 
 def test_the_last_server_and_too_many_workers_end_the_job():

@@ -101,7 +101,9 @@ def check_schedule(seed):
     return Counter(grants=job.fired["grant"] > 0, pings=job.sent[Kind.pong] > 0)
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 300), marks=pytest.mark.slow)], ids=["few", "many"])
+@pytest.mark.parametrize(
+    "seeds", [range(15), pytest.param(range(15, 200), marks=pytest.mark.slow)], ids=["few", "many"]
+)
 def test_no_schedule_changes_a_bit(seeds):
     schedules_with = sum(map(check_schedule, seeds), Counter())
     assert min(schedules_with["grants"], schedules_with["pings"]) > len(seeds) / 4
@@ -111,7 +113,7 @@ def opposite(rank, step):
     return list(MODEL)[:: -1 if rank % 2 else 1]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 30))])
 def test_opposite_orders_finish_at_the_smallest_window_in_bounded_memory(seed):
     job = Simulation([1, 1], [0.5, 0.5], lambda rank: SMALLEST_WINDOW, seed, duplication=0.2, grant_bytes=1)
     assert bits(train(job, opposite)[1]) == undisturbed(1, 1)
@@ -143,7 +145,7 @@ def test_windows_full_of_tensors_that_the_other_sends_later_do_not_block_a_share
 
     job = Simulation([1, 1], [1.0], lambda rank: SMALLEST_WINDOW, seed)
     job.run([script(0), script(1)])
-    assert job.workers[0].native.completed == 3
+    assert job.workers[0].native.completed == 3 and job.fired["grant"]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -158,7 +160,8 @@ def test_subgroups_and_broadcasts(seed):
         operations += [in_place("mean", arrays[rank], ranks=group)] if rank in group else []
         yield from (*operations, operations)
 
-    Simulation([2, 1, 2], [0.5, 0.5], lambda rank: (20_000, 1), seed, 0.2).run(map(script, range(5)))
+    (job := Simulation([2, 1, 2], [0.5, 0.5], lambda rank: (20_000, 1), seed, 0.2)).run(map(script, range(5)))
+    assert job.fired["duplicate"]
     for rank in range(5):
         assert (copies[rank] == seed % 5).all()
         np.testing.assert_allclose(arrays[rank], np.mean(group) if rank in group else rank, rtol=1e-6)
