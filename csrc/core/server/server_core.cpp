@@ -191,7 +191,11 @@ OpenRound* ServerCore::reopen(int rank, const Offer& offer, const TensorPtr& ten
   known->second.open = std::prev(open_.end());
   OpenRound& round = open_.back();
   if (offer.round == known->second.round) round.folded = std::move(known->second.folded);
-  round.state = state_for(round);
+  try {
+    round.state = state_for(round);
+  } catch (const std::bad_alloc&) {
+    throw protocol_error("cannot aggregate " + in_quotes(tensor->name) + ": the server ran out of memory for its residual");
+  }
   return &round;
 }
 
