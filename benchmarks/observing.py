@@ -1,4 +1,4 @@
-"""What counters and tracing add to a step of the demo's transformer: the time inside their code, and the whole step."""
+"""What counters and tracing add to a step of the demo's transformer: the time in their Python, and the whole step."""
 
 import argparse
 import functools
@@ -24,7 +24,6 @@ def _train(steps: int, spec: str) -> dict[str, dict[str, float]]:
     import psrt.torch as ps
     from psrt.demo import workload
     from psrt.torch import _session
-    from psrt.worker import observer as observer_module
 
     observer, spent, mode = _session.current().engine.observer, Counter[str](), _MODES[0]
     recorder = observer._recorder
@@ -38,7 +37,6 @@ def _train(steps: int, spec: str) -> dict[str, dict[str, float]]:
 
     for name in (name for name in dir(observer) if name.startswith("on_") or name == "progress"):
         setattr(observer, name, functools.partial(timed, getattr(observer, name)))
-    observer_module._record_round = functools.partial(timed, observer_module._record_round)
 
     corpus = workload.Corpus()
     model = ps.DistributedDataParallel(workload.new_model(corpus), compression=spec)
@@ -49,6 +47,8 @@ def _train(steps: int, spec: str) -> dict[str, dict[str, float]]:
             spent.clear()
         mode = _MODES[step % 2]
         observer._tracing = recorder if mode == "tracing" else None
+        assert observer._core is not None
+        observer._core.set_traces(mode == "tracing")
         wall, cpu = time.perf_counter(), time.process_time()
         workload.loss_on(model, batch).backward()
         optimizer.step()

@@ -2,11 +2,13 @@
 
 A contender is `ddp`, `ddp-fp16`, `ddp-powersgd:RANK`, or a psrt spec string. Clocks stop while the loss is taken.
 Unless they are named, `ddp` and `ddp-fp16`, which take minutes, run only `--timed-steps` on the slow link, and their
-times are that step times the steps of DDP on unshaped links.
+times are that step times the steps of DDP on unshaped links. So is that of `free`: the same workers with no exchange.
 """
 
 import argparse
 import itertools
+import math
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -16,7 +18,8 @@ from benchmarks import cluster
 from benchmarks.network import bits_per_second
 
 _EVERY = 20
-_AS_DENSE = ("ddp", "ddp-fp16")
+_AS_DENSE = ("ddp", "ddp-fp16", "free")
+_FREE_STEPS = 100
 
 Curve = list[tuple[int, float, float]]  # step, seconds, held-out loss
 
@@ -27,6 +30,8 @@ def _wrapped(network: Any, contender: str) -> Any:
 
     import psrt.torch as ps
 
+    if contender == "free":
+        return network
     if not contender.startswith("ddp"):
         return ps.DistributedDataParallel(network, compression=contender)
     # The PowerSGD hook crashes on Gloo with several buckets.
@@ -95,6 +100,54 @@ def _plot(curves: dict[str, Curve], target: float, title: str, path: Path) -> No
     figure.savefig(path, dpi=100)
 
 
+def _work(options: argparse.Namespace, seed: int) -> Any:
+    if options.target is None:
+        return _train("ddp", options.steps, 0, seed, options.steps)
+    lengths = {
+        **dict.fromkeys(_AS_DENSE, options.timed_steps),
+        "free": _FREE_STEPS,
+        **dict.fromkeys(options.contenders, 2 * options.steps),
+    }
+    return {name: _train(name, n, options.target, seed, options.steps - 2 * _EVERY) for name, n in lengths.items()}
+
+
+def _run(options: argparse.Namespace, setting: cluster.Cluster, seed: int) -> dict[str, tuple[float, float]]:
+    """Each contender's steps and seconds, which are infinite if it never got there."""
+    arguments = [*sys.argv[1:], f"--seeds={seed}"]
+    dense = cluster.Cluster(4, 1, 0, None).run("benchmarks.time_to_loss", arguments)
+    target = dense[-1][2]
+    curves = setting.run("benchmarks.time_to_loss", [*arguments, f"--target={target}"])
+    for name in (name for name in _AS_DENSE if name not in options.contenders):
+        step_seconds = curves[name][-1][1] / curves[name][-1][0]
+        curves[name] = [(step, step * step_seconds, loss) for step, _, loss in dense]
+    if options.plot and seed == options.seeds[0]:
+        _plot(curves, target, str(setting), options.plot)
+    outcomes = {name: _reached(curve, target) or (math.inf, math.inf) for name, curve in curves.items()}
+    _print(f"{setting}; seed {seed}; to a held-out loss of {target:.3f}", [outcomes])
+    return outcomes
+
+
+def _print(title: str, runs: list[dict[str, tuple[float, float]]]) -> None:
+    """Ratios are taken within a run, and then each column's median."""
+    print(
+        f"{title}\n{'':<24}{'steps':>7}{'step':>10}{'time':>10}{'of free':>9}{'sooner than DDP':>17}{'than PowerSGD':>15}"
+    )
+    for name in runs[0]:
+        rows = []
+        for run in runs:
+            steps, seconds = run[name]
+            hook = min((time for other, (_, time) in run.items() if "ddp-powersgd" in other), default=math.nan)
+            rows.append(
+                (steps, seconds / steps, seconds, seconds / run["free"][1], run["ddp"][1] / seconds, hook / seconds)
+            )
+        steps, step, seconds, *ratios = map(statistics.median, zip(*rows, strict=True))
+        print(
+            f"{name:<24}{steps:7.0f}{1000 * step:7.0f} ms{seconds:8.1f} s"
+            + "{:8.2f}x{:16.2f}x{:14.2f}x".format(*ratios)
+        )
+    sys.stdout.flush()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -105,39 +158,15 @@ def main() -> None:
     parser.add_argument("--rate", type=bits_per_second, default=100e6)
     parser.add_argument("--steps", type=int, default=300, help="DDP's; the others may take twice as many")
     parser.add_argument("--timed-steps", type=int, default=10)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--plot", type=Path)
+    parser.add_argument("--seeds", "--seed", type=lambda text: list(map(int, text.split(","))), default=[0, 1, 2])
+    parser.add_argument("--plot", type=Path, help="of the first seed")
     parser.add_argument("--target", type=float, help=argparse.SUPPRESS)
     options = parser.parse_intermixed_args()
-    late = options.steps - 2 * _EVERY
     if cluster.is_worker():
-        if options.target is None:
-            return cluster.work(lambda: _train("ddp", options.steps, 0, options.seed, options.steps))
-        lengths = {
-            **dict.fromkeys(_AS_DENSE, options.timed_steps),
-            **dict.fromkeys(options.contenders, 2 * options.steps),
-        }
-        return cluster.work(
-            lambda: {name: _train(name, n, options.target, options.seed, late) for name, n in lengths.items()}
-        )
-
-    dense = cluster.Cluster(4, 1, 0, None).run("benchmarks.time_to_loss", sys.argv[1:])
-    setting, target = cluster.Cluster(4, 4, 0, options.rate), dense[-1][2]
-    curves = setting.run("benchmarks.time_to_loss", [*sys.argv[1:], f"--target={target}"])
-    for name in (name for name in _AS_DENSE if name not in options.contenders):
-        step_seconds = curves[name][-1][1] / curves[name][-1][0]
-        curves[name] = [(step, step * step_seconds, loss) for step, _, loss in dense]
-    outcomes = {name: _reached(curve, target) for name, curve in curves.items()}
-    print(f"{setting}; seed {options.seed}; to a held-out loss of {target:.3f}")
-    print(f"{'':<24}{'steps':>7}{'step':>10}{'time':>10}{'faster':>9}")
-    for name, outcome in outcomes.items():
-        if outcome and outcomes["ddp"]:
-            (steps, seconds), speed = outcome, outcomes["ddp"][1] / outcome[1]
-            print(f"{name:<24}{steps:7.0f}{1000 * seconds / steps:7.0f} ms{seconds:8.1f} s{speed:8.2f}x")
-        else:
-            print(f"{name:<24}not there after {curves[name][-1][0]} steps and {curves[name][-1][1]:.0f} s")
-    if options.plot:
-        _plot(curves, target, str(setting), options.plot)
+        return cluster.work(lambda: _work(options, options.seeds[0]))
+    runs = [_run(options, cluster.Cluster(4, 4, 0, options.rate), seed) for seed in options.seeds]
+    if len(runs) > 1:
+        _print(f"medians of {len(runs)} seeds", runs)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from test_failover import digests, finish, progresses
 from psrt import SetupError
 from psrt.config import Config
 from psrt.protocol import wire
-from psrt.protocol.messages import Admitted, Barrier, Challenge, Hello, Knock, Proof, Push, Register
+from psrt.protocol.messages import Admitted, Attached, Barrier, Challenge, Hello, Knock, Proof, Register
 from psrt.protocol.numbering import Numbering
 from psrt.protocol.progress import StatusRequest
 from psrt.transport.access import Gate, Handshake
@@ -60,7 +60,7 @@ def test_the_token_never_crosses_the_wire_and_with_encryption_nothing_does(job):
 def test_only_holders_may_join_push_or_read_status(job):
     assert len(ask(job.port, StatusRequest(), token=TOKEN, encrypts=job.encrypts).members) == 3
     for port in job.ports:
-        for message in (StatusRequest(), Register("server", 2, 1, "h", 1, "h"), Hello("", 0, False), Push(0, (), ())):
+        for message in (StatusRequest(), Register("server", 2, 1, "h", 1, "h"), Hello("", 0, False), Attached()):
             with pytest.raises(SetupError, match="PSRT_ENCRYPT" if job.encrypts else "needs the job's PSRT_TOKEN"):
                 ask(port, message)
         if not job.encrypts:

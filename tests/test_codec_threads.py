@@ -5,7 +5,7 @@ import sys
 from processes import psrt_run
 
 WORKER = """
-import hashlib, threading, numpy as np
+import hashlib, pathlib, numpy as np
 from psrt import config
 from psrt.protocol.messages import TensorSpec
 from psrt.worker import engine
@@ -19,7 +19,7 @@ for codec in 2 * ["bf16", "rotate", "onebit", "topk"]:
     worker.submit(operations)
     worker.wait(operations)
     digest.update(values)
-print(digest.hexdigest(), any(thread.name.startswith("psrt-codec") for thread in threading.enumerate()))
+print(digest.hexdigest(), any("psrt-codec" in name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")))
 worker.close()
 """
 

@@ -192,7 +192,7 @@ def test_a_cut_link(tmp_path, cut):
 @pytest.mark.slow
 def test_a_server_whose_loop_is_busy_is_late_and_not_unreachable(tmp_path):
     more_than_a_socket_holds = {"LENGTH": 1 << 25, "BYTEPS_PARTITION_BYTES": 1 << 22, "BYTEPS_SCHEDULING_CREDIT": 16}
-    with Cluster(tmp_path, BYTEPS_ENABLE_IPC=0, **more_than_a_socket_holds) as cluster:
+    with Cluster(tmp_path, BYTEPS_ENABLE_IPC=0, PSRT_SERVER_IO_THREADS=1, **more_than_a_socket_holds) as cluster:
         cluster.start("scheduler")
         variables = {**cluster.variables, "DMLC_ROLE": "server"}
         cluster.roles.append(Role(script("busy_server.py"), variables, tmp_path / "server"))

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from processes import run
+from processes import SCRIPTS, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 ROOT = Path(__file__).parents[1]
@@ -44,3 +44,28 @@ def test_the_demo_runs(source, tmp_path):
     assert float(re.search(r"dense is \S+ MB \((\S+)x\)", done.stdout)[1]) > 12
     assert "100%" in done.stderr and "waiting for peers" in done.stdout
     shutil.rmtree(venv)
+
+
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba")
+def test_two_machines_of_two_ranks_run_on_conda_forges_python(tmp_path):
+    """It has no os.memfd_create, and psrt shares memory both among the ranks and with the server."""
+    python = tmp_path / "conda/bin/python"
+    run(
+        [
+            "micromamba",
+            "create",
+            "--yes",
+            "--prefix",
+            tmp_path / "conda",
+            "--channel",
+            "conda-forge",
+            "python=3.11",
+            "pip",
+        ]
+    )
+    run([python, "-m", "pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", git_url(tmp_path)])
+    counts = ["--workers=2", "--local-size=2", "--servers=1"]
+    done = run([python, "-m", "psrt", "run", *counts, "--", python, SCRIPTS / "ddp_step.py"], cwd=tmp_path)
+    shared = [int(count) for count in re.findall(r"rank \d of 4 has the mean, and shared (\d+) bytes", done.stdout)]
+    assert len(shared) == 4 and min(shared) > 0
+    shutil.rmtree(tmp_path / "conda")

@@ -14,6 +14,8 @@ JOBS = {
         "servers": 3,
         "BYTEPS_PARTITION_BYTES": 9000,
         "BYTEPS_ENABLE_IPC": 0,
+        "PSRT_CONNECTIONS": 2,
+        "PSRT_SERVER_IO_THREADS": 2,
     },
     "2 machines of 3 ranks": {"workers": 2, "servers": 2, "local_size": 3},
     "1 machine of 2 ranks": {"workers": 1, "servers": 1, "local_size": 2},

@@ -3,8 +3,10 @@
 import contextlib
 import random
 import socket
+import struct
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,53 +14,69 @@ from processes import run
 
 from psrt import _native
 from psrt.config import Config
-from psrt.transport import dealers, routers, sockets
-from psrt.transport.poller import Poller
+from psrt.errors import ProtocolError
+from psrt.transport import bulk, dealers, sockets
+from psrt.transport.shared_memory import OwnedRegion, open_region
 
-DIRECT, LIBZMQ = Config(), Config(io_threads=1)
+DIRECT, LIBZMQ = Config(server_io_threads=2), Config(io_threads=1)
 GREETING = (b"\xff" + bytes(8) + b"\x7f\3\0NULL").ljust(64, b"\0")
 READY = b"\5READY\x0bSocket-Type\0\0\0\6DEALER\x08Identity\0\0\0\3raw"
 HANDSHAKE = GREETING + bytes([4, len(READY)]) + READY
 LENGTHS = (0, 1, 255, 256, 4087, 4096, 4097, 70_000, 5_000_000)
+NAME = b"the server"
+SHARED_FRAME = 10  # FrameKind::shared
+
+either_router = pytest.mark.parametrize("ends", [DIRECT, LIBZMQ], ids=["direct", "libzmq"], indirect=True)
 
 
 class Ends:
-    """A router and its dealers, all on this thread."""
+    """A server's sockets and a worker's. Their messages are no data frames, so all come out to Python."""
 
     def __init__(self, config, cleanup):
-        self.poller, self.context, self.cleanup = Poller(), sockets.new_context(config), cleanup
+        self.context, self.cleanup = sockets.new_context(config), cleanup
         cleanup.callback(self.context.term)
-        cleanup.callback(self.poller.close)
         listener = socket.create_server(("127.0.0.1", 0))
-        self.port = listener.getsockname()[1]
-        self.router = routers.serve_on(listener, self.context, config, self.poller)
-        cleanup.callback(self.router.close)
+        self.address = listener.getsockname()
+        self.server = _native.ServerIo(0, bulk.server_settings(config), 1, False)
+        if router := bulk.serve_on(listener, self.server.sockets, self.context, config):
+            cleanup.callback(router.close)
+        cleanup.callback(self.server.stop)
+        core = _native.WorkerCore(_native.StateStore(), _native.Counters())
+        self.worker = _native.WorkerIo(core, bulk.worker_settings(config))
+        cleanup.callback(self.worker.stop)
         self.dealer, self.at_router, self.at_dealer, self.mended = None, [], [], False
 
     def dial(self, config):
-        self.dealer = dealers.dial(self.context, config, self.poller, "dealer", "127.0.0.1", self.port, "the server")
+        self.dealer = dealers.dial(self.worker.sockets, self.context, config, NAME, self.address, "the server")
         self.cleanup.callback(self.dealer.close)
         return self.dealer
 
     def raw(self):
-        tcp = self.cleanup.enter_context(socket.create_connection(("127.0.0.1", self.port)))
+        tcp = self.cleanup.enter_context(socket.create_connection(self.address))
         tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return tcp
 
-    def turn(self, seconds=0.01):
-        self.router.look()
-        self.mended |= bool(self.dealer and self.dealer.look())
-        for key in self.poller.ready(seconds):
-            if key == "dealer":
-                self.at_dealer += [list(map(bytes, frames)) for frames in self.dealer.receive()]
-            else:
-                self.at_router += [(peer, list(map(bytes, frames))) for peer, frames in self.router.receive(key)]
+    def send(self, header, payload=b""):
+        self.worker.sockets.send(NAME, header, payload)
 
     def until(self, condition):
         deadline = time.monotonic() + 30
         while not condition():
             assert time.monotonic() < deadline
-            self.turn()
+            time.sleep(0.002)
+            self.mended |= bool(self.dealer and self.dealer.look())
+            self.at_router += self.server.sockets.take_messages()
+            self.at_dealer += self.worker.sockets.take_messages()
+
+    def round_trip(self, header):
+        """Returns the server's name for the dealer."""
+        self.send(header)
+        self.until(lambda: self.at_router)
+        peer, *frames = self.at_router.pop()
+        self.server.sockets.send(peer, *frames)
+        self.until(lambda: self.at_dealer)
+        assert self.at_dealer.pop() == (NAME, header, b"") and not self.at_router and not self.at_dealer
+        return peer
 
 
 @pytest.fixture
@@ -75,6 +93,10 @@ def framed(frames):
     return b"".join(prefix + frame for prefix, frame in zip(prefixes, frames, strict=True))
 
 
+def copied(messages):
+    return [tuple(map(bytes, message)) for message in messages]
+
+
 def hung_up(tcp):
     try:
         return not tcp.recv(4096, socket.MSG_DONTWAIT)
@@ -84,31 +106,32 @@ def hung_up(tcp):
         return True
 
 
-@pytest.mark.parametrize("ends", [DIRECT, LIBZMQ], ids=["direct", "libzmq"], indirect=True)
+@either_router
 @pytest.mark.parametrize("config", [DIRECT, LIBZMQ], ids=["direct", "libzmq"])
 def test_either_dealer_talks_to_either_router(ends, config):
-    draw, dealer = random.Random(0), ends.dial(config)
-    messages = [[b"header %d" % length, draw.randbytes(length)] for length in LENGTHS * 3] + [[b"alone"]] * 200
+    draw = random.Random(0)
+    ends.dial(config)
+    messages = [(b"header %d" % length, draw.randbytes(length)) for length in LENGTHS * 3] + [(b"alone", b"")] * 200
     for frames in messages:
-        dealer.send(frames)
+        ends.send(*frames)
     ends.until(lambda: len(ends.at_router) == len(messages))
-    for peer, frames in ends.at_router:
-        ends.router.send(peer, frames)
-    ends.router.send(b"nobody", [b"dropped"])
+    ends.server.sockets.send(b"nobody", b"dropped", b"")
+    for message in ends.at_router:
+        ends.server.sockets.send(*message)
     ends.until(lambda: len(ends.at_dealer) == len(messages))
-    assert ends.at_dealer == messages and not ends.mended
+    assert copied(ends.at_dealer) == [(NAME, *frames) for frames in messages] and not ends.mended
 
 
 @pytest.mark.parametrize("most", [1, 7, 5000])
 def test_frames_may_be_cut_anywhere(ends, most):
     draw, tcp = random.Random(most), ends.raw()
-    messages = [[draw.randbytes(3), draw.randbytes(length)] for length in LENGTHS if length <= 300 * most]
+    messages = [(draw.randbytes(3), draw.randbytes(length)) for length in LENGTHS if length <= 300 * most]
     rest = HANDSHAKE + b"".join(map(framed, messages))
     while rest:
         rest = rest[tcp.send(rest[: draw.randint(1, most)]) :]
-        ends.turn(0)
+        time.sleep(0.0002)  # so that each piece is read on its own
     ends.until(lambda: len(ends.at_router) == len(messages))
-    assert ends.at_router == [(b"raw", frames) for frames in messages]
+    assert copied(ends.at_router) == [(b"raw", *frames) for frames in messages]
 
 
 @pytest.mark.parametrize(
@@ -124,12 +147,12 @@ def test_frames_may_be_cut_anywhere(ends, most):
     ids=["http", "mechanism", "no ready", "too long", "longest", "too many frames"],
 )
 def test_a_peer_that_breaks_the_framing_is_dropped_and_others_go_on(ends, sent):
-    tcp, dealer = ends.raw(), ends.dial(DIRECT)
+    tcp = ends.raw()
+    ends.dial(DIRECT)
     tcp.sendall(sent)
     ends.until(lambda: hung_up(tcp))
-    dealer.send([b"sound"])
-    ends.until(lambda: ends.at_router)
-    assert [frames for _, frames in ends.at_router] == [[b"sound"]]
+    ends.round_trip(b"sound")
+    assert not ends.mended
 
 
 def test_a_peer_that_dials_again_replaces_its_connection(ends):
@@ -137,19 +160,43 @@ def test_a_peer_that_dials_again_replaces_its_connection(ends):
     old.sendall(HANDSHAKE + framed([b"first"]) + framed([bytes(9000)])[:5000])
     ends.until(lambda: ends.at_router)
     new.sendall(HANDSHAKE + framed([b"second"]))
-    ends.until(lambda: hung_up(old))
-    assert ends.at_router == [(b"raw", [b"first"]), (b"raw", [b"second"])]
+    ends.until(lambda: hung_up(old) and len(ends.at_router) > 1)
+    assert ends.at_router == [(b"raw", b"first", b""), (b"raw", b"second", b"")]
+    ends.server.sockets.send(b"raw", b"answer", b"")
+    ends.until(lambda: new.recv(4096, socket.MSG_PEEK).endswith(framed([b"answer"])))
 
 
 def test_a_dealer_mends_its_connection_and_keeps_its_identity(ends):
-    dealer = ends.dial(DIRECT)
-    dealer.send([b"before"])
-    ends.until(lambda: ends.at_router)
-    dealer._connection.tcp.shutdown(socket.SHUT_RDWR)
+    ends.dial(DIRECT)
+    peer = ends.round_trip(b"before")
+    ends.server.sockets.forget(peer)
     ends.until(lambda: ends.mended)
-    dealer.send([b"after"])
-    ends.until(lambda: len(ends.at_router) == 2)
-    assert ends.at_router[1] == (ends.at_router[0][0], [b"after"])
+    assert ends.round_trip(b"after") == peer
+
+
+@either_router
+def test_a_stranger_that_floods_is_paused_and_goes_on_afterwards(ends):
+    tcp, payload = ends.raw(), bytes(8192)
+    tcp.sendall(GREETING)
+    tcp.recv(len(GREETING) + 1, socket.MSG_WAITALL)  # libzmq takes no message before it has sent its READY
+    tcp.sendall(HANDSHAKE[len(GREETING) :])
+    tcp.settimeout(0.3)
+    count, rest = 0, b""
+    while True:
+        assert count * len(payload) < 100 << 20, "the server reads without bound"
+        if not rest:
+            count, rest = count + 1, framed([b"%d" % count, payload])
+        try:
+            rest = rest[tcp.send(rest) :]
+        except TimeoutError:
+            if count * len(payload) > 12 << 20:  # or the server was only slow
+                break
+    ends.at_router += ends.server.sockets.take_messages()
+    assert len(ends.at_router) * len(payload) <= 16 << 20
+    ends.until(lambda: len(ends.at_router) == count - 1)
+    tcp.sendall(rest)
+    ends.until(lambda: len(ends.at_router) == count)
+    assert copied(ends.at_router) == [(b"raw", b"%d" % number, payload) for number in range(count)]
 
 
 def test_a_buffer_is_reused_only_when_its_last_view_is_gone():
@@ -164,21 +211,67 @@ def test_a_buffer_is_reused_only_when_its_last_view_is_gone():
     assert address(_native.new_buffer(100_000)) == start
 
 
-def test_a_lease_ends_with_its_last_view():
-    memory = bytearray(b"\1payload")
-    view = _native.lease(memoryview(memory), 1, 7, 0)[3:]
-    assert (memory[0], view) == (1, b"load")
+@pytest.fixture
+def region(ends):
+    """The dealer is a member, and shares this memory with the server."""
+    made, link = OwnedRegion(_native.SHARED_REGION_BYTES), ends.dial(DIRECT).link
+    ends.cleanup.callback(made.close)
+    at_server = ends.server.sockets.keep(ends.round_trip(b"hello"), dials=False)
+    at_server.attach(made.memory, is_server=True, sends=True)
+    at_server.admit(0)
+    link.attach(open_region(made.reference), is_server=False, sends=True)
+    return made
+
+
+def test_a_slot_is_lent_until_its_last_view_is_gone(ends, region):
+    payload = random.Random(0).randbytes(20_000)
+    ends.send(b"header", payload)
+    ends.until(lambda: ends.at_router)
+    assert copied(ends.at_router)[0][1:] == (b"header", payload)
+    view = ends.at_router.pop()[2][3:]
+    assert np.shares_memory(np.asarray(view), np.asarray(region.memory)) and ends.dealer.link.lent_slots == 1
+    assert view == payload[3:]
     del view
-    assert memory[0] == 0
-    with pytest.raises(ValueError, match="outside"):
-        _native.lease(memoryview(memory), 2, 7, 0)
+    ends.until(lambda: not ends.dealer.link.lent_slots)
 
 
-def test_a_thread_that_still_polls_lets_the_interpreter_exit():
-    program = """
+def test_a_slot_outside_the_region_is_refused(ends, region):
+    head = struct.pack("<BBHI", 0xC1, _native.PROTOCOL_VERSION, SHARED_FRAME, 0)
+    ends.send(head + struct.pack("<3Q", _native.SHARED_REGION_BYTES // 2 - 64, 1, 2), b"header")
+    with pytest.raises(ProtocolError, match="outside"):
+        ends.until(lambda: ends.at_router)
+
+
+def run_program(text):
+    run([sys.executable, "-c", text], cwd=Path(__file__).parent)
+
+
+def test_a_thread_that_still_waits_lets_the_interpreter_exit():
+    run_program("""
 import sys, threading, time
-from psrt.transport.poller import Poller
-threading.Thread(target=Poller().ready, args=[0.3], daemon=True).start()
+from psrt import _native
+from psrt.worker.registry import BARRIER, registered
+ticket = _native.Ticket.single(registered(BARRIER), None, None, None, 0, None, (1, 1), None, None, False)
+threading.Thread(target=ticket.wait, args=[0.3], daemon=True).start()
 sys.modules["lingering"] = type("Lingering", (), {"__del__": lambda _, sleep=time.sleep: sleep(0.6)})()
-"""
-    assert run([sys.executable, "-c", program], check=False).returncode == 0
+""")
+
+
+def test_a_forked_child_exits_and_leaves_its_parent_alone():
+    run_program("""
+import contextlib, gc, os, signal, sys
+from psrt import _native
+from test_transport import DIRECT, Ends
+ends = Ends(DIRECT, contextlib.ExitStack())
+ends.dial(DIRECT)
+peer = ends.round_trip(b"before")
+if not (child := os.fork()):
+    signal.alarm(30)
+    del ends
+    gc.collect()
+    _native.new_buffer(100_000)
+    sys.exit(7)
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+assert ends.round_trip(b"after") == peer and ends.dealer.link.handshakes == 1
+ends.cleanup.close()
+""")

@@ -2,12 +2,18 @@
 #pragma once
 
 #include "../core/worker/operation.h"
+#include "bindings.h"
 
 namespace psrt {
 
 template <class T>
 struct Handle {
   std::shared_ptr<T> pointer;
+
+  ~Handle() {
+    pointer.reset();
+    release_dropped();
+  }
 
   T* operator->() const { return pointer.get(); }
   T& operator*() const { return *pointer; }

@@ -10,8 +10,8 @@ void bind_sockets(nb::module_& module) {
   module.def("anonymous_file", &anonymous_file, "name"_a, "sealed_size"_a = 0);
 
   nb::class_<SocketSettings>(module, "SocketSettings")
-      .def(nb::new_([](size_t threads, double patience, bool waits) { return SocketSettings{threads, patience, waits}; }),
-           "threads"_a, "patience"_a, "waits_for_whole_frames"_a);
+      .def(nb::new_([](size_t threads, double patience, bool waits, bool logs) { return SocketSettings{threads, patience, waits, logs}; }),
+           "threads"_a, "patience"_a, "waits_for_whole_frames"_a, "logs_messages"_a = false);
 
   nb::class_<LinkHandle>(module, "Link")
       .def_prop_ro("up", [](const LinkHandle& self) { return self->state() == Link::State::up; })

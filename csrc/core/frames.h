@@ -91,6 +91,12 @@ struct Message {
 
 inline bool is_data_frame(const Bytes& header) { return header.size && header.data[0] == kDataMark; }
 
+// Of a frame that this process made, for its log.
+inline const char* kind_of(const Bytes& header) {
+  constexpr const char* names[] = {"Push", "Result", "Grant", "Stable", "Held", "Needs", "Ping", "Pong", "Report", "Order"};
+  return is_data_frame(header) ? names[header.data[offsetof(FrameHead, kind)]] : "a control message";
+}
+
 class FrameWriter {
  public:
   FrameWriter() = default;

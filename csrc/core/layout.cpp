@@ -106,6 +106,7 @@ size_t Layout::encode(const Run& run, const std::vector<Bytes>& sources, int mac
 }
 
 size_t Layout::fold(const Run& run, const std::vector<Contribution>& parts, int ranks, const Bytes& out, Plugins* plugins) const {
+  if (!length) return 0;
   const float divisor = averages ? float(ranks) : 1;
   const auto weight = [&](const Contribution& part) { return averages ? float(part.ranks) : 1; };
   if (transcodes()) {

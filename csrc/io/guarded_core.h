@@ -32,7 +32,11 @@ class PooledCodecThreads : public CodecThreads {
       if (!failure) failure = std::exchange(thrown, nullptr);
       if (!--running) ended.notify_one();
     };
-    for (size_t share = 1; share < shares; ++share) pool_.submit([&timed, share] { timed(share); });
+    for (size_t share = 1; share < shares; ++share) try {
+      pool_.submit([&timed, share] { timed(share); });
+    } catch (const std::exception&) {  // earlier shares use this frame, so it must not unwind
+      timed(share);
+    }
     timed(0);
     std::unique_lock lock(mutex);
     ended.wait(lock, [&] { return !running; });

@@ -21,7 +21,7 @@ class Link {
   enum class State { down, connecting, up };
 
   // A link that is dialled keeps its messages until it is up.
-  Link(std::string name, bool dials) : name(std::move(name)), dials_(dials) {}
+  Link(std::string name, bool dials, bool logs) : name(std::move(name)), dials_(dials), logs_(logs) {}
 
   const std::string name;
   std::atomic<int64_t> number{-1};  // of the member or the server, once Python has let its data through
@@ -29,6 +29,7 @@ class Link {
 
   // Returns the bytes that went through shared memory.
   size_t send(Message message) {
+    if (logs_) std::fprintf(stderr, "psrt: sending %s with %zu bytes\n", kind_of(message.header), message.payload.size);
     const std::optional<SharedSlots::Location> location = shared.put(message.payload);
     if (location) message = {FrameWriter(FrameKind::shared, 0).put(*location).frame(), message.header};
     std::unique_lock lock(mutex_);
@@ -77,7 +78,7 @@ class Link {
   std::atomic<bool> peer_encrypts{false};
 
  private:
-  const bool dials_;
+  const bool dials_, logs_;
   std::mutex mutex_;
   State state_ = State::down;
   std::shared_ptr<Carrier> carrier_;

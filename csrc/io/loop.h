@@ -24,7 +24,8 @@ struct Pollable {
 class Loop {
  public:
   // `on_turn` follows each wait, gets the time at which that ended, and returns how long the next may last.
-  explicit Loop(std::function<double(double)> on_turn) : on_turn_(std::move(on_turn)) {
+  // `on_failure` is called in a handler of whatever that or a source throws.
+  Loop(std::function<double(double)> on_turn, std::function<void()> on_failure) : on_turn_(std::move(on_turn)), on_failure_(std::move(on_failure)) {
     control(EPOLL_CTL_ADD, wakeup_.descriptor(), nullptr, EPOLLIN);
   }
   ~Loop() { stop(); }
@@ -86,7 +87,7 @@ class Loop {
 
   void run() {
     double seconds = 0, next_look = 0;
-    while (!stopping_) {
+    while (!stopping_) try {
       epoll_event events[kMaxEvents];
       const int count = epoll_wait(epoll_, events, kMaxEvents, int(std::ceil(1000 * std::clamp(seconds, 0.0, 1.0))));
       const double woke = monotonic();
@@ -101,10 +102,13 @@ class Loop {
           if (!source->look(woke)) drop(source.get());
       }
       seconds = on_turn_(woke);
+    } catch (...) {
+      on_failure_();
     }
   }
 
   const std::function<double(double)> on_turn_;
+  const std::function<void()> on_failure_;
   Descriptor epoll_{checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")};
   Wakeup wakeup_;
   std::mutex mutex_;

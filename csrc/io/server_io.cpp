@@ -27,13 +27,15 @@ void ServerIo::on_data(const LinkPtr& link, const Bytes& header, const Bytes& pa
   const double arrived = traces_ ? monotonic() : 0;
   std::unique_lock lock(mutex_);
   const auto found = rank_of_.find(link->number);
-  if (found == rank_of_.end()) return;
+  if (found == rank_of_.end() || broken_) return;
   const int rank = found->second;
   std::optional<PushHead> push;
   try {
     if (FrameReader(header.view()).get_head().epoch != core_.epoch()) return;
     links_[rank].include(link);
+    broken_ = true;
     push = core_.on_frame(rank, header, payload);
+    broken_ = false;
   } catch (const Error& error) {
     if (error.kind != "ProtocolError") throw;
     throw protocol_error("server " + std::to_string(number_) + " refused a message from rank " + std::to_string(rank) + ": " + error.what());

@@ -48,6 +48,7 @@ class ServerIo : Sockets::Handler {
   std::condition_variable folds_ended_;
   size_t running_folds_ = 0;
   bool changing_epoch_ = false;
+  bool broken_ = false;  // a frame threw halfway, and other threads may come before the failure is known
   ThreadPool pool_;
 };
 

@@ -18,15 +18,8 @@ std::optional<SharedSlots::Location> location_in(const Bytes& frame) {
 }  // namespace
 
 Sockets::Sockets(Handler& handler, EventQueue& events, SocketSettings settings) : settings(settings), handler_(handler), events_(events) {
-  const auto on_turn = [this](double woke) {
-    try {
-      if (!events_.failed()) return handler_.on_turn(woke);
-    } catch (...) {
-      events_.fail();
-    }
-    return 1.0;
-  };
-  while (loops_.size() < std::max<size_t>(1, settings.threads)) loops_.push_back(std::make_unique<Loop>(on_turn));
+  const auto on_turn = [this](double woke) { return events_.failed() ? 1 : handler_.on_turn(woke); };
+  while (loops_.size() < std::max<size_t>(1, settings.threads)) loops_.push_back(std::make_unique<Loop>(on_turn, [this] { events_.fail(); }));
 }
 
 void Sockets::start() {
@@ -72,7 +65,7 @@ LinkPtr Sockets::keep(const std::string& peer, bool dials) {
   const std::lock_guard lock(mutex_);
   Entry& entry = links_[peer];
   if (!entry.link) {
-    entry.link = std::make_shared<Link>(peer, dials);
+    entry.link = std::make_shared<Link>(peer, dials, settings.logs_messages);
     if (router_) entry.link->use(router_, Link::State::up);
   }
   entry.kept = true;
@@ -91,7 +84,7 @@ void Sockets::forget(const std::string& peer) {
 LinkPtr Sockets::routed(const std::string& peer) {
   const std::lock_guard lock(mutex_);
   if (const auto found = links_.find(peer); found != links_.end()) return found->second.link;
-  const auto passing = std::make_shared<Link>(peer, false);
+  const auto passing = std::make_shared<Link>(peer, false, settings.logs_messages);
   if (router_) passing->use(router_, Link::State::up);
   return passing;
 }
@@ -107,7 +100,7 @@ LinkPtr Sockets::on_connected(const std::string& peer, const std::shared_ptr<Car
   }
   const std::lock_guard lock(mutex_);
   Entry& entry = links_[name];
-  if (!entry.link) entry.link = std::make_shared<Link>(name, false);
+  if (!entry.link) entry.link = std::make_shared<Link>(name, false, settings.logs_messages);
   // It may have dialled again before this side noticed the loss.
   if (const auto old = entry.link->use(carrier, Link::State::up)) old->close();
   return entry.link;

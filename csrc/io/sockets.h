@@ -13,6 +13,7 @@ struct SocketSettings {
   size_t threads = 1;
   double patience = 5;                  // seconds without an answer, after which the kernel gives a connection up
   bool waits_for_whole_frames = false;  // an older kernel may never wake a reader that asks for more than its buffer holds
+  bool logs_messages = false;
 };
 
 class Sockets {

@@ -21,7 +21,12 @@ class Stream : public Pollable, public Carrier, public std::enable_shared_from_t
     stream->outgoing_.push_back(Bytes::copy_of(zmtp::greeting(link ? "DEALER" : "ROUTER", identity)));
     stream->queued_bytes_ = stream->outgoing_.front().size;
     if (link) link->use(stream, Link::State::connecting);
-    stream->loop_.add(stream, EPOLLIN | EPOLLOUT);
+    try {
+      stream->loop_.add(stream, EPOLLIN | EPOLLOUT);
+    } catch (...) {
+      if (link) link->lose(stream.get());  // or it would never be dialled again
+      throw;
+    }
   }
 
   Stream(Sockets& sockets, Descriptor socket, LinkPtr link)
@@ -71,7 +76,11 @@ class Stream : public Pollable, public Carrier, public std::enable_shared_from_t
       const std::lock_guard lock(mutex_);
       flush();
     }
-    return events == EPOLLOUT || read() || end();
+    try {
+      if (events == EPOLLOUT || read()) return true;
+    } catch (const std::exception&) {  // it is out of memory or descriptors, and a stranger must not end the job
+    }
+    return end();
   }
 
   bool look(double now) override {

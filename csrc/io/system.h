@@ -93,11 +93,13 @@ class ThreadPool {
   ThreadPool(const char* name, size_t size) : name_(name), size_(size) {}
   ~ThreadPool() { stop(); }
 
+  // If it throws, as when it cannot start a thread, the work has not been queued.
   void submit(std::function<void()> work) {
     const std::lock_guard lock(mutex_);
     if (stopped_) return;
+    threads_.reserve(size_);
+    if (queue_.size() >= idle_ && threads_.size() < size_) threads_.push_back(start_thread(name_, [this] { serve(); }));
     queue_.push_back(std::move(work));
-    if (queue_.size() > idle_ && threads_.size() < size_) threads_.push_back(start_thread(name_, [this] { serve(); }));
     changed_.notify_one();
   }
 

@@ -9,8 +9,9 @@ namespace psrt {
 class WorkerIo : Sockets::Handler, WorkerCore::Sink {
  public:
   WorkerIo(std::shared_ptr<GuardedCore> core, SocketSettings settings) : core_(std::move(core)), sockets(*this, core_->events, settings) {
+    sockets.start();  // if it throws, no driver is left behind
     core_->set_driver([this] { sockets.wake(); });
-    sockets.start();
+    sockets.wake();
   }
   ~WorkerIo() override { stop(); }
 

@@ -13,6 +13,7 @@ from psrt.compression.settings import COMMON, Setting
 STEADY, DENSE = 0, -1
 
 RESIDUAL, MOMENTUM, WARM_START = "residual", "momentum", "warm_start"
+SLOTS = (RESIDUAL, MOMENTUM, WARM_START)  # in the core's order
 
 
 class Use(NamedTuple):

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from psrt import _native
 from psrt.compression import plugin
 from psrt.compression.arrays import Floats, bytes_of, encoded, floats_of
-from psrt.compression.codec import DENSE, STEADY, Use
+from psrt.compression.codec import DENSE, SLOTS, STEADY, Use
 from psrt.compression.gpu_support import missing_kernel
 from psrt.compression.spec import parse_spec
-from psrt.compression.state import SLOTS
 from psrt.compression.streams import stream_key
 from psrt.compression.summable import PowerSgd
 

@@ -5,10 +5,9 @@ from typing import NamedTuple, Protocol
 
 from psrt import _native
 from psrt.compression.arrays import Floats, bytes_of, encoded, floats_of
-from psrt.compression.codec import MOMENTUM, RESIDUAL, WARM_START
+from psrt.compression.codec import SLOTS
 
 UNKNOWN = -1.0
-SLOTS = (RESIDUAL, MOMENTUM, WARM_START)  # in the core's order
 
 
 class Units(NamedTuple):

@@ -1,5 +1,6 @@
 """Sets up the bulk path, whose bytes csrc/io moves: on its own threads, or through libzmq."""
 
+import logging
 import os
 import platform
 import re
@@ -19,13 +20,17 @@ _WAITS_FOR_WHOLE_FRAMES = tuple(map(int, re.findall(r"\d+", platform.release())[
 _MOST_SERVER_THREADS = 8
 
 
+def _settings(config: Config, threads: int, patience: float) -> _native.SocketSettings:
+    return _native.SocketSettings(threads, patience, _WAITS_FOR_WHOLE_FRAMES, config.log_level <= logging.DEBUG)
+
+
 def worker_settings(config: Config) -> _native.SocketSettings:
-    return _native.SocketSettings(1, config.heartbeat_timeout, _WAITS_FOR_WHOLE_FRAMES)
+    return _settings(config, 1, config.heartbeat_timeout)
 
 
 def server_settings(config: Config) -> _native.SocketSettings:
     threads = config.server_io_threads or min(max(1, len(os.sched_getaffinity(0)) // 2), _MOST_SERVER_THREADS)
-    return _native.SocketSettings(threads, config.heartbeat_timeout * sockets.SERVER_PATIENCE, _WAITS_FOR_WHOLE_FRAMES)
+    return _settings(config, threads, config.heartbeat_timeout * sockets.SERVER_PATIENCE)
 
 
 def pump(native: _native.Sockets, source: sockets.Socket, dealer: _native.Link | None) -> None:

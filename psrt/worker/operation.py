@@ -78,7 +78,7 @@ class Operation(Request):
         wants: tuple[int, int] | None = None,
         checks_finite: bool = False,
     ) -> None:
-        self.name, on_device = tensor.name, resident and resident.fields()
+        self.name, on_device = tensor.name, resident.fields() if resident else None
         self.ticket = _native.Ticket.single(
             registered(tensor), source, target, on_device, priority, step, units, gives, wants, checks_finite
         )

@@ -104,7 +104,7 @@ def check_one_rank_seeing_a_new_roster_brings_all_to_a_survey():
     training = Training("auto:slack=30%", bandwidth=FAST).run(7)
     observer, link["bandwidth"] = _session.current().engine.observer, SLOW
     if RANK == 1:
-        observer.on_roster(observer.roster._replace(), "")
+        observer.roster = observer.roster._replace()
     assert training.run(6).codec() == "rotate"
 
 

@@ -7,19 +7,11 @@ import torch
 from codec_cases import SHAPES, STEPS, WRAPPERS, Probe, cases
 
 import psrt.torch as ps
-from psrt.protocol.messages import Push
-from psrt.transport.bulk import Channel
+from psrt.torch import _session
 
-payloads, send = [], Channel.send
-
-
-def weighing(self, message, payload=None):
-    payloads.append(len(payload.data) if payload and isinstance(message, Push) else 0)
-    return send(self, message, payload)
-
-
-Channel.send = weighing
 ps.init()
+core = _session.current().engine._runner.loop.core.native
+core.set_traces(True)
 outcomes = {}
 for spec in cases():
     for wrapper in WRAPPERS:
@@ -27,8 +19,9 @@ for spec in cases():
         for step in range(STEPS):
             probe.backward(step, poisoned=True)
             overflow = not probe.finite
-            payloads.clear()
+            core.take_trace()
             steps.append(probe.backward(step))
+        payloads = [event[5] for event in core.take_trace() if event[0] == "encode"]
         outcomes[spec, wrapper] = {"steps": steps, "overflow": overflow, "sent": sum(payloads) - 4 * SHAPES["bias"][0]}
         ps.barrier()  # or the state that rank 0 collects would be weighed too
         if ps.rank() == 0:

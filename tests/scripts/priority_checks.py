@@ -9,7 +9,6 @@ from torch import nn
 
 import psrt.torch as ps
 from psrt.torch import _session
-from psrt.worker.operation import Operation
 
 ps.init()
 LAYERS = [f"{index}.weight" for index in range(6)]
@@ -20,15 +19,22 @@ def network():
 
 
 def order_of_results(model):
-    """The engine is held until backward has made every gradient, as a slow link would hold it."""
-    lock, finish = _session.current().engine._lock, Operation.finish
+    """Requests are held until backward has made every gradient, as a slow link would hold them."""
+    engine, held = _session.current().engine, []
+    core, holding = engine._runner.loop.core.native, mock.patch.object(engine, "submit", held.extend)
+
+    def release():
+        holding.stop()
+        engine.submit(held)
+
     loss = loss_of(model(batch(0, None, 2, 512)))
-    loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(lock.release))
+    loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(release))
     ps.barrier()
-    with mock.patch.object(Operation, "finish", autospec=True, side_effect=finish) as finished:
-        lock.acquire()
-        loss.backward()
-    names = [call.args[0].tensor.name.partition("/")[2] for call in finished.call_args_list]
+    core.set_traces(True)
+    holding.start()
+    loss.backward()
+    ps.barrier()
+    names = [event[6].partition("/")[2] for event in core.take_trace() if event[0] == "round"]
     return [name for name in names if name in LAYERS]
 
 

@@ -33,7 +33,7 @@ struct Reply {
     size_t sum = 0;
     for (const Fold& fold : folds) {
       const Layout& layout = *fold.tensor->layout;
-      sum += layout.elements(fold.span.chunks) * fold.contributions.size() * (layout.transcodes() ? 4 : 1);
+      sum += layout.elements(fold.span.chunks) * std::max<size_t>(1, fold.contributions.size()) * (layout.transcodes() ? 4 : 1);
     }
     return sum;
   }

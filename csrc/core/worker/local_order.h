@@ -41,8 +41,9 @@ struct OrderHead {
 class LocalOrdering {
  public:
   // The orders for each local rank. Throws a TensorMismatchError.
-  std::map<int, Bytes> on_report(FrameReader& reader) {
+  std::map<int, Bytes> on_report(FrameReader& reader, int local_size) {
     const auto head = reader.get<ReportHead>();
+    if (head.local_rank < 0 || head.local_rank >= local_size) throw protocol_error("a report comes from no rank of this machine");
     for (uint32_t i = 0; i < head.settled; ++i) {
       const auto settled = reader.get<Settled>();
       settle(std::string(reader.get_text()), settled);

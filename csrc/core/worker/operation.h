@@ -31,7 +31,10 @@ struct Transfer {
     Bytes payload;
   };
 
+  enum class Awaits { nothing, reduction, gather };  // which order of its machine's local rank 0
+
   Seat seat;
+  Awaits awaits = Awaits::nothing;
   Range share, gives, wants;
   std::vector<Bytes> sources, targets;  // whole dense tensors, one for each local rank that gives or wants
   bool finite = true;

@@ -38,7 +38,8 @@ void WorkerCore::start_round(const OperationPtr& operation) {
   encode(operation);
 }
 
-void WorkerCore::report_staged(const Operation& operation, const Slot& slot) {
+void WorkerCore::report_staged(Operation& operation, const Slot& slot) {
+  operation.transfer.awaits = Transfer::Awaits::reduction;
   ++report_.staged;
   staged_.put(Staged{operation.name->id, uint32_t(operation.transfer.seat.members), *operation.step, slot});
   staged_.put_text(operation.tensor->name).put_text(operation.tensor->identity);
@@ -64,14 +65,16 @@ void WorkerCore::on_local_frame(const Bytes& frame) {
   const FrameKind kind = reader.get_head().kind;
   if (kind == FrameKind::order) return on_order(reader);
   if (kind != FrameKind::report || local_rank_) throw unexpected(kind);
-  for (auto& order : ordering_.on_report(reader)) orders_.push_back(std::move(order));
+  for (auto& order : ordering_.on_report(reader, staging_.local_size())) orders_.push_back(std::move(order));
 }
 
-// Null if a step boundary has dropped it.
-const OperationPtr* WorkerCore::current(uint32_t id) const {
+// Null if a step boundary has dropped it, or if the order is out of turn.
+OperationPtr WorkerCore::take_ordered(uint32_t id, Transfer::Awaits order) {
   if (id >= by_id_.size() || by_id_[id]->turns.empty()) return nullptr;
   const OperationPtr& operation = by_id_[id]->stage ? by_id_[id]->stage : by_id_[id]->turns.front();
-  return operation->progress == Operation::Progress::rounds ? &operation : nullptr;
+  if (operation->transfer.awaits != order) return nullptr;
+  operation->transfer.awaits = Transfer::Awaits::nothing;
+  return operation;
 }
 
 // Each order makes tasks of its own, so that a machine's ranks run the same collectives.
@@ -80,8 +83,8 @@ void WorkerCore::on_order(FrameReader& reader) {
   const auto head = reader.get<OrderHead>();
   for (uint32_t i = 0; i < head.gathers; ++i) {
     const auto settled = reader.get<Settled>();
-    if (!current(settled.id)) continue;
-    const OperationPtr operation = *current(settled.id);
+    const OperationPtr operation = take_ordered(settled.id, Transfer::Awaits::gather);
+    if (!operation) continue;
     operation->transfer.finite = settled.finite;
     operation->transfer.whole = settled.whole;
     if (operation->on_device()) {
@@ -95,7 +98,7 @@ void WorkerCore::on_order(FrameReader& reader) {
     const auto id = reader.get<uint32_t>();
     std::vector<Slot> slots;
     for (auto count = reader.get<uint32_t>(); count; --count) slots.push_back(reader.get<Slot>());
-    if (current(id)) reduce(OperationPtr(*current(id)), slots);
+    if (const OperationPtr operation = take_ordered(id, Transfer::Awaits::reduction)) reduce(operation, slots);
   }
   close_tasks();
 }
@@ -156,6 +159,7 @@ void WorkerCore::on_decoded(const OperationPtr& operation) {
   transfer.payload = {};
   transfer.results.clear();
   if (transfer.seat.members == 1) return complete(operation, transfer.finite, transfer.whole);
+  transfer.awaits = Transfer::Awaits::gather;
   ++report_.settled;
   settled_.put(Settled{operation->name->id, transfer.finite, transfer.whole}).put_text(operation->tensor->name);
 }

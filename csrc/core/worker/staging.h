@@ -14,6 +14,9 @@ class Staging {
     if (!regions_.empty()) allocator_ = Allocator(regions_.at(local_rank).size);
   }
 
+  // Known before the first epoch, which a sibling's report may overtake.
+  int local_size() const { return int(regions_.size()); }
+
   Slot stage(Operation& operation) {
     const size_t size = operation.layout().dense_bytes;
     const std::optional<size_t> offset = allocator_.allocate(size);
@@ -33,7 +36,11 @@ class Staging {
       copies.push_back(values);
     };
     for (size_t i = 0; i < members.size(); ++i) {
-      const Bytes values = regions_.at(members[i]).part(slots.at(i).offset, operation.layout().dense_bytes);
+      const Bytes& region = regions_.at(members[i]);
+      const size_t offset = slots.at(i).offset, size = operation.layout().dense_bytes;
+      if (offset % Allocator::kAlignment || offset > region.size || size > region.size - offset)
+        throw protocol_error("a copy of " + in_quotes(operation.tensor->name) + " lies outside the shared memory");
+      const Bytes values = region.part(offset, size);
       include(slots[i].gives, transfer.gives, values, transfer.sources);
       include(slots[i].wants, transfer.wants, values, transfer.targets);
     }

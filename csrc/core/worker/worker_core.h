@@ -122,10 +122,10 @@ class WorkerCore {
   Seat seat_of(const Operation& operation) const;
   bool fetches_state(const OperationPtr& operation);
   void start_round(const OperationPtr& operation);
-  void report_staged(const Operation& operation, const Slot& slot);
+  void report_staged(Operation& operation, const Slot& slot);
   void send_report(Sink& sink);
   void on_order(FrameReader& reader);
-  const OperationPtr* current(uint32_t id) const;
+  OperationPtr take_ordered(uint32_t id, Transfer::Awaits order);
   void reduce(const OperationPtr& operation, const std::vector<Slot>& slots);
   void encode(const OperationPtr& operation);
   void carry(const OperationPtr& operation);
