@@ -2,6 +2,7 @@
 
 Each local rank is a real process, and a real server answers them. The time is the CPU time of all of rank 0's Python
 threads, with their native calls and system calls. Only the copies to and from pinned memory are counted apart.
+Each bucket ends before the next begins, so no two share a task or a thread's wake-up.
 """
 
 import argparse
@@ -51,11 +52,13 @@ class NullStream:
     def allocate(self, nbytes: int) -> Buffer:
         return Buffer(None, 1 << 40, nbytes)
 
-    def copy(self, source: Buffer, out: Buffer) -> None:
+    def upload(self, pinned: int, address: int, nbytes: int) -> None:
+        self._has_uploaded = True
+
+    def download(self, address: int, pinned: int, nbytes: int) -> None:
         """A stream that uploads gets back only reports and ranges, which must not be what it left in that buffer."""
-        self._has_uploaded |= source.owner is not None
-        if self._has_uploaded and out.owner is not None:
-            ctypes.memset(out.address, 0, out.nbytes)
+        if self._has_uploaded:
+            ctypes.memset(pinned, 0, nbytes)
 
     def launch(self, kernel: str, thread_blocks: int, addresses: Sequence[int]) -> None: ...
 
@@ -85,7 +88,7 @@ class NullDevice:
 
 
 def _buckets(spec: str, width: int, cap_bytes: float, least_bytes: int) -> list[tuple[TensorList, int, int]]:
-    """A transformer's 288 gradients, each bucket with its count and its bytes. As in DDP, a bucket closes once it is full."""
+    """A transformer's 288 gradients, in buckets that close once they are full. Each has its count and its bytes."""
     # Rows of whole blocks need no mask, so thc's headers stay aligned with the null device's words.
     shapes = [shape for n in (3, 1, 4, 4) for shape in ((n * width * width // TILE, TILE), (n * width,))]
     shapes += [(width,)] * 4
@@ -120,18 +123,17 @@ def _cpu_seconds() -> Counter[str]:
 
 def _measure(engine: Engine, spec: str, options: argparse.Namespace) -> str:
     device = NullDevice(engine.config.local_rank, word=int(spec == "thc"))  # whose headers count ranks
-    pipeline, python, copies = Pipeline(device, Nothing), [], []
+    pipeline, python, copies = Pipeline(device, lambda: engine.core, Nothing), [], []
     buckets = _buckets(spec, options.width, options.bucket_mb * 2**20, engine.config.min_compress_bytes)
+    steps, rates = np.zeros(12 * _LAYERS, np.int64), np.ones(12 * _LAYERS)
     for step in range(_WARM_UP_STEPS + options.steps):
         before, copied = _cpu_seconds(), _copying.total()
+        steps.fill(step)
         for tensors, count, nbytes in buckets:
             memory = Buffer(None, 1 << 41, nbytes)
             resident = DeviceTensor(pipeline, _native.Kind.float32, memory, memory, device.mark())
-            request = Bucket(tensors, resident, 0, np.full(count, step), np.ones(count), 1.0, spec != "none")
-            engine.submit([request])
-            if options.one_at_a_time:
-                engine.wait([request])
-        engine.wait([request])
+            engine.submit([request := Bucket(tensors, resident, 0, steps[:count], rates[:count], 1.0, spec != "none")])
+            request.wait()
         spent = _cpu_seconds() - before
         copies.append(_copying.total() - copied)
         python.append(spent.total() - copies[-1])
@@ -158,7 +160,6 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=512, help="of the transformer: 512 makes 76 M parameters")
     parser.add_argument("--bucket-mb", type=float, default=25, help="DDP's bucket_cap_mb")
     parser.add_argument("--steps", type=int, default=15)
-    parser.add_argument("--one-at-a-time", action="store_true")
     options = parser.parse_args()
     if os.environ.get("DMLC_ROLE") == "worker":
         return _work(options)

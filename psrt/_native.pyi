@@ -10,7 +10,7 @@ from psrt.observe.native_trace import TraceEvent
 from psrt.worker.resident import Resident
 
 Floats: TypeAlias = NDArray[np.float32]
-_OnDevice: TypeAlias = tuple[Resident, int, int, int, Kind]
+_OnDevice: TypeAlias = tuple[Resident, int, int, int, Kind, TaskQueues]
 
 PROTOCOL_VERSION: int
 SHARED_REGION_BYTES: int
@@ -377,7 +377,6 @@ class TaskOperation:
 
 class Task:
     kind: TaskKind
-    resident: Resident
     residents: list[Any]
     members: int
     operations: list[TaskOperation]
@@ -394,6 +393,11 @@ class Verb(enum.Enum):
     encode = 0
     decode = 1
     ranges = 2
+
+class TaskQueues:
+    def __init__(self, kinds: Sequence[Sequence[TaskKind]]) -> None: ...
+    def take(self, number: int) -> Task | None: ...
+    def close(self) -> None: ...
 
 class Program:
     sizes: tuple[int, int, int, int, int, int]

@@ -94,11 +94,11 @@ def test_a_bad_header_never_reaches_a_kernel(payload):
 
 
 def test_a_header_that_changes_after_its_check_never_reaches_a_kernel(device):
-    ring, layout = PinnedRing(device, 2, 1 << 16), Layout("float32", (100,), "mean", "threshold")
+    ring, layout = PinnedRing(device, 2, 3), Layout("float32", (100,), "mean", "threshold")
     values, room = np.arange(100, dtype=np.float32).data.cast("B"), np.empty(layout.up.total_bytes, np.uint8)
     length, out = layout.encode(Run("x", 0, 0, 1), [values], 0, room.data), ring.stream.allocate(400)
     program = JobList([Job(Verb.decode, layout.up.format, Kind.float32, out.address, 100, room.data[:length])])
-    room[:] = 0xFF  # as a server could, in shared memory
+    room[:4] = 0xFF  # as a server could, in shared memory
     assert program.flags(steps.output_of(ring, program), 0) == 0
     assert ring.download(out) == values
 

@@ -22,7 +22,7 @@ VALUES = np.arange(10_000, dtype=np.float32)
 class Job:
     def __init__(self, library):
         self.device, self.engine = simulated.SimulatedGpu(library), Engine(config.for_worker())
-        self.pipeline = pipeline.Pipeline(self.device, connect=pytest.fail)
+        self.pipeline = pipeline.Pipeline(self.device, lambda: self.engine.core, connect=pytest.fail)
 
     def mean_of_a_late_gradient(self, spec="none"):
         source, target = np.zeros((2, len(VALUES)), np.float32)

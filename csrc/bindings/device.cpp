@@ -3,6 +3,7 @@
 #include <nanobind/stl/variant.h>
 
 #include "../device/task_programs.h"
+#include "../device/task_queues.h"
 #include "bindings.h"
 #include "handles.h"
 
@@ -47,14 +48,6 @@ nb::list list_of(const std::vector<Launch>& launches) {
   return list;
 }
 
-// What a Decoding copies to check it.
-size_t framed_bytes(const Task& task) {
-  size_t bytes = 0;
-  for (const OperationPtr& operation : task.operations)
-    for (const Transfer::Result& result : operation->transfer.results) bytes += operation->layout().downlink.format.framed() * result.payload.size;
-  return bytes;
-}
-
 template <class Made, class Base = TaskProgram>
 auto bind_task_program(nb::module_& module, const char* name) {
   return nb::class_<Made, Base>(module, name).def("__init__", [](Made* self, const TaskHandle& task) { new (self) Made(task.pointer); });
@@ -93,9 +86,7 @@ void bind_task_programs(nb::module_& module) {
   bind_task_program<Gathering, Program>(module, "Gathering");
 
   nb::class_<TaskProgram, Program>(module, "TaskProgram").def("finish", &TaskProgram::finish);
-  nb::class_<Decoding, TaskProgram>(module, "Decoding").def("__init__", [](Decoding* self, const TaskHandle& task) {
-    without_gil(framed_bytes(*task) / 16, [&] { new (self) Decoding(task.pointer); });
-  });
+  bind_task_program<Decoding>(module, "Decoding");
   bind_task_program<RangeFinding>(module, "RangeFinding");
   bind_task_program<FromHost>(module, "FromHost");
   bind_task_program<ToHost>(module, "ToHost")
@@ -120,6 +111,15 @@ void bind_device(nb::module_& module) {
   module.attr("KERNEL_THREADS") = gpu::kThreads;
   module.attr("NOT_FINITE_FLAG") = gpu::kNotFiniteFlag;
   module.attr("CORRUPT_FLAG") = gpu::kCorruptFlag;
+
+  using Queues = Handle<TaskQueues>;
+  nb::class_<Queues>(module, "TaskQueues")
+      .def(nb::new_([](const std::vector<std::vector<Task::Kind>>& kinds) { return Queues{with_threads<TaskQueues>(kinds)}; }))
+      .def("take", [](const Queues& self, size_t number) {
+        const TaskPtr task = without_gil([&] { return self->take(number); });
+        return task ? std::optional(TaskHandle{task}) : std::nullopt;
+      })
+      .def("close", [](const Queues& self) { self->close(); });
 
   nb::class_<Program>(module, "Program")
       .def_prop_ro("sizes", [](const Program& self) { return std::apply([](auto... sizes) { return nb::make_tuple(sizes...); }, self.sizes()); })

@@ -1,6 +1,7 @@
 // Registered tensors, the tickets that submit them, and the tasks that come back.
 #include "../core/hashing.h"
 #include "../core/worker/partition_codec.h"
+#include "../device/task_queues.h"
 #include "bindings.h"
 #include "handles.h"
 
@@ -9,8 +10,8 @@ namespace {
 
 using RegistrationHandle = Handle<const Registration>;
 using ByteRange = std::optional<std::pair<size_t, size_t>>;
-// Python's handle on the memory, the device's identity, the source's and the target's addresses, and their dtype.
-using ResidentFields = std::optional<std::tuple<nb::object, uint32_t, uint64_t, uint64_t, Kind>>;
+// Python's handle on the memory, the device's identity, the source's and the target's addresses, their dtype, and its queues.
+using ResidentFields = std::optional<std::tuple<nb::object, uint32_t, uint64_t, uint64_t, Kind, Handle<device::TaskQueues>>>;
 
 // Tensors that lie end to end in one buffer.
 struct TensorList {
@@ -29,8 +30,8 @@ TensorHandle declare(const nb::bytes& identity, const nb::bytes& name, size_t ow
 
 std::optional<Resident> resident_of(const ResidentFields& fields) {
   if (!fields) return {};
-  const auto& [memory, device, source, target, dtype] = *fields;
-  return Resident{hold(memory), device, source, target, dtype};
+  const auto& [memory, device, source, target, dtype, queues] = *fields;
+  return Resident{hold(memory), device, source, target, dtype, queues.pointer};
 }
 
 OperationPtr new_operation(const std::shared_ptr<const Registration>& tensor, std::optional<Bytes> source, std::optional<Bytes> target,
@@ -118,10 +119,6 @@ void bind_tasks(nb::module_& module) {
 
   nb::class_<TaskHandle>(module, "Task")
       .def_prop_ro("kind", [](const TaskHandle& self) { return self->kind; })
-      .def_prop_ro("resident", [](const TaskHandle& self) {
-        const std::optional<Resident>& resident = self->operations[0]->resident;
-        return resident ? held(resident->memory) : nb::none();
-      })
       .def_prop_ro("residents", [](const TaskHandle& self) {
         nb::list found;
         const void* last = nullptr;

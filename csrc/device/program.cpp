@@ -58,28 +58,34 @@ Place Program::upload(const std::vector<Bytes>& pieces) {
   return reserve(kInput, bytes);
 }
 
-// The kernels rely on the headers, so those are checked on a copy that no peer can change. They check all the rest.
+// The kernels rely on the headers, and check all the rest. A peer may change shared memory at any time, so each header
+// is read once, and the value that was checked goes to the device.
 void Program::upload_payload(Job& job, const std::vector<std::pair<Bytes, size_t>>& pieces) {
   const Format& format = job.format;
-  const auto blocks = [&](size_t count) { return (count + format.block - 1) / format.block; };
-  const Bytes offsets = format.framed() ? Bytes::allocate(8 * blocks(job.count)) : Bytes();
-  std::vector<Bytes> checked;
+  const Bytes offsets = format.framed() ? Bytes::allocate(8 * ((job.count + format.block - 1) / format.block)) : Bytes();
+  auto* offset = reinterpret_cast<uint64_t*>(offsets.data);
+  std::vector<Bytes> payload;
   size_t done = 0, bytes = 0;
   for (const auto& [piece, count] : pieces) {
     require(done % format.block == 0 && count <= job.count - done, "the payload is longer than its blocks");
     if (format.framed()) {
-      const Bytes& own = checked.emplace_back(Bytes::copy_of(piece.view()));
-      uint64_t* const starts = reinterpret_cast<uint64_t*>(offsets.data) + blocks(done);
-      require(measure(format, own.data, own.size, count, starts) == own.size, "the payload is longer than its blocks");
-      for (size_t i = 0; i < blocks(count); ++i) starts[i] += bytes;
+      BlockReader reader(format, piece.data, piece.size);
+      for (size_t first = 0; first < count; first += format.block, ++offset) {
+        *offset = bytes + piece.size - reader.left();
+        const BlockReader::Block block = reader.next(std::min(format.block, count - first));
+        require(block.body, kCorruptPayload);
+        headers_.emplace_back(sizes_[kInput] + *offset, block.header);
+      }
+      require(!reader.left(), "the payload is longer than its blocks");
     } else {
-      require_size(checked.emplace_back(piece).size, format.payload_bytes(count));
+      require_size(piece.size, format.payload_bytes(count));
     }
+    payload.push_back(piece);
     done += count;
     bytes += piece.size;
   }
   require(done == job.count, "the payload is truncated");
-  job.payload = upload(checked);
+  job.payload = upload(payload);
   if (format.framed()) job.offsets = upload({offsets});
 }
 
@@ -176,6 +182,10 @@ void Program::write_input(size_t start, const Bytes& out) const {
     const size_t from = std::max(at, start), length = std::min(at + piece.size, end) - from;
     copy(piece.part(from - at, length), out.part(from - start, length));
   }
+  auto header = std::partition_point(headers_.begin(), headers_.end(), [&](const auto& one) { return one.first + 4 <= start; });
+  for (; header != headers_.end() && header->first < end; ++header)
+    for (size_t at = std::max(header->first, start); at < std::min(header->first + 4, end); ++at)
+      out.data[at - start] = uint8_t(header->second >> 8 * (at - header->first));
 }
 
 uint32_t Program::report(const Bytes& output, size_t job, size_t tile) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 
 #include "../core/bytes.h"
 #include "../cpu/dispatch.h"
@@ -98,6 +99,7 @@ class Program {
   std::array<size_t, kAbsolute> sizes_{};
   std::array<uint64_t, kAbsolute + 1> bases_{};
   std::vector<std::pair<size_t, Bytes>> input_;  // by rising offset
+  std::vector<std::pair<size_t, uint32_t>> headers_;  // the same: checked words, which overwrite the input's
   std::vector<Job> jobs_;
   std::vector<size_t> reports_;  // where each job's start in the output
   std::vector<Table> tables_;

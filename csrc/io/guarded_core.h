@@ -118,6 +118,7 @@ class GuardedCore {
       WorkerCore& core = owner.core_;
       for (const Pending& one : core.take_finished())
         owner.events.trace({"round", one.submitted_at, monotonic(), 0, 0, one.tensor->layout->dense_bytes, one.tensor, one.round});
+      core.hand_over_device_tasks();
       const bool is_news = !owner.has_news_.exchange(core.has_news()) && core.has_news();
       if (is_news || (owner.watched && (core.completed() != completed || core.exchange().settled() != settled))) owner.events.wakeup.raise();
     }

@@ -42,10 +42,16 @@ class GpuStream:
         with torch.cuda.stream(self.torch):
             return buffer_of(torch.empty(nbytes, dtype=torch.uint8, device=torch.device("cuda", self._index)))
 
-    def copy(self, source: Buffer, out: Buffer) -> None:
+    def upload(self, pinned: int, address: int, nbytes: int) -> None:
+        self._copy(pinned, address, nbytes)
+
+    def download(self, address: int, pinned: int, nbytes: int) -> None:
+        self._copy(address, pinned, nbytes)
+
+    def _copy(self, source: int, out: int, nbytes: int) -> None:
         self.enter()
         runtime = cupy.cuda.runtime
-        runtime.memcpyAsync(out.address, source.address, source.nbytes, runtime.memcpyDefault, self.torch.cuda_stream)
+        runtime.memcpyAsync(out, source, nbytes, runtime.memcpyDefault, self.torch.cuda_stream)
 
     def launch(self, kernel: str, thread_blocks: int, addresses: Sequence[int]) -> None:
         self.enter()

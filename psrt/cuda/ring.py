@@ -29,26 +29,29 @@ class PinnedRing:
 
     def _next_slot(self) -> _Slot:
         self._slots.rotate(-1)
-        self._slots[-1].settle()
-        return self._slots[-1]
+        slot = self._slots[-1]
+        slot.settle()
+        return slot
 
-    def upload(self, write: Callable[[int, memoryview], None], out: Buffer) -> None:
+    def upload(self, write: Callable[[int, memoryview], None], address: int, nbytes: int) -> None:
         """`write` fills a pinned buffer with the bytes from an offset on. The copies are only queued."""
-        for start in range(0, out.nbytes, self._slot_bytes):
-            slot, length = self._next_slot(), min(self._slot_bytes, out.nbytes - start)
-            write(start, slot.view[:length])
-            self.stream.copy(slot.buffer.part(0, length), out.part(start, length))
+        for start in range(0, nbytes, self._slot_bytes):
+            slot = self._next_slot()
+            piece = slot.view[: nbytes - start]
+            write(start, piece)
+            self.stream.upload(slot.buffer.address, address + start, len(piece))
             slot.copied = self.stream.record()
 
     def download(self, source: Buffer) -> memoryview:
         """Returns once the stream has done all that was queued before."""
-        out = _native.new_buffer(source.nbytes)
-        under_way: collections.deque[tuple[_Slot, memoryview]] = collections.deque()
-        for start in range(0, source.nbytes, self._slot_bytes):
+        _, address, nbytes = source
+        out = _native.new_buffer(nbytes)
+        under_way: list[tuple[_Slot, memoryview]] = []
+        for start in range(0, nbytes, self._slot_bytes):
             if len(under_way) == len(self._slots):
-                _land(*under_way.popleft())
+                _land(*under_way.pop(0))
             slot, piece = self._next_slot(), out[start : start + self._slot_bytes]
-            self.stream.copy(source.part(start, len(piece)), slot.buffer.part(0, len(piece)))
+            self.stream.download(address + start, slot.buffer.address, len(piece))
             slot.copied = self.stream.record()
             under_way.append((slot, piece))
         if not under_way:

@@ -1,6 +1,7 @@
 """Runs the programs that csrc/device builds. Each takes a few calls, however many tensors it has."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from psrt import _native
@@ -15,7 +16,8 @@ Launches = list[tuple[str, int, list[int]]]  # each with its kernel, its grid an
 _NOTHING = Buffer(None, 0, 0)
 
 
-class Loaded(NamedTuple):
+@dataclass(slots=True)
+class Loaded:
     """A program's memory, which must outlive its kernels, and its launches before and after its collective."""
 
     output: Buffer
@@ -44,7 +46,7 @@ def load(ring: PinnedRing, program: Program) -> Loaded:
     rows, row = (allocate(rows_bytes), allocate(row_bytes)) if rows_bytes else (_NOTHING, _NOTHING)
     state = allocate(state_bytes) if state_bytes else _NOTHING
     before, after = program.place(memory.address, rows.address, row.address, state.address)
-    ring.upload(program.write_input, memory.part(0, input_bytes))
+    ring.upload(program.write_input, memory.address, input_bytes)
     return Loaded(memory.part(input_bytes, output_bytes), rows, row, state, before, after)
 
 
@@ -69,10 +71,7 @@ def await_sources(stream: Stream, task: Task) -> None:
         stream.wait(resident.ready)
 
 
-class Encoded(NamedTuple):
-    program: _native.Encoding
-    output: Buffer
-    state: Buffer
+Encoded = tuple[_native.Encoding, Buffer, Buffer]  # with its output and its new state
 
 
 def encode(ring: PinnedRing, collectives: Collectives | None, task: Task) -> Encoded:
@@ -86,7 +85,7 @@ def encode(ring: PinnedRing, collectives: Collectives | None, task: Task) -> Enc
         launch(stream, loaded.before)
         collectives.reduce_scatter(stream, loaded.rows, loaded.row)
     launch(stream, loaded.after)
-    return Encoded(program, loaded.output, loaded.state)
+    return program, loaded.output, loaded.state
 
 
 def download(ring: PinnedRing, encoded: Encoded, fetch: Fetch) -> None:

@@ -1,6 +1,5 @@
 """Which tensors stay on their GPU, and the one GPU pipeline of a job's process."""
 
-import functools
 import importlib.util
 import os
 import threading
@@ -71,7 +70,7 @@ class _FirstGpu:
     def __init__(self, engine: Engine, place: torch.device) -> None:
         self.engine, self.place, self.told_of_others = engine, place, False
         device = open_device(place)
-        self.pipeline = Pipeline(device, functools.partial(_connect, engine, device)) if device else None
+        self.pipeline = Pipeline(device, lambda: engine.core, lambda: _connect(engine, device)) if device else None
 
 
 _lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""The worker's native core, and the work that it leaves to Python: devices, plug-ins, stages and callbacks."""
+"""The worker's native core, and the work that it leaves to Python: plug-ins, stages and callbacks."""
 
 import itertools
 import threading
@@ -82,7 +82,7 @@ class Core:
             except RuntimeError:  # the interpreter is exiting, and this rank still has rounds to finish
                 self._work_on(task)
         else:
-            task.resident.run(task, self)
+            raise PsrtError("the GPU pipeline has been shut down")  # or its queues would have taken the task
 
     def _advance(self, operation: TaskOperation) -> None:
         tensor = wire.unpack_tensor(operation.identity)

@@ -10,7 +10,7 @@ from psrt.errors import PsrtError
 from psrt.log import logger
 from psrt.protocol.messages import Message, Roster, StoreRequest, TensorSpec, Waitlisted
 from psrt.protocol.topology import Topology
-from psrt.worker.core import LoneCore
+from psrt.worker.core import Core, LoneCore
 from psrt.worker.event_loop import EventLoop
 from psrt.worker.membership import Membership
 from psrt.worker.observer import Observer
@@ -58,6 +58,10 @@ class Engine:
         return self.topology.size
 
     @property
+    def core(self) -> Core:
+        return self._runner.loop.core if self._runner else self._alone
+
+    @property
     def stats(self) -> Stats:
         return self.meter.read()
 
@@ -85,7 +89,7 @@ class Engine:
 
     def when_done(self, request: Request, callback: Callable[[], object]) -> None:
         """It runs at once or on the engine's thread, and must not block."""
-        (self._runner.loop.core if self._runner else self._alone).when_done(request, callback)
+        self.core.when_done(request, callback)
 
     def wait(self, requests: Sequence[Request]) -> None:
         started = time.perf_counter()

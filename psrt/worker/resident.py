@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from psrt._native import Kind, Task
+from psrt._native import Kind, Task, TaskQueues
 from psrt.errors import PsrtError
 
 
@@ -20,8 +20,8 @@ class TaskOwner(Protocol):
 class Resident(Protocol):
     """A source and a target on a device: of one tensor, or of a bucket's tensors end to end."""
 
-    def fields(self) -> tuple["Resident", int, int, int, Kind]:
-        """Itself, 32 bits that differ among a machine's devices, the two addresses, and their dtype."""
+    def fields(self) -> tuple["Resident", int, int, int, Kind, TaskQueues]:
+        """Itself, 32 bits that differ among a machine's devices, the two addresses, their dtype, and the queues.
 
-    def run(self, task: Task, owner: TaskOwner) -> None:
-        """Starts a task whose first tensor is here, and returns at once. csrc/core/worker/operation.h has the kinds."""
+        The core puts the device's tasks in those. csrc/core/worker/operation.h has the kinds.
+        """

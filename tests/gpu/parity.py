@@ -49,7 +49,7 @@ class Memory(NamedTuple):
 
 def uploaded(ring, data):
     out = ring.stream.allocate(len(data))
-    ring.upload(lambda start, pinned: _native.copy(data[start : start + len(pinned)], pinned), out)
+    ring.upload(lambda start, pinned: _native.copy(data[start : start + len(pinned)], pinned), out.address, out.nbytes)
     return out
 
 

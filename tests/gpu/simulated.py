@@ -75,12 +75,13 @@ class SimulatedStream:
         else:
             array.fill(POISON)
 
-    def copy(self, source, out):
-        assert source.nbytes == out.nbytes
-        pinned = [isinstance(buffer.owner, np.ndarray) for buffer in (source, out)]
-        self.device.counts["bytes up" if pinned[0] else "bytes down" if pinned[1] else "bytes within"] += out.nbytes
-        arguments = out.address, source.address, source.nbytes
-        self.queue.append(lambda: ctypes.memmove(*arguments))
+    def upload(self, pinned, address, nbytes):
+        self.device.counts["bytes up"] += nbytes
+        self.queue.append(lambda: ctypes.memmove(address, pinned, nbytes))
+
+    def download(self, address, pinned, nbytes):
+        self.device.counts["bytes down"] += nbytes
+        self.queue.append(lambda: ctypes.memmove(pinned, address, nbytes))
 
     def launch(self, kernel, thread_blocks, addresses):
         assert thread_blocks > 0

@@ -6,6 +6,7 @@ import io
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ ps.init()
 RANK, ENGINE = ps.rank(), _session.current().engine
 # Small, so that every copy goes round the ring and buckets are cut into batches.
 pipeline.SLOT_BYTES = 30_000
-(ENGINE._runner.loop.core if ENGINE._runner else ENGINE._alone).native.set_task_elements(200_000)
+ENGINE.core.native.set_task_elements(200_000)
 RIG = rig_for(RANK)
 SHAPE = (523, 131)  # enough for two ranks to have a share
 COMPRESSES = ENGINE.config.uses_servers
@@ -217,10 +218,11 @@ def check_collectives_run_in_a_group_of_one():
     device, tensor, out = own_pipeline().device, gradient(0, torch.float16), gradient(1, torch.float16)
     ring, core = PinnedRing(device, 2, 1 << 16), _native.WorkerCore(_native.StateStore(), _native.Counters())
     core.begin_epoch(_native.Epoch(0, [1], 0, [], False))
-    resident = _residents.resident(ENGINE, tensor, out)
+    queues = _native.TaskQueues([[_native.TaskKind.encode]])
+    resident = _residents.resident(ENGINE, tensor, out)._replace(pipeline=SimpleNamespace(device=device, queues=queues))
     core.submit([Operation(TensorSpec("x", "float16", SHAPE, "mean"), None, None, resident=resident).ticket])
     core.drain(0.0)
-    (task,), _, _ = core.take_news()
+    task = queues.take(0)
     collectives = device.collectives(dist.PrefixStore(f"only {RANK}", _residents.machine_store(ENGINE)), 0, 1, 60)
     steps.encode(ring, collectives, task)
     steps.all_gather(ring, collectives, task)

@@ -8,12 +8,22 @@
 
 namespace psrt {
 
+struct Task;
+
+// Where a device's tasks go.
+struct TaskSink {
+  virtual ~TaskSink() = default;
+  // Must not block. A task that it refuses is left to Python, as news.
+  virtual bool accept(const std::shared_ptr<Task>& task) = 0;
+};
+
 // A source and a target in a device's memory.
 struct Resident {
   std::shared_ptr<void> memory;  // Python's handle on it, which a bucket's tensors share
   uint32_t device;               // differs among a machine's devices
   uint64_t source, target;       // addresses
   Kind dtype;
+  std::shared_ptr<TaskSink> tasks;
   float factor = 1;  // on the result, on its way into the target
 };
 

@@ -42,6 +42,12 @@ void WorkerCore::defer(Task::Kind kind, const OperationPtr& operation) {
   open->elements += length;
 }
 
+void WorkerCore::hand_over_device_tasks() {
+  if (!open_tasks_.empty()) return;  // an error has cut them short
+  const auto is_accepted = [](const TaskPtr& task) { return task->kind < Task::Kind::fetch_state && task->operations[0]->resident->tasks->accept(task); };
+  news_.tasks.erase(std::remove_if(news_.tasks.begin(), news_.tasks.end(), is_accepted), news_.tasks.end());
+}
+
 void WorkerCore::task_done(const Task& task) {
   using Kind = Task::Kind;
   // A job of one replaces a core that has failed, and that core's tasks may still end.

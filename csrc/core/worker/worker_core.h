@@ -83,6 +83,7 @@ class WorkerCore {
 
   // Starts what is due, and sends up to one partition to each server. True if more may follow.
   bool drain(double now, Sink& sink);
+  void hand_over_device_tasks();
   bool has_news() const { return !news_.empty(); }
   News take_news() { return std::exchange(news_, {}); }
   // Traced operations that have finished.
