@@ -129,9 +129,8 @@ def _run(options: argparse.Namespace, setting: cluster.Cluster, seed: int) -> di
 
 def _print(title: str, runs: list[dict[str, tuple[float, float]]]) -> None:
     """Ratios are taken within a run, and then each column's median."""
-    print(
-        f"{title}\n{'':<24}{'steps':>7}{'step':>10}{'time':>10}{'of free':>9}{'sooner than DDP':>17}{'than PowerSGD':>15}"
-    )
+    print(title)
+    print(f"{'steps':>31}{'step':>10}{'time':>10}{'of free':>9}{'sooner than DDP':>17}{'than PowerSGD':>15}")
     for name in runs[0]:
         rows = []
         for run in runs:

@@ -237,7 +237,9 @@ class Layout:
 def anonymous_file(name: str, sealed_size: int = 0) -> int: ...
 
 class SocketSettings:
-    def __init__(self, threads: int, patience: float, waits_for_whole_frames: bool, logs_messages: bool = False) -> None: ...
+    def __init__(
+        self, threads: int, patience: float, waits_for_whole_frames: bool, logs_messages: bool = False
+    ) -> None: ...
 
 class Link:
     up: bool

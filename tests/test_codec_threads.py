@@ -19,7 +19,8 @@ for codec in 2 * ["bf16", "rotate", "onebit", "topk"]:
     worker.submit(operations)
     worker.wait(operations)
     digest.update(values)
-print(digest.hexdigest(), any("psrt-codec" in name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")))
+threads = [name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")]
+print(digest.hexdigest(), any("psrt-codec" in name for name in threads))
 worker.close()
 """
 
