@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -104,7 +104,7 @@ def _buckets(spec: str, width: int, cap_bytes: float, least_bytes: int) -> list[
     return buckets
 
 
-_copying: Counter[str] = Counter()  # CPU seconds, by thread
+_copying: defaultdict[str, float] = defaultdict(float)  # CPU seconds, by thread
 
 
 def _counted_apart(copy: Callable[..., None]) -> Any:
@@ -116,9 +116,9 @@ def _counted_apart(copy: Callable[..., None]) -> Any:
     return timed
 
 
-def _cpu_seconds() -> Counter[str]:
-    clocks = {thread.name: time.pthread_getcpuclockid(thread.ident) for thread in threading.enumerate() if thread.ident}
-    return Counter({name: time.clock_gettime(clock) for name, clock in clocks.items()})  # type: ignore[arg-type]
+def _cpu_seconds() -> float:
+    clocks = (time.pthread_getcpuclockid(thread.ident) for thread in threading.enumerate() if thread.ident)
+    return sum(map(time.clock_gettime, clocks))
 
 
 def _measure(engine: Engine, spec: str, options: argparse.Namespace) -> str:
@@ -127,7 +127,7 @@ def _measure(engine: Engine, spec: str, options: argparse.Namespace) -> str:
     buckets = _buckets(spec, options.width, options.bucket_mb * 2**20, engine.config.min_compress_bytes)
     steps, rates = np.zeros(12 * _LAYERS, np.int64), np.ones(12 * _LAYERS)
     for step in range(_WARM_UP_STEPS + options.steps):
-        before, copied = _cpu_seconds(), _copying.total()
+        before, copied = _cpu_seconds(), sum(_copying.values())
         steps.fill(step)
         for tensors, count, nbytes in buckets:
             memory = Buffer(None, 1 << 41, nbytes)
@@ -135,8 +135,8 @@ def _measure(engine: Engine, spec: str, options: argparse.Namespace) -> str:
             engine.submit([request := Bucket(tensors, resident, 0, steps[:count], rates[:count], 1.0, spec != "none")])
             request.wait()
         spent = _cpu_seconds() - before
-        copies.append(_copying.total() - copied)
-        python.append(spent.total() - copies[-1])
+        copies.append(sum(_copying.values()) - copied)
+        python.append(spent - copies[-1])
     pipeline.close(failed=False)
     milliseconds = [1000 * statistics.median(seconds[_WARM_UP_STEPS:]) for seconds in (python, copies)]
     return f"| {spec} | {len(buckets)} | {milliseconds[0]:.2f} | {milliseconds[1]:.2f} |"

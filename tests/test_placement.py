@@ -54,7 +54,7 @@ def settled(window, bytes_per_second, round_trip=0.0):
     window.measured_round_trip(round_trip, 0.0)
     for tick in range(300):
         window.delivered(bytes_per_second // 100, True, tick / 100)
-    return window.partition_bytes, window.bytes
+    return window.partition_bytes(1 / 4), window.bytes
 
 
 def test_partitions_and_window_follow_the_link_unless_the_user_set_them():

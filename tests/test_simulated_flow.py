@@ -146,7 +146,7 @@ def test_a_window_asks_for_the_round_trip_when_its_rate_falls_and_then_fills_the
     window.measured_round_trip(NEAR, now)
     for round_trip, until in ((NEAR, 5), (FAR, 30)):
         while now < until:
-            piece = window.partition_bytes
+            piece = window.partition_bytes(1.0)
             window.delivered(piece, True, now := now + piece / min(RATE, window.bytes / round_trip))
             if window.needs_round_trip:
                 asked.append(now)

@@ -134,7 +134,7 @@ void bind_worker(nb::module_& module) {
   nb::class_<Window>(module, "Window")
       .def(nb::init<size_t, size_t>(), "partition_bytes"_a = 0, "credit"_a = 0)
       .def_prop_ro("bytes", &Window::bytes)
-      .def_prop_ro("partition_bytes", &Window::partition_bytes)
+      .def("partition_bytes", &Window::partition_bytes, "share"_a)
       .def_prop_ro("rate", &Window::rate)
       .def_prop_ro("round_trip", &Window::round_trip)
       .def_prop_ro("needs_round_trip", &Window::needs_round_trip)

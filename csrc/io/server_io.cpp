@@ -3,7 +3,7 @@
 namespace psrt {
 namespace {
 
-const size_t kPoolWork = getenv("K_POOL") ? atof(getenv("K_POOL")) : 2 << 20;  // less is over sooner than a hand-over to another thread
+constexpr size_t kPoolWork = 2 << 20;  // less is over sooner than a hand-over to another thread
 
 }  // namespace
 

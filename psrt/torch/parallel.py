@@ -19,7 +19,7 @@ __all__ = ["DistributedDataParallel"]
 
 _TorchDDP = torch.nn.parallel.DistributedDataParallel
 _BUCKETS = 16
-_MIN_BUCKET_MB, _MAX_BUCKET_MB = 2.0, 25.0
+_MIN_BUCKET_MB, _MAX_BUCKET_MB = 1.0, 25.0
 
 
 def _bucket_mb(module: torch.nn.Module) -> float:

@@ -80,6 +80,7 @@ void Exchange::place(Entry& entry, const ChunkSet& chunks) {
   for (const auto& [server, stripe] : placement_.stripes(*entry.operation->tensor))
     if (const ChunkSet owned = chunks & stripe; !owned.empty()) {
       entry.unanswered[server] = owned;
+      for (const Range run : owned) lanes_[server].unanswered_bytes += entry.operation->layout().wider().most_bytes(run);
       enqueue(lanes_[server], entry, owned - entry.in_flight);
     }
 }
@@ -113,12 +114,13 @@ Part Exchange::part_of(const Lane& lane, const Segment& segment, Range chunks) {
 std::vector<Partition> Exchange::next_partitions(double now) {
   std::vector<Partition> partitions;
   const bool holds_back = retains_too_much();
+  double longest_backlog = 0;
+  for (const Lane& lane : lanes_) longest_backlog = std::max(longest_backlog, lane.backlog());
   for (size_t turn = 0; turn < lanes_.size(); ++turn) {
     Lane& lane = lanes_[(first_lane_ + turn) % lanes_.size()];
     if (lane.recovering || (lane.queue.empty() && lane.granted.empty())) continue;
     const bool was_idle = !lane.in_flight_bytes;
-    const size_t room = holds_back ? 0 : window_.needs_round_trip() ? 1 : size_t(std::ceil(double(window_.bytes()) * lane.share));
-    Partition partition = next_partition(lane, room);
+    Partition partition = next_partition(lane, holds_back ? 0 : room_in(lane, longest_backlog));
     if (partition.pushed.empty() && partition.announced.empty()) continue;
     // Ahead of a backlog, so that it meets no queue of this worker's own.
     if (was_idle && !lane.queue.empty() && (!lane.pinged_at || now - *lane.pinged_at >= kPingSeconds)) {
@@ -131,6 +133,13 @@ std::vector<Partition> Exchange::next_partitions(double now) {
   return partitions;
 }
 
+// A lane that is ahead yields to the others. If it finished early, they could no longer fill all the links.
+size_t Exchange::room_in(const Lane& lane, double longest_backlog) const {
+  if (window_.needs_round_trip()) return 1;
+  const auto window = double(window_.bytes());
+  return size_t(std::ceil(lane.share * std::max(window / 4, window - (longest_backlog - lane.backlog()))));
+}
+
 Exchange::Segment* Exchange::next_segment(Lane& lane, size_t room) {
   while (!lane.granted.empty() && lane.granted.front()->chunks.empty()) lane.granted.pop_front();
   while (!lane.queue.empty() && lane.queue.top().segment->chunks.empty()) lane.queue.pop();
@@ -140,7 +149,7 @@ Exchange::Segment* Exchange::next_segment(Lane& lane, size_t room) {
 
 Partition Exchange::next_partition(Lane& lane, size_t room) {
   Partition partition{lane.server, lane.retention.received(), {}, {}};
-  const size_t limit = window_.partition_bytes();
+  const size_t limit = window_.partition_bytes(lane.share);
   size_t size = 0, header_bytes = 0;
   const auto add = [&](std::vector<Part>& parts, const Segment& segment, Range run) {
     parts.push_back(part_of(lane, segment, run));
@@ -257,6 +266,7 @@ Exchange::Arrival Exchange::on_result(Lane& lane, FrameReader& reader, const Byt
       arrival.complete.push_back(operation);
     }
   }
+  lane.unanswered_bytes -= delivered;
   if (!lane.recovering) {
     lane.in_flight_bytes -= delivered;
     window_.delivered(delivered, std::any_of(lanes_.begin(), lanes_.end(), [](const Lane& any) { return !any.queue.empty(); }), now);
@@ -286,13 +296,14 @@ void Exchange::check() const {
   const auto expect = [](bool holds, const char* what) {
     if (!holds) throw std::logic_error(std::string("the worker's books are wrong: ") + what);
   };
-  std::vector<size_t> in_flight(lanes_.size());
+  std::vector<size_t> in_flight(lanes_.size()), awaited(lanes_.size());
   for (const auto& [id, entry] : entries_) {
     ChunkSet unanswered, queued;
     for (const SegmentPtr& segment : entry.segments) queued |= segment->chunks;
     for (const auto& [server, chunks] : entry.unanswered) {
       expect((unanswered & chunks).empty(), "two servers owe one chunk");
       unanswered |= chunks;
+      for (const Range run : chunks) awaited[server] += entry.operation->layout().wider().most_bytes(run);
       for (const Range run : chunks & entry.in_flight) in_flight[server] += entry.operation->layout().wider().most_bytes(run);
       for (const SegmentPtr& segment : lanes_[server].granted)
         if (segment->operation == entry.operation) queued |= segment->chunks;
@@ -300,7 +311,10 @@ void Exchange::check() const {
     expect((queued & entry.in_flight).empty(), "a chunk is both queued and in flight");
     expect(unanswered.contains(queued | entry.in_flight) && (queued | entry.in_flight).contains(unanswered), "a chunk is lost");
   }
-  for (const Lane& lane : lanes_) expect(lane.recovering || lane.in_flight_bytes == in_flight[lane.server], "bytes in flight");
+  for (const Lane& lane : lanes_) {
+    expect(lane.recovering || lane.in_flight_bytes == in_flight[lane.server], "bytes in flight");
+    expect(lane.unanswered_bytes == awaited[lane.server], "unanswered bytes");
+  }
 }
 
 }  // namespace psrt

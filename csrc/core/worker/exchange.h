@@ -86,7 +86,7 @@ class Exchange {
   struct Lane {
     int server;
     double share;
-    size_t in_flight_bytes = 0;
+    size_t in_flight_bytes = 0, unanswered_bytes = 0;
     std::priority_queue<Queued> queue;
     std::deque<SegmentPtr> granted;
     std::vector<SegmentPtr> unannounced;
@@ -95,6 +95,9 @@ class Exchange {
     bool has_pushed = false;  // since the last call of `confirm`
     std::optional<double> pinged_at;
     double round_trip = 0;
+
+    // In bytes of all lanes together.
+    double backlog() const { return share > 0 ? double(unanswered_bytes) / share : 0; }
   };
 
   struct Entry {
@@ -115,6 +118,7 @@ class Exchange {
   void resume(Lane& lane);
   Declared* declared(const Operation& operation);
   Part part_of(const Lane& lane, const Segment& segment, Range chunks);
+  size_t room_in(const Lane& lane, double longest_backlog) const;
   Segment* next_segment(Lane& lane, size_t room);
   Partition next_partition(Lane& lane, size_t room);
   Entry* current(const Span& span);

@@ -1,6 +1,7 @@
 // Partition size and window, fitted to the link unless the user has set them.
 #pragma once
 
+#include <cmath>
 #include <deque>
 #include <optional>
 
@@ -9,15 +10,18 @@
 
 namespace psrt {
 
-inline double knob(const char* name, double otherwise) { const char* v = getenv(name); return v ? atof(v) : otherwise; }
-
 class Window {
  public:
   // Zero leaves either to the link. The credit counts partitions.
   explicit Window(size_t fixed_partition = 0, size_t credit = 0) : fixed_partition_(fixed_partition), credit_(credit) { fit(); }
 
   size_t bytes() const { return bytes_; }
-  size_t partition_bytes() const { return partition_bytes_; }
+  // For a server with this share of the bytes. A power of two, unless the user has set it.
+  size_t partition_bytes(double share) const {
+    if (fixed_partition_) return std::min(fixed_partition_, kMaxPartitionBytes);
+    const auto fitted = size_t(queue_bytes_ * (credit_ ? 1 / double(servers_) : share) / kPartitionsPerServer);
+    return size_t(1) << (bit_length(std::clamp(fitted, kMinPartition, kMaxPartition)) - 1);
+  }
   double round_trip() const { return round_trip_; }
   // The best recent one counts, so that waiting for a late rank does not pass for a slow link.
   double rate() const { return rates_.empty() ? kFirstRate : *std::max_element(rates_.begin(), rates_.end()); }
@@ -56,25 +60,24 @@ class Window {
   }
 
  private:
-  // Enough to ride out jitter, too little to overflow a switch's buffer.
-  const double kQueueSeconds = knob("K_QUEUE", 0.05);
-  const size_t kPartitionsPerServer = knob("K_PARTS", 2), kMinPartition = knob("K_MINP", 32 << 10), kMaxPartition = knob("K_MAXP", 2 << 20);
-  const size_t kMaxFitted = knob("K_MAXW", kMaxWindowBytes);
+  // A longer queue rides out more jitter and makes fewer messages, but the last results lag by all of it.
+  // The best balance grows with the rate's square root: 2.2 MB at 1 Gbit/s. The limit keeps it within a switch's buffer.
+  static constexpr double kQueueByteSeconds = 40e3, kMaxQueueSeconds = 0.05;
+  static constexpr size_t kPartitionsPerServer = 3, kMinPartition = 32 << 10, kMaxPartition = 1 << 20;
   static constexpr size_t kRatesKept = 16;
   static constexpr double kSampleSeconds = 0.1, kSampleWindows = 4, kFallenRate = 0.6, kProbeSeconds = 1;
   // A window that is too small shows itself by filling up, and one that is too large does not. So start low.
   static constexpr double kFirstRate = 10e6;
 
   void fit() {
-    const auto window = size_t(std::min<double>(rate() * (kQueueSeconds + 2 * round_trip_), kMaxFitted));
-    const auto queue = size_t(std::min<double>(rate() * kQueueSeconds, kMaxWindowBytes));
-    const size_t fitted = size_t(1) << (bit_length(std::clamp(queue / (servers_ * kPartitionsPerServer), kMinPartition, kMaxPartition)) - 1);
-    partition_bytes_ = std::min(fixed_partition_ ? fixed_partition_ : fitted, kMaxPartitionBytes);
-    bytes_ = std::min(credit_ ? credit_ * partition_bytes_ : std::max(window, 2 * partition_bytes_ * servers_), kMaxWindowBytes);
+    queue_bytes_ = std::min(std::sqrt(rate() * kQueueByteSeconds), rate() * kMaxQueueSeconds);
+    const size_t partition = partition_bytes(1 / double(servers_));
+    const auto fitted = size_t(std::min<double>(queue_bytes_ + 2 * rate() * round_trip_, kMaxWindowBytes));
+    bytes_ = std::min(credit_ ? credit_ * partition : std::max(fitted, 2 * partition * servers_), kMaxWindowBytes);
   }
 
-  size_t fixed_partition_, credit_, servers_ = 1, bytes_, partition_bytes_;
-  double round_trip_ = 0, measured_at_ = 0;
+  size_t fixed_partition_, credit_, servers_ = 1, bytes_;
+  double queue_bytes_ = 0, round_trip_ = 0, measured_at_ = 0;
   bool needs_round_trip_ = false;
   std::deque<double> rates_;
   std::optional<double> backlog_since_;
