@@ -28,7 +28,9 @@ def _counting_cores(contender: Callable[[], object], spent: list[tuple[float, fl
     return counted
 
 
-def _measure(size_bytes: int, repeats: int) -> tuple[dict[str, list[float]], dict[str, list[tuple[float, float]]]]:
+def _measure(
+    size_bytes: int, repeats: int, calls: int
+) -> tuple[dict[str, list[float]], dict[str, list[tuple[float, float]]]]:
     import torch
     import torch.distributed as dist
 
@@ -37,9 +39,10 @@ def _measure(size_bytes: int, repeats: int) -> tuple[dict[str, list[float]], dic
 
     tensor = torch.empty(size_bytes // 4)
     group = dist.new_group(backend="psrt")
+    operations = [dist.ReduceOp.SUM] + [dist.ReduceOp.MAX] * (calls - 1)  # which leave the sum as it is
     contenders: dict[str, Callable[[], object]] = {
-        "Gloo": lambda: dist.all_reduce(tensor),
-        "psrt": lambda: dist.all_reduce(tensor, group=group),
+        "Gloo": lambda: [dist.all_reduce(tensor, op) for op in operations],
+        "psrt": lambda: [dist.all_reduce(tensor, op, group) for op in operations],
     }
 
     def check(name: str) -> None:
@@ -49,7 +52,8 @@ def _measure(size_bytes: int, repeats: int) -> tuple[dict[str, list[float]], dic
     spent: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
     if ps.rank() == 0 and size_bytes >= _COUNTED_BYTES:
         contenders = {name: _counting_cores(contender, spent[name]) for name, contender in contenders.items()}
-    return take_turns(contenders, repeats, before=lambda: tensor.fill_(ps.rank() + 1), after=check), spent
+    turns = take_turns(contenders, repeats, before=lambda: tensor.fill_(ps.rank() + 1), after=check)
+    return {name: [seconds / calls for seconds in times] for name, times in turns.items()}, spent
 
 
 def _wire_limit(setting: cluster.Cluster, size_bytes: int) -> float:
@@ -73,11 +77,12 @@ def main() -> None:
     parser.add_argument("--one-host", action="store_true", help="all ranks on one machine, with no servers or links")
     parser.add_argument("--mib", type=float, default=64)
     parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--calls", type=int, default=1, help="in a row, in each turn")
     parser.add_argument("--tcp", default="", help="a congestion control, such as cubic")
     options = parser.parse_args()
     size_bytes = max(4, int(options.mib * 2**20))
     if cluster.is_worker():
-        return cluster.work(lambda: _measure(size_bytes, options.repeats))
+        return cluster.work(lambda: _measure(size_bytes, options.repeats, options.calls))
 
     setting = cluster.Cluster(
         options.workers, options.colocated, options.spare, options.rate, congestion_control=options.tcp

@@ -101,7 +101,7 @@ def _memory() -> Iterator[str]:
 def _cores() -> Iterator[str]:
     yield "64 MiB, 4 workers, 1 server: its cores for 25 Gbit/s of pushes, and the GB/s of gradient that those carry"
     for spec in ("none", "fp16", "quant", "thc", "rotate", "rotate:bits=1", "onebit", "topk"):
-        _, first, *_, last = _job(4, 1, 64, 10, spec, noisy=spec != "none")
+        _, first, *_, last = _job(4, 1, 64, 40, spec, noisy=spec != "none")
         pushed, seconds = 4 * (last["sent"] - first["sent"]), last["server seconds"] - first["server seconds"]
         share = 25e9 / 8 / pushed
         yield f"{spec:<16}{seconds * share:6.1f}{4 * 2**26 * (last['step'] - first['step']) * share / 1e9:8.0f}"

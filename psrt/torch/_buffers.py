@@ -30,7 +30,7 @@ def check_dense(tensor: object) -> torch.Tensor:
         return check_dense(tensor.trigger_wait())
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"a {type(tensor).__name__} has no memory of its own: pass the local tensor")
-    return tensor.detach()
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:

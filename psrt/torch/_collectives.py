@@ -91,6 +91,11 @@ class Group:
             return Plan([Operation(described, None, None, resident=resident, priority=priority)], lambda: None)
         source = on_host(tensor)
         floors = op == "mean" and not (source.is_floating_point() or source.is_complex())
+        if out is tensor and rows is None and not floors:  # the commonest call, whose latency counts
+            described = TensorSpec(name, dtype_name(source), tuple(source.shape), op, codec, self.ranks, label)
+            memory = bytes_of(source)
+            operation = Operation(described, memory, memory, priority=priority)
+            return Plan([operation], (lambda: None) if source is tensor else lambda: write_back(source, tensor))
         if floors:  # summed wide, so that the mean of small integers does not wrap
             op, label = "sum", f"{label} mean of {dtype_name(source)}".strip()
             source = source if source.dtype == torch.uint64 else source.to(torch.int64)

@@ -104,7 +104,7 @@ def _suits_kernels(tensor: torch.Tensor) -> bool:
 
 def resident(engine: Engine, tensor: torch.Tensor, out: torch.Tensor) -> DeviceTensor | None:
     """As the calling thread's stream will leave it. None if it has to go through the host."""
-    if getattr(tensor, "device", torch.device("meta")).type != DEVICE_TYPE or not engine.config.gpu_pipeline:
+    if not isinstance(tensor, torch.Tensor) or tensor.device.type != DEVICE_TYPE or not engine.config.gpu_pipeline:
         return None
     tensor, out = check_dense(tensor), check_dense(out)
     alike = (out.device, out.dtype, out.numel()) == (tensor.device, tensor.dtype, tensor.numel())

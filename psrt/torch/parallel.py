@@ -20,13 +20,14 @@ __all__ = ["DistributedDataParallel"]
 _TorchDDP = torch.nn.parallel.DistributedDataParallel
 _BUCKETS = 16
 _MIN_BUCKET_MB, _MAX_BUCKET_MB = 1.0, 25.0
+_MIN_EXACT_BUCKET_MB = 2.0  # exact gradients suggest a fast link, on which a bucket's own cost shows
 
 
-def _bucket_mb(module: torch.nn.Module) -> float:
+def _bucket_mb(module: torch.nn.Module, is_exact: bool) -> float:
     """Small enough that most gradients leave during backward. Buckets have no bearing on message sizes."""
     known = (p for p in module.parameters() if p.requires_grad and not torch.nn.parameter.is_lazy(p))
     total_mb = sum(parameter.nbytes for parameter in known) / 2**20
-    return min(max(total_mb / _BUCKETS, _MIN_BUCKET_MB), _MAX_BUCKET_MB)
+    return min(max(total_mb / _BUCKETS, _MIN_EXACT_BUCKET_MB if is_exact else _MIN_BUCKET_MB), _MAX_BUCKET_MB)
 
 
 class DistributedDataParallel(_TorchDDP, CompressionControl):
@@ -45,7 +46,8 @@ class DistributedDataParallel(_TorchDDP, CompressionControl):
         arguments = inspect.signature(_TorchDDP.__init__).bind(self, module, *args, **kwargs)
         options = arguments.arguments
         if options.get("bucket_cap_mb") is None and not options.get("bucket_cap_mb_list"):
-            options["bucket_cap_mb"] = _bucket_mb(module)
+            spec = _session.current().engine.config.compression if compression is None else compression
+            options["bucket_cap_mb"] = _bucket_mb(module, is_exact=spec == "none")
         self._compression, self._hooked = compression, False
         self._default_ranks = options.get("process_group") in (None, dist.group.WORLD)
         self._elastic = self._default_ranks and bool(_session.current().engine.config.min_workers)
