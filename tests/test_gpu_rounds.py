@@ -24,13 +24,14 @@ class Job:
         self.device, self.engine = simulated.SimulatedGpu(library), Engine(config.for_worker())
         self.pipeline = pipeline.Pipeline(self.device, lambda: self.engine.core, connect=pytest.fail)
 
-    def mean_of_a_late_gradient(self, spec="none"):
+    def mean_of_a_late_gradient(self, spec="none", meanwhile=lambda: None):
         source, target = np.zeros((2, len(VALUES)), np.float32)
         self.device.current.queue.append(lambda: np.copyto(source, VALUES))
         buffers = (Buffer(simulated.Memory(array), array.ctypes.data, array.nbytes) for array in (source, target))
         resident = pipeline.DeviceTensor(self.pipeline, Kind.float32, *buffers, self.device.mark())
         operation = Operation(TensorSpec("x", "float32", VALUES.shape, "mean", spec), None, None, resident=resident)
         self.engine.submit([operation])
+        meanwhile()
         assert operation.wait(60)
         return target
 
@@ -50,6 +51,14 @@ def test_the_gradients_stream_is_awaited(job, spec, monkeypatch):
         simulated.SimulatedStream, "wait", lambda self, event: event.stream is job.device.current or wait(self, event)
     )
     assert not job.mean_of_a_late_gradient(spec).any()
+
+
+def test_a_job_of_one_finishes_its_work_before_it_ends(job):
+    def shut_down():
+        job.engine.close()
+        job.pipeline.close(failed=False)
+
+    assert np.array_equal(job.mean_of_a_late_gradient(meanwhile=shut_down), VALUES)
 
 
 def test_a_round_ends_only_after_the_encoders_stream(job, monkeypatch):

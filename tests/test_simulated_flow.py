@@ -186,19 +186,25 @@ class LongPath(Simulation):
         self.in_transit.append(frame)
 
 
-@pytest.mark.parametrize("pauses", [True, False], ids=["steps", "a standing backlog"])
-def test_a_job_regains_its_rate_after_the_round_trip_has_grown(pauses):
+@pytest.mark.parametrize(
+    ("pauses", "lingers"),
+    [(True, False), (False, False), (True, True)],
+    ids=["steps", "a standing backlog", "a tensor that waits for its peer"],
+)
+def test_a_job_regains_its_rate_after_the_round_trip_has_grown(pauses, lingers):
     job, log = LongPath(), []
     arrays = np.zeros((2, 2, 6_250_000), np.float32)  # a second's worth each
 
     def script(rank):
-        pending = []
+        pending, lingering = [], in_place("late", np.zeros(10, np.float32))
+        yield from [lingering] * (lingers and rank == 0)
         for step in range(14):
             job.round_trip = FAR if step > 3 else job.round_trip
             pending.append(in_place("ab"[step % 2], arrays[rank, step % 2]))
             yield from (pending[-1], pending if pauses else pending[:-1])
             log.extend([(job.now, job.workers[0].native.window)] * (rank == 0))
-        yield pending
+        yield from [lingering] * (not lingers or rank == 1)
+        yield [*pending, lingering]
 
     job.run(map(script, range(2)))
     (near_time, near), (last_time, far) = log[3], log[-1]

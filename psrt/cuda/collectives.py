@@ -31,5 +31,5 @@ class BackendCollectives:
 
 
 def buffer_of(tensor: torch.Tensor) -> Buffer:
-    """The memory of a contiguous tensor."""
-    return Buffer(tensor, tensor.data_ptr(), tensor.nbytes)
+    """The memory of a contiguous tensor, which it keeps even if the tensor is given other data."""
+    return Buffer(tensor.detach(), tensor.data_ptr(), tensor.nbytes)

@@ -81,9 +81,6 @@ class Gradients:
     def claim(self, parameters: Iterable[torch.Tensor]) -> None:
         _owners.update((id(parameter), self) for parameter in parameters)
 
-    def in_this_step(self, parameter: torch.Tensor) -> bool:
-        return parameter in self._step
-
     def own_name(self, parameter: torch.Tensor) -> str:
         return self.names[parameter].removeprefix(f"{self.prefix}/")
 

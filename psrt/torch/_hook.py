@@ -24,6 +24,7 @@ class HookState:
         self.gradients = gradients
         # In a join without divide_by_initial_world_size: how many ranks are still training.
         self.active_ranks: Callable[[], int] | None = None
+        self.last_bucket = -1
 
     def __reduce__(self) -> tuple[Any, ...]:
         """DDP copies its list of hooks along with itself, but not the reducer that calls them."""
@@ -45,8 +46,6 @@ def _gradients_in(bucket: dist.GradBucket) -> Iterator[tuple[torch.Tensor, torch
 def _plans(gradients: Gradients, bucket: dist.GradBucket) -> tuple[list[Plan], bool]:
     """Also says whether the results need no work once they have arrived."""
     buffer, parameters = bucket.buffer(), bucket.parameters()
-    if gradients.in_this_step(parameters[0]):
-        gradients.end_step()
     if gradients.choice.compressor:
         return [gradients.average(parameter, values) for parameter, values in _gradients_in(bucket)], False
 
@@ -65,6 +64,9 @@ def _plans(gradients: Gradients, bucket: dist.GradBucket) -> tuple[list[Plan], b
 def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     gradients, buffer = state.gradients, bucket.buffer()
     assert gradients is not None
+    if bucket.index() <= state.last_bucket:  # a rank that has joined has no backward pass whose end would do this
+        gradients.end_step()
+    state.last_bucket = bucket.index()
     if state.active_ranks:
         buffer *= len(gradients.group.members) / state.active_ranks()
     if buffer.is_sparse:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from psrt.torch import _lifecycle, _session
 from psrt.torch._backend import psrt_group_for
-from psrt.torch._codec_choice import choose_for_model
+from psrt.torch._codec_choice import choose_for_gradients, choose_for_model
 from psrt.torch._compression_control import CompressionControl
 from psrt.torch._elastic_ddp import AnsweredLocally, copy_from_rank_0
 from psrt.torch._gradients import Gradients
@@ -46,8 +46,8 @@ class DistributedDataParallel(_TorchDDP, CompressionControl):
         arguments = inspect.signature(_TorchDDP.__init__).bind(self, module, *args, **kwargs)
         options = arguments.arguments
         if options.get("bucket_cap_mb") is None and not options.get("bucket_cap_mb_list"):
-            spec = _session.current().engine.config.compression if compression is None else compression
-            options["bucket_cap_mb"] = _bucket_mb(module, is_exact=spec == "none")
+            choice = choose_for_gradients(compression)
+            options["bucket_cap_mb"] = _bucket_mb(module, is_exact=choice.rules.text == "none" and not choice.goal)
         self._compression, self._hooked = compression, False
         self._default_ranks = options.get("process_group") in (None, dist.group.WORLD)
         self._elastic = self._default_ranks and bool(_session.current().engine.config.min_workers)

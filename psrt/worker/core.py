@@ -124,7 +124,7 @@ class LoneCore(Core):
 
     def __init__(self, states: _native.StateStore, meter: Meter) -> None:
         super().__init__(_native.WorkerCore(states, meter.counters), meter)
-        self._states, self._lock = states, threading.RLock()
+        self._states, self._lock = states, threading.Condition()
 
     def submit(self, requests: Sequence[Request]) -> None:
         with self._lock:
@@ -139,6 +139,13 @@ class LoneCore(Core):
         with self._lock:
             self.native.task_done(task)
             self._carry_on()
+            self._lock.notify_all()
+
+    def finish(self, seconds: float) -> None:
+        """Waits for a device's or a plug-in's tasks, and fails those that take longer."""
+        with self._lock:
+            if not self._lock.wait_for(lambda: not self.native.under_way, seconds):
+                self.fail_job(PsrtError("psrt has been shut down"))
 
     def fail_job(self, error: PsrtError) -> None:
         """Only what is under way fails, since no peer depends on this process."""
@@ -146,6 +153,7 @@ class LoneCore(Core):
             self.native.fail(type(error).__name__, encoded(str(error)))
             self._call_back()
             self.native = _native.WorkerCore(self._states, self._meter.counters)
+            self._lock.notify_all()
 
     def _carry_on(self) -> None:
         try:

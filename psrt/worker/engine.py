@@ -164,6 +164,7 @@ class Engine:
                 self._runner.close(reason)
             elif self._membership:
                 self._membership.close(None)
+            self._alone.finish(0 if reason else self.config.timeout)
         finally:
             self.observer.close()
 

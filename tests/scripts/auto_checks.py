@@ -118,10 +118,11 @@ def check_a_checkpoint_brings_its_plan_to_a_new_auto_run():
 
 
 def check_auto_waits_while_a_rank_has_joined():
-    training = Training("auto")
-    with training.model.join():
-        training.run(3 if RANK == 0 else 10)
-    assert training.codec() == "none" and training.run(7).codec() == "rotate"
+    for steps in (3 if RANK == 0 else 10, 0 if RANK else 10):
+        training = Training("auto")
+        with training.model.join():
+            training.run(steps)
+        assert training.codec() == "none" and training.run(7).codec() == "rotate"
 
     training = Training("auto", ps.DistributedOptimizer).run(3 if RANK == 0 else 10)
     ps.broadcast_parameters(training.network.state_dict(), ps.join())

@@ -67,6 +67,16 @@ def check_ddp_join(wrap):
     return results
 
 
+def check_ddp_join_with_a_codec_and_ranks_that_have_no_batch():
+    model = ps.DistributedDataParallel(mlp(width=200), compression="topk", bucket_cap_mb=0.01)
+    before = ps.stats()
+    with model.join():
+        train(model, steps=0 if RANK else 4)
+    train(model, steps=1)
+    assert (ps.stats() - before).steps == 5
+    assert_same_on_all_ranks(parameter.grad for parameter in model.parameters())
+
+
 @compared
 def check_ddp_join_with_unused_parameters_and_no_sync(wrap):
     model = wrap(Layers(), find_unused_parameters=True)

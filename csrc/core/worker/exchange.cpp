@@ -119,7 +119,7 @@ std::vector<Partition> Exchange::next_partitions(double now) {
   for (size_t turn = 0; turn < lanes_.size(); ++turn) {
     Lane& lane = lanes_[(first_lane_ + turn) % lanes_.size()];
     if (lane.recovering || (lane.queue.empty() && lane.granted.empty())) continue;
-    const bool was_idle = !lane.in_flight_bytes;
+    const bool was_idle = !lane.in_flight_bytes || window_.has_drained(now);
     Partition partition = next_partition(lane, holds_back ? 0 : room_in(lane, longest_backlog));
     if (partition.pushed.empty() && partition.announced.empty()) continue;
     // Ahead of a backlog, so that it meets no queue of this worker's own.

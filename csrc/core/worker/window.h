@@ -26,7 +26,9 @@ class Window {
   // The best recent one counts, so that waiting for a late rank does not pass for a slow link.
   double rate() const { return rates_.empty() ? kFirstRate : *std::max_element(rates_.begin(), rates_.end()); }
   // The rate has fallen. Only an empty queue can show whether that is because the round trip has grown.
-  bool needs_round_trip() const { return needs_round_trip_; }
+  bool needs_round_trip() const { return drained_at_.has_value(); }
+  // Whatever is still in flight by then waits for a peer, as a posted receive does, and is in no queue.
+  bool has_drained(double now) const { return drained_at_ && now >= *drained_at_; }
 
   void share_among(size_t servers) {
     servers_ = std::max<size_t>(1, servers);
@@ -38,7 +40,7 @@ class Window {
   void measured_round_trip(double seconds, double now) {
     round_trip_ = seconds;
     measured_at_ = now;
-    needs_round_trip_ = false;
+    drained_at_.reset();
     fit();
   }
 
@@ -48,11 +50,12 @@ class Window {
       sample_bytes_ += double(payload_bytes);
       sample_seconds_ += now - *backlog_since_;
     }
-    backlog_since_ = backlog && !needs_round_trip_ ? std::optional(now) : std::nullopt;
+    backlog_since_ = backlog && !drained_at_ ? std::optional(now) : std::nullopt;
     const bool long_enough = sample_seconds_ >= kSampleSeconds + round_trip_ || sample_bytes_ >= kSampleWindows * double(bytes_);
     if (!long_enough || sample_seconds_ <= 0) return;
     const double sampled = sample_bytes_ / sample_seconds_;
-    needs_round_trip_ |= !credit_ && !rates_.empty() && sampled < kFallenRate * rate() && now - measured_at_ > kProbeSeconds;
+    if (!credit_ && !drained_at_ && !rates_.empty() && sampled < kFallenRate * rate() && now - measured_at_ > kProbeSeconds)
+      drained_at_ = now + std::min(2 * double(bytes_) / sampled, kProbeSeconds);
     rates_.push_back(sampled);
     if (rates_.size() > kRatesKept) rates_.pop_front();
     sample_bytes_ = sample_seconds_ = 0;
@@ -78,9 +81,8 @@ class Window {
 
   size_t fixed_partition_, credit_, servers_ = 1, bytes_;
   double queue_bytes_ = 0, round_trip_ = 0, measured_at_ = 0;
-  bool needs_round_trip_ = false;
   std::deque<double> rates_;
-  std::optional<double> backlog_since_;
+  std::optional<double> backlog_since_, drained_at_;
   double sample_bytes_ = 0, sample_seconds_ = 0;
 };
 
