@@ -6,12 +6,14 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import reference
 from data_frames import Kind, kind_of, offers_in
 from simulation import Simulation, Worker
 from test_simulated_faults import at_move
 from test_simulation import in_place
 
 from psrt import _native
+from psrt.compression.registry import BUILT_IN
 
 CHUNK_BYTES = 4 * 4096
 
@@ -211,3 +213,14 @@ def test_a_job_regains_its_rate_after_the_round_trip_has_grown(pauses, lingers):
     assert near.round_trip < 10 * NEAR and near.bytes < RATE * FAR / 2 and near_time - log[1][0] < 2.2
     assert 0.99 * FAR < far.round_trip < 1.5 * FAR and far.bytes > RATE * FAR
     assert (last_time - log[-4][0]) / 3 < 1.2 * (1 + FAR * pauses)
+
+
+@pytest.mark.parametrize("spec", [*BUILT_IN, "rotate:bits=1,block=4096", "quant:downlink=rotate"])
+def test_a_last_chunk_that_is_nearly_whole(spec):
+    """Its payload can be larger than a whole chunk's, since rotate sends the last few elements as they are."""
+    for shape in ((1, 4095), (3, 2730), (5, 13_107)):
+        arrays = [np.random.default_rng(rank).standard_normal(shape, np.float32) for rank in range(2)]
+        expected = reference.Job(spec, "x").mean(arrays)
+        job = Simulation([1, 1], [0.5, 0.5], lambda rank: (1, 2), grant_bytes=1)
+        job.run([one_after_another([array], ["x"], [spec]) for array in arrays])
+        assert all(reference.agrees(array, expected) for array in arrays), shape

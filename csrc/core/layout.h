@@ -22,7 +22,9 @@ struct Direction {
   bool is_plugin() const { return format.kind == Kind::opaque; }
   // Exact, unless the format is framed.
   size_t most_bytes(Range chunks) const {
-    return chunks.empty() ? 0 : std::min(chunks.end * chunk_bytes, total_bytes) - chunks.first * chunk_bytes;
+    // A short last chunk can take more bytes than a whole one.
+    const size_t end = chunks.end * chunk_length < length ? chunks.end * chunk_bytes : total_bytes;
+    return chunks.empty() ? 0 : end - chunks.first * chunk_bytes;
   }
   // How many of the payload's first bytes hold these chunks.
   size_t measure(const Bytes& payload, Range chunks) const;
