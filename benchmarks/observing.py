@@ -23,9 +23,9 @@ def _train(steps: int, spec: str) -> dict[str, dict[str, float]]:
     """Every other step is traced, so that a drift in the machine's speed reaches both kinds alike."""
     import psrt.torch as ps
     from psrt.demo import workload
-    from psrt.torch import _session
+    from psrt.torch._runtime import sessions
 
-    observer, spent, mode = _session.current().engine.observer, Counter[str](), _MODES[0]
+    observer, spent, mode = sessions.current().engine.observer, Counter[str](), _MODES[0]
     recorder = observer._recorder
 
     def timed(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -96,11 +96,11 @@ def test_an_error_on_the_device_is_raised_with_its_cause_and_stays(job, monkeypa
 def test_without_a_working_cupy_one_line_says_that_the_host_does_the_work(found, reason, monkeypatch):
     import torch
 
-    from psrt.torch import _residents
+    from psrt.torch._runtime import residents
 
     lines, engine = [], Engine(config.for_worker())
     monkeypatch.setattr(logging.getLogger("psrt"), "warning", lambda text, *values: lines.append(text % values))
-    monkeypatch.setattr(_residents, "DEVICE_TYPE", "cpu")  # which is no GPU for CuPy
-    monkeypatch.setattr(_residents, "_has_cupy", lambda: found)
-    assert [_residents.resident(engine, torch.ones(3), torch.ones(3)) for _ in range(2)] == [None, None]
+    monkeypatch.setattr(residents, "DEVICE_TYPE", "cpu")  # which is no GPU for CuPy
+    monkeypatch.setattr(residents, "_has_cupy", lambda: found)
+    assert [residents.resident(engine, torch.ones(3), torch.ones(3)) for _ in range(2)] == [None, None]
     assert len(lines) == 1 and reason in lines[0] and "copied whole to the host" in lines[0]

@@ -11,11 +11,11 @@ import psrt.torch as ps
 from psrt.bench.turns import take_turns
 from psrt.errors import SetupError
 from psrt.tables import size
-from psrt.torch import _session
+from psrt.torch._runtime import sessions
 
 
 def _why_exact(tensor_bytes: int) -> str:
-    config = _session.current().engine.config
+    config = sessions.current().engine.config
     if not config.uses_servers:
         return "a job of one machine compresses nothing"
     if tensor_bytes < config.min_compress_bytes:

@@ -1,11 +1,14 @@
 """psrt for PyTorch. docs/api.md is the reference."""
 
 from psrt.torch import compression, cross_barrier, elastic, ops, parallel
-from psrt.torch._broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
-from psrt.torch._gathers import allgather, allgather_object
-from psrt.torch._hook import register_hook
-from psrt.torch._join import join
-from psrt.torch._lifecycle import (
+from psrt.torch._c10d.broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
+from psrt.torch._c10d.gathers import allgather, allgather_object
+from psrt.torch._c10d.join import join
+from psrt.torch._c10d.sync_batch_norm import SyncBatchNorm
+from psrt.torch._ddp.hook import register_hook
+from psrt.torch._optim.optimizer import DistributedOptimizer
+from psrt.torch._relaxed.paces import Async, FirstK, LocalSteps
+from psrt.torch._runtime.lifecycle import (
     barrier,
     get_pushpull_speed,
     init,
@@ -18,9 +21,6 @@ from psrt.torch._lifecycle import (
     stats,
     suspend,
 )
-from psrt.torch._optimizer import DistributedOptimizer
-from psrt.torch._paces import Async, FirstK, LocalSteps
-from psrt.torch._sync_batch_norm import SyncBatchNorm
 from psrt.torch.compression import Compression
 from psrt.torch.cross_barrier import CrossBarrier
 from psrt.torch.ops import (

@@ -6,13 +6,13 @@ from typing import Any, cast
 
 import torch
 
-from psrt.torch import _pending_parameter as pending
-from psrt.torch._averager import Averager, Means, in_layout_of
-from psrt.torch._broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
-from psrt.torch._lifecycle import init, local_rank, local_size, rank, shutdown, size
-from psrt.torch._optimizer import Distributed, distribute
-from psrt.torch._paces import refuse_async
-from psrt.torch._wrapping import NamedParameters, OptimizerType
+from psrt.torch._c10d.broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
+from psrt.torch._optim import pending_parameter as pending
+from psrt.torch._optim.averager import Averager, Means, in_layout_of
+from psrt.torch._optim.optimizer import Distributed, distribute
+from psrt.torch._optim.wrapping import NamedParameters, OptimizerType
+from psrt.torch._relaxed.paces import refuse_async
+from psrt.torch._runtime.lifecycle import init, local_rank, local_size, rank, shutdown, size
 from psrt.torch.compression import Compression
 
 __all__ = [

@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 import torch
 
 from psrt.errors import PeerLostError, PsrtError
-from psrt.torch import _compression_state, _lifecycle, _session
-from psrt.torch._broadcasts import copy_object
-from psrt.torch._codec_choice import rules_by_name
-from psrt.torch._collectives import Group
-from psrt.torch._gathers import allgather_object
-from psrt.torch._gradients import Gradients
+from psrt.torch._c10d.broadcasts import copy_object
+from psrt.torch._c10d.collectives import Group
+from psrt.torch._c10d.gathers import allgather_object
+from psrt.torch._codecs import saved_state
+from psrt.torch._codecs.choice import rules_by_name
+from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._runtime import lifecycle, sessions
 
 __all__ = ["Sampler", "State"]
 
@@ -31,7 +32,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         self.epoch = self.position = 0
 
     def _starts(self) -> range:
-        size = _lifecycle.size()
+        size = lifecycle.size()
         return range(self.position, self.length - size + 1, size * self.batch_size)
 
     def __len__(self) -> int:
@@ -44,7 +45,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
             if self.shuffle
             else torch.arange(self.length)
         )
-        starts, rank, size = self._starts(), _lifecycle.rank(), _lifecycle.size()
+        starts, rank, size = self._starts(), lifecycle.rank(), lifecycle.size()
         return (order[start : start + starts.step][rank::size].tolist() for start in starts)
 
     def state_dict(self) -> dict[str, int]:
@@ -60,7 +61,7 @@ class State:
     def __init__(self, **members: Any) -> None:
         if reserved := [name for name in members if name.startswith("_") or hasattr(State, name)]:
             raise ValueError(f"{reserved[0]!r} cannot name a member of a State")
-        _lifecycle.init()
+        lifecycle.init()
         self._is_newcomer = self._has_synced = False
         self._generation = -1
         vars(self).update(members)
@@ -92,7 +93,7 @@ class State:
 
         Here the dead give up their ranks, and newcomers get theirs and a copy of rank 0's state.
         """
-        engine = _session.current().engine
+        engine = sessions.current().engine
         if engine.waitlisted:  # for the first time, or after it suspended alone
             self._is_newcomer, self._has_synced = True, False
         regrouped = engine.sync()
@@ -100,7 +101,7 @@ class State:
             return False
         while True:
             if regrouped:
-                _lifecycle.follow_regrouping()
+                lifecycle.follow_regrouping()
             try:
                 self._share()
             except PeerLostError:
@@ -115,7 +116,7 @@ class State:
         return True
 
     def _share(self) -> None:
-        session = _session.current()
+        session = sessions.current()
         engine = session.engine
         places = allgather_object((self._has_synced, self._is_newcomer), "sync()")
         root = next((rank for rank, (synced, _) in enumerate(places) if synced), 0)
@@ -148,13 +149,13 @@ class State:
                 sampler.epoch, sampler.position = sampler.epoch + 1, 0
                 return
             batch = next(remaining)
-            sampler.position += _lifecycle.size() * sampler.batch_size
+            sampler.position += lifecycle.size() * sampler.batch_size
             yield batch
 
 
 def _codecs_of(gradients: Gradients) -> tuple[dict[str, Any], dict[str, int]]:
     lineages = {gradients.own_name(parameter): gradients.lineages[parameter] for parameter in gradients.names}
-    return _compression_state.save(gradients, own_machine_only=True), lineages
+    return saved_state.save(gradients, own_machine_only=True), lineages
 
 
 def _adopt(gradients: Gradients, state: dict[str, Any], lineages: dict[str, int]) -> None:
@@ -164,6 +165,6 @@ def _adopt(gradients: Gradients, state: dict[str, Any], lineages: dict[str, int]
             rules=rules_by_name({name: entry["codec"] for name, entry in state["tensors"].items()})
         )
     )
-    _compression_state.load(gradients, state)
+    saved_state.load(gradients, state)
     for parameter in gradients.names:
         gradients.lineages[parameter] = lineages[gradients.own_name(parameter)]

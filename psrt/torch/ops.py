@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from psrt.compression.rules import applied_spec
-from psrt.torch import _session
-from psrt.torch._buffers import check_dense, dtype_name
-from psrt.torch._codec_choice import choose
-from psrt.torch._collectives import Group, Plan
-from psrt.torch._handle import Handle
-from psrt.torch._lifecycle import init, local_rank, local_size, rank, shutdown, size
+from psrt.torch._c10d.collectives import Group, Plan
+from psrt.torch._c10d.handle import Handle
+from psrt.torch._codecs.choice import choose
+from psrt.torch._runtime import sessions
+from psrt.torch._runtime.buffers import check_dense, dtype_name
+from psrt.torch._runtime.lifecycle import init, local_rank, local_size, rank, shutdown, size
 from psrt.torch.compression import Compression
 
 __all__ = [
@@ -35,7 +35,7 @@ __all__ = [
 def _start(
     tensor: torch.Tensor, out: torch.Tensor, average: bool, name: str | None, priority: int, compression: Any
 ) -> Handle[torch.Tensor]:
-    session = _session.current()
+    session = sessions.current()
     choice = choose(Compression.none if compression is None else compression)
     codec, config = choice.rules.codec_for(name or "", check_dense(tensor).numel()), session.engine.config
     if name is None and codec.stateful:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from psrt.torch import _lifecycle, _session
-from psrt.torch._backend import psrt_group_for
-from psrt.torch._codec_choice import choose_for_gradients, choose_for_model
-from psrt.torch._compression_control import CompressionControl
-from psrt.torch._elastic_ddp import AnsweredLocally, copy_from_rank_0
-from psrt.torch._gradients import Gradients
-from psrt.torch._hook import HookState, gradients_of, psrt_hook
+from psrt.torch._c10d.backend import psrt_group_for
+from psrt.torch._codecs.choice import choose_for_gradients, choose_for_model
+from psrt.torch._codecs.control import CompressionControl
+from psrt.torch._ddp.elastic import AnsweredLocally, copy_from_rank_0
+from psrt.torch._ddp.hook import HookState, gradients_of, psrt_hook
+from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._runtime import lifecycle, sessions
 
 __all__ = ["DistributedDataParallel"]
 
@@ -42,7 +42,7 @@ class DistributedDataParallel(_TorchDDP, CompressionControl):
             args, compression = args[:1], args[2] if len(args) > 2 else compression
         if compression is not None:
             choose_for_model(compression)  # fail before waiting for the other ranks
-        _lifecycle.init()
+        lifecycle.init()
         arguments = inspect.signature(_TorchDDP.__init__).bind(self, module, *args, **kwargs)
         options = arguments.arguments
         if options.get("bucket_cap_mb") is None and not options.get("bucket_cap_mb_list"):
@@ -50,7 +50,7 @@ class DistributedDataParallel(_TorchDDP, CompressionControl):
             options["bucket_cap_mb"] = _bucket_mb(module, is_exact=choice.rules.text == "none" and not choice.goal)
         self._compression, self._hooked = compression, False
         self._default_ranks = options.get("process_group") in (None, dist.group.WORLD)
-        self._elastic = self._default_ranks and bool(_session.current().engine.config.min_workers)
+        self._elastic = self._default_ranks and bool(sessions.current().engine.config.min_workers)
         if self._elastic:
             options["process_group"] = AnsweredLocally(bool(options.get("static_graph")))
         elif options.get("device_mesh") is None:
@@ -127,5 +127,5 @@ class DistributedDataParallel(_TorchDDP, CompressionControl):
             super()._check_default_group()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _lifecycle.init()
+        lifecycle.init()
         super().__setstate__({**state, "_hooked": False, "_comm_hooks": []})

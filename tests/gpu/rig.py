@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from psrt.torch import _residents
+from psrt.torch._runtime import residents
 
 
 class RealRig:
@@ -52,7 +52,7 @@ def rig_for(number):
     """`number` counts the GPUs, round and round."""
     if library := os.environ.get("SHIM_LIBRARY"):
         rig = SimulatedRig(number, library, int(os.environ.get("SHIM_GPUS", 1 << 20)))
-        _residents.DEVICE_TYPE, _residents.open_device = "cpu", lambda _: rig.device
+        residents.DEVICE_TYPE, residents.open_device = "cpu", lambda _: rig.device
         return rig
     return RealRig(number)
 
@@ -60,8 +60,8 @@ def rig_for(number):
 @contextlib.contextmanager
 def through_the_host():
     """As if there were no CuPy."""
-    usual, _residents.DEVICE_TYPE = _residents.DEVICE_TYPE, "nothing"
+    usual, residents.DEVICE_TYPE = residents.DEVICE_TYPE, "nothing"
     try:
         yield
     finally:
-        _residents.DEVICE_TYPE = usual
+        residents.DEVICE_TYPE = usual

@@ -16,13 +16,14 @@ import psrt.torch as ps
 from psrt import SetupError
 from psrt.planner.plan import load_plan
 from psrt.planner.profile import load_profile
-from psrt.torch import _auto, _session, _survey
+from psrt.torch._auto import replanning, survey
+from psrt.torch._runtime import sessions
 
 ps.init()
 RANK, FOLDER, WIDTH = ps.rank(), Path(sys.argv[1]), 256
 SLOW, FAST = 1e6, 1e13
 link = {"bandwidth": SLOW}
-measure_network = _survey.Survey.network
+measure_network = survey.Survey.network
 
 
 def network(survey):
@@ -30,7 +31,7 @@ def network(survey):
     return dataclasses.replace(cluster, **link), dataclasses.replace(hardware, transport_rate=FAST)
 
 
-_survey.Survey.network, _survey._MAX_PROBE_BYTES = network, 1 << 19
+survey.Survey.network, survey._MAX_PROBE_BYTES = network, 1 << 19
 
 
 class Training:
@@ -87,7 +88,7 @@ def check_auto_leaves_a_fast_link_alone():
 @contextlib.contextmanager
 def impatience():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_auto, "_PATIENCE", 0), patch.setattr(_auto, "_PATIENCE_AFTER_DRIFT", 0)
+        patch.setattr(replanning, "_PATIENCE", 0), patch.setattr(replanning, "_PATIENCE_AFTER_DRIFT", 0)
         yield
 
 
@@ -102,7 +103,7 @@ def check_auto_plans_again_when_the_bandwidth_changes_and_hands_residuals_on():
 
 def check_one_rank_seeing_a_new_roster_brings_all_to_a_survey():
     training = Training("auto:slack=30%", bandwidth=FAST).run(7)
-    observer, link["bandwidth"] = _session.current().engine.observer, SLOW
+    observer, link["bandwidth"] = sessions.current().engine.observer, SLOW
     if RANK == 1:
         observer.roster = observer.roster._replace()
     assert training.run(6).codec() == "rotate"
@@ -134,7 +135,7 @@ def check_a_plan_replays_bit_for_bit():
     Training("auto").run(7).control.save_plan(path)
     weights = []
     for compression in (str(path), path, "none"):
-        session = _session.current()  # the same names and steps, as in a new process
+        session = sessions.current()  # the same names and steps, as in a new process
         counters, session.counters["() model"] = session.counters.copy(), 1000
         session.kept_steps.clear()
         weights.append(Training(compression).run(3).network[2].weight)

@@ -7,7 +7,7 @@ import torch
 from models import assert_same_on_all_ranks, batch, loss_of, mlp
 
 import psrt.torch as ps
-from psrt.torch import _survey
+from psrt.torch._auto import survey
 
 sys.path.append(str(Path(__file__).parents[1] / "gpu"))
 from rig import rig_for
@@ -15,7 +15,7 @@ from rig import rig_for
 ps.init()
 rig = rig_for(ps.rank())
 if rig.simulated:
-    _survey._GPU_SAMPLE_SHAPE = 8, 1024
+    survey._GPU_SAMPLE_SHAPE = 8, 1024
 model = ps.DistributedDataParallel(mlp(width=128).to(rig.place), compression="auto")
 optimizer, random_state = torch.optim.SGD(model.parameters(), 0.01), torch.get_rng_state()
 for step in range(9):

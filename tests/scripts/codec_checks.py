@@ -7,10 +7,10 @@ import torch
 from codec_cases import SHAPES, STEPS, WRAPPERS, Probe, cases
 
 import psrt.torch as ps
-from psrt.torch import _session
+from psrt.torch._runtime import sessions
 
 ps.init()
-core = _session.current().engine._runner.loop.core.native
+core = sessions.current().engine._runner.loop.core.native
 core.set_traces(True)
 outcomes = {}
 for spec in cases():

@@ -20,14 +20,14 @@ from psrt import _native
 from psrt.cuda import pipeline, steps
 from psrt.cuda.ring import PinnedRing
 from psrt.protocol.messages import TensorSpec
-from psrt.torch import _residents, _session
+from psrt.torch._runtime import residents, sessions
 from psrt.worker.operation import Bucket, Operation, TensorList
 
 sys.path.append(str(Path(__file__).parents[1] / "gpu"))
 from rig import rig_for, through_the_host
 
 ps.init()
-RANK, ENGINE = ps.rank(), _session.current().engine
+RANK, ENGINE = ps.rank(), sessions.current().engine
 # Small, so that every copy goes round the ring and buckets are cut into batches.
 pipeline.SLOT_BYTES = 30_000
 ENGINE.core.native.set_task_elements(200_000)
@@ -45,8 +45,8 @@ def gradient(step, dtype=torch.float32, shape=SHAPE):
 
 def own_pipeline():
     ps.push_pull(gradient(0, shape=(1,)), name="start the pipeline")
-    assert _residents._first.pipeline, "the kernels were not loaded"
-    return _residents._first.pipeline
+    assert residents._first.pipeline, "the kernels were not loaded"
+    return residents._first.pipeline
 
 
 def assert_as_through_the_host(name, spec, tensors, average=True, path=contextlib.nullcontext):
@@ -100,7 +100,7 @@ def check_a_late_gradient_is_awaited():
 def thc_bucket(name, values):
     """Three tensors, in place."""
     tensors = TensorList([TensorSpec(f"{name} {i}", "float32", (40, 131), "mean", "thc") for i in range(3)])
-    resident = _residents.resident(ENGINE, values, values)
+    resident = residents.resident(ENGINE, values, values)
     ENGINE.submit([request := Bucket(tensors, resident, 0, np.zeros(3, np.int64), np.ones(3), 1.0, True)])
     return request
 
@@ -111,11 +111,11 @@ def check_thcs_ranges_take_one_launch_and_hold_up_no_other_bucket():
         return
     late, expected, early = (gradient(0, shape=(120, 131)) for _ in range(3))
     thc_bucket("prompt/bucket", expected).wait()
-    other, out = _residents.resident(ENGINE, early, early), torch.empty_like(early)
+    other, out = residents.resident(ENGINE, early, early), torch.empty_like(early)
     awaited, released, before = threading.Event(), threading.Event(), RIG.device.counts["encode_ranges"]
     others = [
         Operation(TensorSpec(f"early {spec}", "float32", early.shape, "mean", spec), None, None, resident=resident)
-        for spec, resident in (("rotate", other), ("none", _residents.resident(ENGINE, expected, out)))
+        for spec, resident in (("rotate", other), ("none", residents.resident(ENGINE, expected, out)))
     ]
     RIG.device.mark().synchronize()
     RIG.device.current.queue.append(lambda: (awaited.set(), released.wait(120)))
@@ -219,11 +219,11 @@ def check_collectives_run_in_a_group_of_one():
     ring, core = PinnedRing(device, 2, 1 << 16), _native.WorkerCore(_native.StateStore(), _native.Counters())
     core.begin_epoch(_native.Epoch(0, [1], 0, [], False))
     queues = _native.TaskQueues([[_native.TaskKind.encode]])
-    resident = _residents.resident(ENGINE, tensor, out)._replace(pipeline=SimpleNamespace(device=device, queues=queues))
+    resident = residents.resident(ENGINE, tensor, out)._replace(pipeline=SimpleNamespace(device=device, queues=queues))
     core.submit([Operation(TensorSpec("x", "float16", SHAPE, "mean"), None, None, resident=resident).ticket])
     core.drain(0.0)
     task = queues.take(0)
-    collectives = device.collectives(dist.PrefixStore(f"only {RANK}", _residents.machine_store(ENGINE)), 0, 1, 60)
+    collectives = device.collectives(dist.PrefixStore(f"only {RANK}", residents.machine_store(ENGINE)), 0, 1, 60)
     steps.encode(ring, collectives, task)
     steps.all_gather(ring, collectives, task)
     ring.stream.record().synchronize()
@@ -239,7 +239,7 @@ def check_what_crosses_the_seam():
     for step in range(3):
         ps.push_pull(gradient(step), name="counted", compression="onebit")
     shares_a_gpu = pipeline.SHARED_GPU in own_pipeline()._said
-    assert (_residents._first.pipeline._collectives is None) == (ps.local_size() == 1 or shares_a_gpu)
+    assert (residents._first.pipeline._collectives is None) == (ps.local_size() == 1 or shares_a_gpu)
     if RIG.simulated and not shares_a_gpu:
         grown = {key: counts[key] - before.get(key, 0) for key in list(counts)}
         assert grown["bytes down"] + grown["bytes up"] < 3 * gradient(0).nbytes / 8

@@ -8,7 +8,7 @@ from models import batch, loss_of
 from torch import nn
 
 import psrt.torch as ps
-from psrt.torch import _session
+from psrt.torch._runtime import sessions
 
 ps.init()
 LAYERS = [f"{index}.weight" for index in range(6)]
@@ -20,7 +20,7 @@ def network():
 
 def order_of_results(model):
     """Requests are held until backward has made every gradient, as a slow link would hold them."""
-    engine, held = _session.current().engine, []
+    engine, held = sessions.current().engine, []
     core, holding = engine._runner.loop.core.native, mock.patch.object(engine, "submit", held.extend)
 
     def release():

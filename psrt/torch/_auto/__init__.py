@@ -1,0 +1,1 @@
+"""compression="auto": measuring a job and planning for it."""

@@ -1,0 +1,149 @@
+"""compression="auto": measures the job as it trains, plans, and switches every rank at the same step."""
+
+import dataclasses
+import re
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from psrt.errors import SetupError
+from psrt.log import logger
+from psrt.planner.goal import Goal
+from psrt.planner.plan import Plan, PlannedTensor
+from psrt.planner.planner import Planner, on_cpu, without_stalls
+from psrt.planner.profile import Cluster, CodecFacts, Hardware, Profile
+from psrt.tables import duration
+from psrt.torch._auto.step_clock import STEPS_KEPT, StepClock
+from psrt.torch._auto.survey import Survey
+from psrt.torch._c10d.handle import Handle
+from psrt.torch._codecs.choice import Choice, rules_by_name
+from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._runtime import residents
+
+_WARM_UP_STEPS = 2  # DDP rebuilds its buckets after the first
+_STEP_DRIFT = 1.15  # a change in the step's time that is worth a look at the network
+_BANDWIDTH_DRIFT = 1.25  # and one in the bandwidth that is worth a new plan
+# Seconds of training for each second of probing. A faster link need not show in the steps, so look anyway.
+_PATIENCE_AFTER_DRIFT, _PATIENCE = 10, 200
+_FIRST_PRIORITY = 1 << 40
+
+
+def _differs(one: float, other: float, factor: float) -> bool:
+    return max(one, other) > factor * min(one, other)
+
+
+class Auto:
+    """Each step carries a ballot, on which any rank may ask for a survey. So no rank relies on its own step count."""
+
+    def __init__(self, gradients: Gradients, goal: Goal, switch: Callable[[Gradients, Choice], None]) -> None:
+        self._gradients = gradients
+        self._goal, self._switch = goal, switch
+        self._specs = ["none", *goal.codecs, *map(on_cpu, goal.codecs)]
+        self._clock = StepClock(gradients.group.engine.meter)
+        self._ballot: Handle[torch.Tensor] | None = None
+        self._steps = 0
+        self._codecs: dict[str, CodecFacts] = {}
+        self._usual_step = self._surveyed_at = self._probe_seconds = 0.0
+        self._roster = gradients.group.engine.observer.roster
+        self.profile: Profile | None = None
+        self.plan: Plan | None = None
+
+    def on_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._clock.on_gradients(parameters)
+        if self._ballot is None:
+            group = self._gradients.group
+            # Under DDP's join(), a rank without batches runs the hook outside backward and never ends the step.
+            present = self._gradients.kind != "model" or torch._C._current_graph_task_id() != -1
+            votes = torch.tensor([present, self._wants_survey()], dtype=torch.int32, device="cpu")
+            ballot = group.reduce(f"{self._gradients.prefix}/(auto)", votes, votes, "sum", priority=_FIRST_PRIORITY)
+            self._ballot = group.start([ballot], votes)
+
+    def _wants_survey(self) -> bool:
+        durations, engine = self._clock.durations(), self._gradients.group.engine
+        if self.plan is None or engine.observer.roster is not self._roster:
+            return len(durations) >= STEPS_KEPT - 1  # and the step that is under way
+        if len(durations) < STEPS_KEPT or self._gradients.group.position:
+            return False
+        drifted = _differs(statistics.median(durations), self._usual_step, _STEP_DRIFT)
+        patience = _PATIENCE_AFTER_DRIFT if drifted else _PATIENCE
+        return time.monotonic() - self._surveyed_at > patience * self._probe_seconds
+
+    def on_step(self) -> None:
+        ballot, self._ballot, group = self._ballot, None, self._gradients.group
+        self._clock.on_step()
+        self._steps += 1
+        if self._steps == _WARM_UP_STEPS:
+            self._clock.restart()
+        present, wishes = ballot.wait().tolist() if ballot else (0, 0)
+        # A rank that has called join() would miss the switch. Ranks learn of a death at different moments.
+        if wishes and (present == len(group.members) or group.engine.config.min_workers):
+            self._roster = group.engine.observer.roster
+            self._usual_step = statistics.median(self._clock.durations() or [0.0])
+            self._survey(Survey(self._gradients))
+            self._surveyed_at = time.monotonic()
+            self._clock.restart()
+
+    def _reason_to_plan(self, cluster: Cluster) -> str:
+        if self.profile is None:
+            return f"after {self._steps} steps"
+        known = self.profile.cluster
+        if dataclasses.replace(cluster, bandwidth=known.bandwidth, latency=known.latency) != known:
+            return "the members have changed"
+        return "the bandwidth has changed" if _differs(cluster.bandwidth, known.bandwidth, _BANDWIDTH_DRIFT) else ""
+
+    def _survey(self, survey: Survey) -> None:
+        gradients, started = self._gradients, time.monotonic()
+        cluster, hardware = survey.network()
+        self._probe_seconds = time.monotonic() - started
+        reason, leads = self._reason_to_plan(cluster), gradients.group.position == 0
+        due, lacks_speeds = survey.reduce("decision", [bool(reason), not self._codecs])
+        if not due:
+            return
+        if lacks_speeds:
+            self._codecs = survey.codecs(list(dict.fromkeys(["none", "fp16", *self._goal.codecs])), self._clock.device)
+        profile = self._profile(survey, cluster, hardware)
+        planner = Planner(profile, self._goal) if profile else None
+        # One rank plans, since CPUs may round differently.
+        chosen = planner.plan().codecs if planner and leads else {}
+        names = [gradients.own_name(parameter) for parameter in gradients.names]
+        numbers = survey.reduce("plan", [leads, *(self._specs.index(chosen.get(name, "none")) for name in names)])
+        if planner is None or not numbers[0]:
+            return
+        codecs = {name: self._specs[int(number)] for name, number in zip(names, numbers[1:], strict=True)}
+        self._switch(gradients, Choice(rules_by_name(codecs), goal=self._goal))
+        tensors = tuple(PlannedTensor(n, p.numel(), codecs[n]) for n, p in zip(names, gradients.names, strict=True))
+        self.profile, self.plan = profile, Plan(tensors, planner.seconds_of(codecs), planner.uniform_seconds("none"))
+        self._usual_step = self.plan.predicted_seconds or 0.0
+        if leads:
+            self._publish(planner.profile, self.plan, reason or "the members have changed")
+
+    def _profile(self, survey: Survey, cluster: Cluster, hardware: Hardware) -> Profile | None:
+        gradients, (tensors, progress) = self._gradients, survey.gradients(self._clock)
+        if not tensors:
+            return None
+        if self._clock.device.type != residents.DEVICE_TYPE:
+            threads, copy_rate = hardware.training_cores * torch.get_num_threads(), self._codecs["none"].cpu.decode
+            hardware = dataclasses.replace(hardware, device="cpu", training_cores=threads, local_rate=copy_rate)
+        least = gradients.group.engine.config.min_compress_bytes
+        measured = Profile(tuple(tensors), cluster, hardware, self._codecs, least)
+        in_use = {gradients.own_name(parameter): gradients.codec_of(parameter).spec for parameter in gradients.names}
+        return without_stalls(measured, self._goal, in_use, progress)
+
+    def _publish(self, profile: Profile, plan: Plan, reason: str) -> None:
+        prefix, step, dense = self._gradients.prefix, plan.predicted_seconds, plan.dense_seconds
+        assert step is not None and dense is not None
+        gain = f", against {duration(dense)} dense ({dense / step:.2f}x)" if step < dense else ""
+        logger.warning(
+            "%s: auto chose %s (%s: %s); it predicts %s a step%s",
+            prefix, plan, reason, profile.cluster, duration(step), gain,
+        )  # fmt: skip
+        if directory := self._gradients.group.engine.config.plan_directory:
+            stem = re.sub(r"\W+", "-", prefix)
+            try:
+                profile.save(Path(directory, f"{stem}.profile.json"))
+                plan.save(Path(directory, f"{stem}.plan.json"))
+            except SetupError as error:
+                logger.warning("%s; see PSRT_PLAN_DIR", error)

@@ -1,0 +1,1 @@
+"""The torch.distributed backend, and the collectives that it shares with the rest of the API."""

@@ -1,0 +1,68 @@
+"""Makes psrt known to torch.distributed."""
+
+import importlib
+import os
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import parse_qs, urlparse
+
+import torch.distributed as dist
+
+from psrt.errors import SetupError
+from psrt.torch._c10d import join_count
+from psrt.torch._c10d.process_group import BACKEND, ProcessGroup
+from psrt.torch._runtime import sessions
+
+_handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
+_torch_env_rendezvous = _handlers["env"]
+
+
+def _check_same_ranks(session: sessions.Session, rank: int, size: int) -> None:
+    engine = session.engine
+    if (rank, size) != (engine.rank, engine.size):
+        raise SetupError(
+            f"torch.distributed has this process as rank {rank} of {size}, "
+            f"but psrt's variables make it rank {engine.rank} of {engine.size}"
+        )
+
+
+def psrt_group_for(group: dist.ProcessGroup | None) -> ProcessGroup:
+    """psrt's group for the ranks of `group`, or of the default group, whatever its backend."""
+    session, group = sessions.start(), group or dist.group.WORLD
+    if isinstance(group, ProcessGroup) and group.session is session:
+        return group
+    assert group is not None
+    _check_same_ranks(session, dist.get_rank(), dist.get_world_size())
+    twin = ProcessGroup(f"beside {group.group_name}", dist.get_process_group_ranks(group))
+    # torch's functions take only groups that it has a table of ranks for.
+    world = dist.distributed_c10d._world
+    world.pg_group_ranks[twin] = dict(world.pg_group_ranks[group])
+    return twin
+
+
+def _create(options: Any, backend_options: object) -> ProcessGroup:
+    members = list(options.global_ranks_in_group)
+    if not members:
+        place = options.group_rank, options.group_size
+        _check_same_ranks(sessions.start((options.store, *place)), *place)
+    timeout = None if options.timeout == dist.default_pg_timeout else options.timeout.total_seconds()
+    return ProcessGroup(options.group_id, members or range(options.group_size), timeout)
+
+
+def _env_rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
+    """torch's own, except where that would fail for want of variables that psrt's launchers have no need of."""
+    given = parse_qs(urlparse(url).query)
+    needed = [name for name in ("RANK", "WORLD_SIZE") if name.lower() not in given] + ["MASTER_ADDR", "MASTER_PORT"]
+    if all(map(os.environ.get, needed)):
+        yield from _torch_env_rendezvous(url, **options)
+        return
+    session = sessions.start()
+    rank, size = session.engine.rank, session.engine.size
+    stated = given.get("rank", [rank])[0], given.get("world_size", [os.environ.get("WORLD_SIZE") or size])[0]
+    _check_same_ranks(session, int(stated[0]), int(stated[1]))
+    yield session.new_store(), rank, size
+
+
+dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
+_handlers["env"] = _env_rendezvous
+join_count.install()

@@ -1,0 +1,1 @@
+"""Choosing a model's codecs, steering them, and saving their state."""

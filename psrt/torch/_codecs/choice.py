@@ -1,0 +1,93 @@
+"""What a `compression=` argument means."""
+
+import glob
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from psrt.compression import foreign
+from psrt.compression.codec import Codec
+from psrt.compression.rules import Rules, ordered, parse_rules, rule
+from psrt.compression.spec import parse_spec
+from psrt.errors import SetupError
+from psrt.planner.goal import Goal, is_auto, parse_goal
+from psrt.planner.plan import Plan, is_plan_path, load_plan
+from psrt.torch._runtime import sessions
+from psrt.torch.compression import FP16Compressor, NoneCompressor
+
+_BUILT_IN = {NoneCompressor: "none", FP16Compressor: "fp16"}
+
+
+class Choice(NamedTuple):
+    rules: Rules
+    compressor: Any = None  # the user's own, which runs before the codec
+    takes_momentum: bool = False  # as in BytePS, the optimizer's momentum moves into the codec
+    goal: Goal | None = None  # auto's, whose latest plan the rules are
+    replay: tuple[Plan, str] | None = None  # with its path
+
+
+class _RulesByName(Rules):
+    """Looks names up, since a plan has too many to match one by one."""
+
+    def __init__(self, codecs: Mapping[str, str]) -> None:
+        self._codecs, patterns = dict(codecs), dict[str, list[str]]()
+        for name, spec in codecs.items():
+            patterns.setdefault(spec, []).append(re.sub(r"[\s,;<>=]", "?", glob.escape(name)))
+        super().__init__(rule(" ".join(names), spec) for spec, names in patterns.items() if spec != "none")
+
+    def codec_for(self, name: str, length: int) -> Codec:
+        return parse_spec(self._codecs.get(name, "none"))
+
+
+def rules_by_name(codecs: Mapping[str, str]) -> Rules:
+    return _RulesByName(codecs)
+
+
+def _is_planned(compression: Any) -> bool:
+    planned_text = isinstance(compression, str) and (is_auto(compression) or is_plan_path(compression))
+    return planned_text or isinstance(compression, os.PathLike)
+
+
+def choose_for_model(compression: Any) -> Choice:
+    """Also takes `auto` and the path of a plan."""
+    sessions.install_exit_hooks()
+    if not _is_planned(compression):
+        return choose(compression)
+    if isinstance(compression, str) and is_auto(compression):
+        return Choice(parse_rules("none"), goal=parse_goal(compression))
+    path = os.fspath(compression).strip()
+    plan = load_plan(path)
+    return Choice(rules_by_name(plan.codecs), replay=(plan, path))
+
+
+def choose(compression: Any) -> Choice:
+    sessions.install_exit_hooks()
+    if _is_planned(compression):
+        raise SetupError(
+            f"compression={compression!r} is for a whole model: give it to DistributedDataParallel or "
+            "DistributedOptimizer, and name a codec here"
+        )
+    if isinstance(compression, str):
+        return Choice(parse_rules(compression))
+    if isinstance(compression, Mapping):
+        if foreign.is_foreign(compression):
+            spec, takes_momentum = foreign.translate(compression)
+            return Choice(ordered([rule("", spec, "compression parameters, as the spec ")]), None, takes_momentum)
+        if all(isinstance(text, str) for pair in compression.items() for text in pair):
+            return Choice(ordered(rule(conditions, spec) for conditions, spec in compression.items()))
+    kind = compression if isinstance(compression, type) else type(compression)
+    if kind in _BUILT_IN:
+        return Choice(parse_rules(_BUILT_IN[kind]))
+    if hasattr(compression, "compress") and hasattr(compression, "decompress"):
+        return Choice(parse_rules("none"), compression)
+    raise TypeError(
+        "compression must be a spec string such as 'rotate:bits=2', a dictionary from name patterns to specs, "
+        "BytePS's or GRACE's parameters with their 'compressor', or have compress and decompress methods, "
+        f"but it is {compression!r}"
+    )
+
+
+def choose_for_gradients(compression: Any) -> Choice:
+    """Joins the job if need be, but only once an explicit argument has proved sound."""
+    return choose_for_model(sessions.start().engine.config.compression if compression is None else compression)

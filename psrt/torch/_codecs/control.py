@@ -1,0 +1,126 @@
+"""The methods by which a wrapper's user steers its compression."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from psrt.compression.codec import RESIDUAL
+from psrt.errors import SetupError
+from psrt.planner.plan import Plan, PlannedTensor
+from psrt.planner.profile import Profile
+from psrt.torch._auto.replanning import Auto
+from psrt.torch._codecs import saved_state
+from psrt.torch._codecs.choice import Choice, choose_for_gradients, rules_by_name
+from psrt.torch._codecs.residuals import hand_over, own_elements
+from psrt.torch._gradients.gradients import Gradients, owner_of
+
+
+def _switch(gradients: Gradients, choice: Choice) -> None:
+    gradients.settled()
+    before = {parameter: gradients.tensor(parameter) for parameter in gradients.names}
+    gradients.use(choice)
+    changed = {p: old for p, old in before.items() if gradients.tensor(p).codec != old.codec}
+    gradients.lineages.update(changed.keys())
+    hand_over(gradients, changed)
+
+
+def _check_fit(gradients: Gradients, choice: Choice) -> None:
+    owned = [parameter for parameter in gradients.names if owner_of(parameter) is gradients]
+    if choice.replay and owned:
+        plan, path = choice.replay
+        trained = {gradients.own_name(p): p.numel() for p in owned if p.requires_grad}
+        plan.check_fits(trained, {gradients.own_name(p): p.numel() for p in gradients.names}, path)
+
+
+def _planned(gradients: Gradients) -> Profile:
+    if not isinstance(gradients.auto, Auto):
+        raise SetupError('there is no profile: it takes compression="auto", in a job of several machines')
+    if gradients.auto.profile is None:
+        raise SetupError("auto has not planned yet: it measures the first 7 steps")
+    return gradients.auto.profile
+
+
+def steer(gradients: Gradients) -> Gradients:
+    """Checks a plan or starts `auto`, once the parameters are known."""
+    goal, engine = gradients.choice.goal, gradients.group.engine
+    _check_fit(gradients, gradients.choice)
+    crosses_machines = len(engine.topology.machines_of(gradients.group.ranks)) > 1 or engine.config.min_workers
+    gradients.auto = Auto(gradients, goal, _switch) if goal and gradients.crosses_servers and crosses_machines else None
+    return gradients
+
+
+class CompressionControl:
+    """Call these between steps."""
+
+    def _idle_gradients(self) -> Gradients:
+        raise NotImplementedError
+
+    def attach(self, optimizer: torch.optim.Optimizer | None = None, scaler: Any = None) -> None:
+        """Lets codecs correct their residuals when the learning rate or the loss scale changes."""
+        if scaler is None and hasattr(optimizer, "get_scale"):
+            optimizer, scaler = None, optimizer
+        self._idle_gradients().attach(optimizer, scaler)
+
+    def set_compression(self, compression: Any) -> None:
+        """Every rank calls it at the same step. What the old codecs still owe goes out with the next step."""
+        gradients = self._idle_gradients()
+        choice = choose_for_gradients(compression)
+        _check_fit(gradients, choice)
+        _switch(gradients, gradients.vetted(choice))
+        steer(gradients).log_summary()
+
+    def save_plan(self, path: str | os.PathLike[str]) -> None:
+        """Writes each tensor's present codec, for `compression=path`. One rank may call it alone."""
+        gradients = self._idle_gradients()
+        if gradients.auto:
+            _planned(gradients)
+        tensors = (PlannedTensor(gradients.own_name(p), p.numel(), gradients.codec_of(p).spec) for p in gradients.names)
+        Plan(tuple(tensors)).save(path)
+
+    def save_profile(self, path: str | os.PathLike[str]) -> None:
+        """Writes what `auto` measured, for `psrt plan`. One rank may call it alone."""
+        _planned(self._idle_gradients()).save(path)
+
+    def compression_state_dict(self) -> dict[str, Any]:
+        """The codec state of all workers and servers. One rank may call it alone."""
+        return saved_state.save(self._idle_gradients())
+
+    def load_compression_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Every rank calls it with the same state. One that is damaged or does not fit changes nothing."""
+        gradients = self._idle_gradients()
+        before = gradients.choice
+        try:
+            if before.goal:  # the saved run's plan holds until auto has made its own
+                gradients.use(before._replace(rules=rules_by_name(saved_state.saved_codecs(state))))
+            saved_state.load(gradients, state)
+        except SetupError:
+            gradients.use(before)
+            raise
+
+    def residual_ratios(self) -> dict[str, float]:
+        """After backward: each residual's norm over its gradient's, on this rank's share. It should level off."""
+        gradients, ratios = self._idle_gradients(), {}
+        for parameter in gradients.names:
+            residual = gradients.snapshot(parameter).arrays.get(RESIDUAL)
+            if residual is not None and parameter.grad is not None:
+                share = residual[own_elements(gradients, gradients.tensor(parameter), gradients.group.engine.rank)]
+                if len(share):
+                    owed = math.sqrt(np.einsum("i,i", share, share, dtype=np.float64) * len(residual) / len(share))
+                    ratios[gradients.own_name(parameter)] = (
+                        float(owed / parameter.grad.double().norm()) if owed else 0.0
+                    )
+        return ratios
+
+
+class HookControl(CompressionControl):
+    """What `register_hook` returns."""
+
+    def __init__(self, gradients: Gradients) -> None:
+        self._gradients = gradients
+
+    def _idle_gradients(self) -> Gradients:
+        return self._gradients.settled()

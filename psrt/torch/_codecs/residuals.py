@@ -1,0 +1,84 @@
+"""Moving codec state between ranks and servers."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+
+from psrt.compression.arrays import Floats, bytes_of
+from psrt.compression.codec import MOMENTUM, RESIDUAL
+from psrt.compression.layout import FETCH, STORE
+from psrt.compression.spec import parse_spec
+from psrt.compression.state import Units
+from psrt.protocol.messages import SERVER_RESIDUAL, TensorSpec
+from psrt.torch._gradients.gradients import Gradients
+from psrt.worker.operation import Operation
+from psrt.worker.placement import local_elements
+
+
+def machines_of(gradients: Gradients) -> list[tuple[int, ...]]:
+    """The group's ranks on each of its machines."""
+    topology = gradients.group.engine.topology
+    on_each = topology.machines_of(gradients.group.ranks)
+    return [tuple(topology.first_rank[machine] + local for local in ranks) for machine, ranks in on_each.items()]
+
+
+def _neighbours(gradients: Gradients, rank: int) -> tuple[int, ...]:
+    return next(ranks for ranks in machines_of(gradients) if rank in ranks)
+
+
+def own_elements(gradients: Gradients, tensor: TensorSpec, rank: int) -> slice:
+    """Those for which the rank keeps a residual or momentum."""
+    length, neighbours = math.prod(tensor.shape), _neighbours(gradients, rank)
+    if parse_spec(tensor.codec).per_rank:
+        return slice(0, length)
+    return local_elements(tensor.name, length, neighbours.index(rank), len(neighbours))
+
+
+def on_servers(gradients: Gradients, tensor: TensorSpec) -> bool:
+    """Whether the servers keep a residual for the tensor."""
+    return parse_spec(tensor.codec).server_feedback and gradients.crosses_servers
+
+
+def fetch(tensor: TensorSpec, step: int, ranks: tuple[int, ...], into: Floats) -> Operation:
+    moved = tensor._replace(name=f"{tensor.name}{SERVER_RESIDUAL} for {list(ranks)}", op=FETCH, ranks=ranks)
+    return Operation(moved, None, bytes_of(into), step=step)
+
+
+def store(tensor: TensorSpec, step: int, rank: int, values: Floats, units: Units) -> Operation:
+    moved = tensor._replace(name=f"{tensor.name}{SERVER_RESIDUAL} from {rank}", op=STORE, ranks=(rank,))
+    return Operation(moved, bytes_of(values), None, step=step, units=units)
+
+
+def run(gradients: Gradients, operations: Iterable[Operation]) -> None:
+    engine, listed = gradients.group.engine, list(operations)
+    engine.submit(listed)
+    engine.wait(listed)
+
+
+def hand_over(gradients: Gradients, changed: Mapping[torch.Tensor, TensorSpec]) -> None:
+    """Makes what each old codec left, on workers and servers, the state that the new one starts from."""
+    engine, neighbours = gradients.group.engine, _neighbours(gradients, gradients.group.engine.rank)
+    operations, fetched = [], []
+    for parameter, old in changed.items():
+        step, length = gradients.kept_steps[old.name], math.prod(old.shape)
+        if not step or not parse_spec(old.codec).stateful:
+            continue
+        snapshot, codec = engine.states.settled(old.name, step), parse_spec(old.codec)
+        arrays = snapshot.arrays
+        if codec.per_rank != parse_spec(gradients.tensor(parameter).codec).per_rank and len(neighbours) > 1:
+            share = own_elements(gradients, old, engine.rank)
+            for slot in (slot for slot in (RESIDUAL, MOMENTUM) if slot in arrays):
+                arrays[slot][: share.start] = arrays[slot][share.stop :] = 0
+                joined = TensorSpec(
+                    f"{old.name} ({slot})", "float32", (length,), "mean" if codec.per_rank else "sum", ranks=neighbours
+                )
+                operations.append(Operation(joined, bytes_of(arrays[slot]), bytes_of(arrays[slot])))
+        if on_servers(gradients, old):
+            fetched.append((snapshot, np.empty(length, np.float32)))
+            operations.append(fetch(old, step, old.ranks, fetched[-1][1]))
+    run(gradients, operations)
+    # What is added to every machine's push is added once to their mean.
+    for snapshot, of_servers in fetched:
+        snapshot.put(RESIDUAL, of_servers + snapshot.arrays.get(RESIDUAL, np.float32(0)))

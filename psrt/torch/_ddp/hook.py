@@ -1,0 +1,103 @@
+"""The DDP communication hook. It sends each parameter's gradient under its own name; buckets stay local."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from psrt.torch._c10d.backend import psrt_group_for
+from psrt.torch._c10d.collectives import Plan
+from psrt.torch._codecs.choice import choose_for_gradients
+from psrt.torch._codecs.control import HookControl, steer
+from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._relaxed.paces import refuse_async
+from psrt.torch._runtime import residents
+from psrt.torch._runtime.buffers import bytes_of, in_memory_order, on_host, write_back
+from psrt.worker.operation import Bucket
+from psrt.worker.resident import Resident
+
+
+class HookState:
+    def __init__(self, gradients: Gradients | None) -> None:
+        self.gradients = gradients
+        # In a join without divide_by_initial_world_size: how many ranks are still training.
+        self.active_ranks: Callable[[], int] | None = None
+        self.last_bucket = -1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """DDP copies its list of hooks along with itself, but not the reducer that calls them."""
+        return HookState, (None,)
+
+
+def _gradients_in(bucket: dist.GradBucket) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each parameter with its gradient. `bucket.gradients()` ignores strides, and misplaces complex values."""
+    buffer, parameters = bucket.buffer(), bucket.parameters()
+    if parameters[0].is_complex() and not buffer.is_complex():
+        buffer = torch.view_as_complex(buffer.view(-1, 2))
+    for parameter, flat in zip(parameters, buffer.split([p.numel() for p in parameters]), strict=True):
+        if parameter.is_contiguous() or not in_memory_order(parameter).is_contiguous():
+            yield parameter, flat.view(parameter.shape)
+        else:
+            yield parameter, flat.as_strided(parameter.shape, parameter.stride())
+
+
+def _plans(gradients: Gradients, bucket: dist.GradBucket) -> tuple[list[Plan], bool]:
+    """Also says whether the results need no work once they have arrived."""
+    buffer, parameters = bucket.buffer(), bucket.parameters()
+    if gradients.choice.compressor:
+        return [gradients.average(parameter, values) for parameter, values in _gradients_in(bucket)], False
+
+    def send(memory: memoryview | Resident) -> list[Bucket]:
+        return [gradients.bucket(bucket.index(), parameters, buffer, views, memory)]
+
+    def views() -> Iterator[torch.Tensor]:
+        return (in_memory_order(values) for _, values in _gradients_in(bucket))
+
+    if resident := residents.resident(gradients.group.engine, buffer, buffer):
+        return [Plan(send(resident), lambda: None)], True
+    host = on_host(buffer)
+    return [Plan(send(bytes_of(host)), lambda: write_back(host, buffer))], buffer.is_cpu
+
+
+def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    gradients, buffer = state.gradients, bucket.buffer()
+    assert gradients is not None
+    if bucket.index() <= state.last_bucket:  # a rank that has joined has no backward pass whose end would do this
+        gradients.end_step()
+    state.last_bucket = bucket.index()
+    if state.active_ranks:
+        buffer *= len(gradients.group.members) / state.active_ranks()
+    if buffer.is_sparse:
+        handle, inline = gradients.group.start([], gradients.average_sparse(bucket.parameters()[0], buffer)), True
+    else:
+        plans, inline = _plans(gradients, bucket)
+        handle = gradients.group.start(plans, buffer)
+    if bucket.is_last():
+        # Runs just before DDP's own wait, which would hide the error's type and ignore Ctrl-C.
+        with contextlib.suppress(RuntimeError):  # a rank that has joined calls the hook outside backward
+            torch.autograd.Variable._execution_engine.queue_callback(gradients.end_step)
+    return handle.future(inline)
+
+
+def gradients_of(model: torch.nn.parallel.DistributedDataParallel, compression: Any) -> Gradients:
+    refuse_async("DistributedDataParallel")
+    choice = choose_for_gradients(compression)
+    gradients = Gradients(psrt_group_for(model.process_group).group, "model", choice)
+    gradients.add(model.module.named_parameters())
+    gradients.claim(model._module_parameters)
+    return steer(gradients)
+
+
+def register_hook(model: torch.nn.parallel.DistributedDataParallel, compression: Any = None) -> HookControl:
+    """Sends a stock DDP model's gradients through psrt, whatever its own backend. Call it before training.
+
+    The result has `set_compression`, `attach` and the other methods that psrt's own wrapper adds.
+    """
+    if not isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        raise TypeError(f"register_hook needs a DistributedDataParallel model, not a {type(model).__name__}")
+    gradients = gradients_of(model, compression)
+    model.register_comm_hook(HookState(gradients), psrt_hook)
+    gradients.log_summary()
+    return HookControl(gradients)

@@ -1,0 +1,1 @@
+"""The one path for gradients, under every way to attach to a model."""

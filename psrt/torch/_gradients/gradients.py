@@ -1,0 +1,281 @@
+"""One model's gradients: their names, codecs and priorities, and which steps were kept."""
+
+import math
+import re
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from psrt.compression.codec import Codec
+from psrt.compression.layout import layout_of
+from psrt.compression.rules import applied_spec, parse_rules
+from psrt.compression.state import Snapshot
+from psrt.errors import SetupError
+from psrt.log import logger
+from psrt.protocol.messages import TensorSpec
+from psrt.torch._c10d.collectives import Group, Plan
+from psrt.torch._codecs.choice import Choice
+from psrt.torch._gradients.attachment import Attachment, Sent
+from psrt.torch._runtime import residents, sessions
+from psrt.torch._runtime.buffers import bytes_of, dtype_name, in_memory_order, on_host, write_back
+from psrt.torch._runtime.kept_steps import Counts
+from psrt.worker.operation import Bucket, Operation, TensorList
+from psrt.worker.resident import Resident
+
+# By parameter id: who averages its gradient. Two that did so at once would read each other's half-written results.
+_owners: "weakref.WeakValueDictionary[int, Gradients]" = weakref.WeakValueDictionary()
+
+
+def owner_of(parameter: torch.Tensor) -> "Gradients | None":
+    return _owners.get(id(parameter))
+
+
+class StepWatcher(Protocol):
+    def on_gradients(self, parameters: Sequence[torch.Tensor]) -> None: ...
+
+    def on_step(self) -> None: ...
+
+
+@dataclass(slots=True)
+class _KnownBucket:
+    """What would take Python a look at each tensor, and holds from step to step."""
+
+    form: tuple[object, ...]
+    tensors: TensorList
+    slots: Counts
+    group_numbers: object = None  # the attachment's, from which `groups` was made
+    groups: Counts | None = None
+
+
+class Gradients:
+    def __init__(self, group: Group, kind: str, choice: Choice) -> None:
+        """`kind` is "model" or "optimizer". Each is numbered in the order of construction."""
+        session = sessions.current()
+        self.group, self.kind, self.choice = group, kind, choice
+        self.prefix = f"{kind} {session.next_number(f'{group.ranks} {kind}')}"
+        if group.ranks:
+            self.prefix += f" of {group.tag}"
+        self.names: dict[torch.Tensor, str] = {}
+        self.kept_steps = session.kept_steps
+        self.lineages: Counter[torch.Tensor] = Counter()  # how often the servers' state for each was taken or replaced
+        self.sent_as: dict[torch.Tensor, tuple[str, tuple[int, ...]]] = {}  # dtype, and shape in memory order
+        self._attachment = Attachment(session.kept_steps)
+        self._tensors: dict[torch.Tensor, TensorSpec] = {}
+        # Where members change, a newcomer cannot know whether a codec was ever used.
+        self._counts_steps = choice.rules.text != "none" or bool(group.engine.config.min_workers)
+        self._sparse_overflow = False
+        session.wrappers[self.prefix] = self
+        self._buckets: dict[int, _KnownBucket] = {}  # by DDP's index
+        self._step: dict[torch.Tensor, Sent] = {}  # a bucket goes by its first parameter
+        self._sent_in_buckets = 0
+        self.auto: StepWatcher | None = None
+
+    def add(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
+        for name, parameter in named_parameters:
+            self.names.setdefault(parameter, f"{self.prefix}/{name}")
+
+    def claim(self, parameters: Iterable[torch.Tensor]) -> None:
+        _owners.update((id(parameter), self) for parameter in parameters)
+
+    def own_name(self, parameter: torch.Tensor) -> str:
+        return self.names[parameter].removeprefix(f"{self.prefix}/")
+
+    def codec_of(self, parameter: torch.Tensor, choice: Choice | None = None) -> Codec:
+        return (choice or self.choice).rules.codec_for(self.own_name(parameter), parameter.numel())
+
+    @property
+    def crosses_servers(self) -> bool:
+        engine, ranks = self.group.engine, self.group.ranks
+        return engine.config.uses_servers and (not ranks or len(engine.topology.machines_of(ranks)) > 1)
+
+    def _usual_shape(self, parameter: torch.Tensor) -> tuple[int, ...]:
+        """DDP's buckets hold a gradient in its parameter's memory order, if that has no gaps."""
+        ordered = in_memory_order(parameter)
+        return tuple((ordered if self.kind == "model" and ordered.is_contiguous() else parameter).shape)
+
+    def tensor(self, parameter: torch.Tensor) -> TensorSpec:
+        """How the gradient travels."""
+        dtype, shape = self.sent_as.get(parameter) or (dtype_name(parameter), self._usual_shape(parameter))
+        config, lineage = self.group.engine.config, self.lineages[parameter]
+        least = config.min_compress_bytes if config.uses_servers and parameter.dim() > 1 else math.inf
+        spec = applied_spec(self.codec_of(parameter), dtype, math.prod(shape), least)
+        return TensorSpec(
+            self.names[parameter], dtype, shape, "mean", spec, self.group.ranks, f"state {lineage}" if lineage else ""
+        )
+
+    def snapshot(self, parameter: torch.Tensor) -> Snapshot:
+        """This rank's codec state, as the next step will find it."""
+        return self.group.engine.states.kept(self.names[parameter], self.kept_steps[self.names[parameter]])
+
+    def attach(self, optimizer: torch.optim.Optimizer | None, scaler: Any) -> None:
+        self._attachment.attach(optimizer, scaler)
+        self.use(self.vetted(self.choice))
+
+    def vetted(self, choice: Choice) -> Choice:
+        """Momentum belongs before the codec or after it, never both."""
+        if choice.takes_momentum and self._attachment.groups():
+            spec = re.sub("momentum=[^,]+", f"momentum={self._attachment.take_momentum()}", choice.rules.text)
+            choice = choice._replace(rules=parse_rules(spec))
+        elif not any(rule.codec.values["momentum"] for rule in choice.rules.rules):
+            self._attachment.return_momentum()
+        self._attachment.read()
+        for parameter in self.names:
+            if (codec := self.codec_of(parameter, choice)).values["momentum"] and self._attachment.momentum(parameter):
+                raise SetupError(
+                    f"{codec.spec} and the optimizer would both apply momentum to {self.own_name(parameter)!r}: "
+                    "use SGD without momentum, or give the codec momentum=0"
+                )
+        return choice
+
+    def use(self, choice: Choice) -> None:
+        self.choice = choice
+        self._counts_steps |= choice.rules.text != "none"
+
+    def settled(self) -> "Gradients":
+        """Between steps, with the last one counted if it was kept."""
+        self.end_step()
+        self._attachment.ledger.settle()
+        self._tensors.clear()
+        self._buckets.clear()
+        return self
+
+    def _before_sending(self, parameters: Sequence[torch.Tensor]) -> int:
+        """Returns the first one's priority. What backward reaches last, the next forward pass needs first."""
+        if self.auto:
+            self.auto.on_gradients(parameters)
+        self._counts_steps |= self._attachment.ledger.shared
+        if not self._step and self._counts_steps:
+            if self.choice.takes_momentum and not self._attachment.groups():
+                raise SetupError(
+                    "BytePS's momentum takes the place of the optimizer's: call model.attach(optimizer) first"
+                )
+            self._attachment.ledger.begin(self.prefix)
+            self._attachment.read()
+        return len(self._step) + self._sent_in_buckets
+
+    def _tensor_like(self, parameter: torch.Tensor, values: torch.Tensor) -> TensorSpec:
+        tensor, form = self._tensors.get(parameter), (dtype_name(values), tuple(values.shape))
+        if tensor is None or tensor[1:3] != form:
+            self.sent_as[parameter] = form
+            tensor = self._tensors[parameter] = self.tensor(parameter)
+        return tensor
+
+    def _operation(self, parameter: torch.Tensor, values: torch.Tensor, memory: memoryview | Resident) -> Operation:
+        """Averages a gradient in `memory`. `values` gives its dtype and its shape there."""
+        priority, tensor = self._before_sending([parameter]), self._tensor_like(parameter, values)
+        host, step = memory if isinstance(memory, memoryview) else None, self.kept_steps[tensor.name]
+        operation = Operation(
+            tensor,
+            host,
+            host,
+            resident=None if isinstance(memory, memoryview) else memory,
+            priority=priority,
+            step=step,
+            units=self._attachment.units(parameter),
+            checks_finite=self._counts_steps,
+        )
+        self._step[parameter] = Sent(
+            operation, (self.kept_steps.slot(tensor.name), step) if self._counts_steps else None
+        )
+        return operation
+
+    def bucket(
+        self,
+        index: int,
+        parameters: Sequence[torch.Tensor],
+        buffer: torch.Tensor,
+        views: Callable[[], Iterable[torch.Tensor]],
+        memory: memoryview | Resident,
+    ) -> Bucket:
+        """Averages the gradients that lie end to end in `memory`. `views` gives each, if the bucket is new."""
+        priority, attachment = self._before_sending(parameters), self._attachment
+        known, form = self._buckets.get(index), (buffer.dtype, buffer.numel(), *map(id, parameters))
+        if known is None or known.form != form:
+            tensors = [self._tensor_like(*pair) for pair in zip(parameters, views(), strict=True)]
+            slots = self.kept_steps.slots(tensor.name for tensor in tensors)
+            known = self._buckets[index] = _KnownBucket(form, TensorList(tensors), slots)
+        if known.groups is None or known.group_numbers is not attachment.group_numbers:
+            known.group_numbers, known.groups = attachment.group_numbers, attachment.groups_of(parameters)
+        steps, rates = self.kept_steps.at(known.slots), attachment.rates(known.groups)
+        request = Bucket(known.tensors, memory, priority, steps, rates, attachment.scale, self._counts_steps)
+        self._step[parameters[0]] = Sent(request, (known.slots, steps) if self._counts_steps else None)
+        self._sent_in_buckets += len(parameters) - 1
+        return request
+
+    def average(self, parameter: torch.Tensor, gradient: torch.Tensor) -> Plan:
+        """Overwrites `gradient`, passing it through the user's compressor if there is one."""
+        compressor = self.choice.compressor
+        values, context = compressor.compress(gradient) if compressor else (gradient, None)
+        if resident := residents.resident(self.group.engine, values, values):
+            plan = Plan([self._operation(parameter, values, resident)], lambda: None)
+        elif values.is_floating_point() or values.is_complex():
+            host = on_host(values)
+            plan = Plan([self._operation(parameter, host, bytes_of(host))], lambda: write_back(host, values))
+        else:
+            plan = self.group.reduce(self.names[parameter], values, values, "mean")
+            self._step[parameter] = Sent(plan.operations[0])
+
+        def deliver() -> None:
+            plan.deliver()
+            if compressor:
+                gradient.detach().copy_(compressor.decompress(values, context).view_as(gradient))
+
+        return Plan(plan.operations, deliver)
+
+    def average_sparse(self, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        """Blocks."""
+        total = self.group.sum_sparse(self.names[parameter], gradient)
+        self._sparse_overflow |= self._counts_steps and not total.values().isfinite().all()
+        return total / len(self.group.members)
+
+    def end_step(self) -> None:
+        """Waits for the step's results. A loss scaler skips a step with any overflow, so codecs forget it too."""
+        sent, self._step, self._sent_in_buckets = list(self._step.values()), {}, 0
+        self.group.engine.wait([request for request, _ in sent])
+        if sent:
+            self.group.engine.count_step()
+            self._attachment.ledger.finish(self.prefix, sent, self._sparse_overflow)
+            self._sparse_overflow = False
+            if self.auto:
+                self.auto.on_step()
+
+    def log_summary(self) -> None:
+        if self.group.position == 0:
+            logger.warning("%s: %s", self.prefix, self._summary())
+            sizes = {self.own_name(parameter): parameter.numel() for parameter in self.names}
+            for rule in () if self.choice.replay else self.choice.rules.rules:
+                if rule.patterns and not any(rule.matches(*item) for item in sizes.items()):
+                    logger.warning(
+                        "%s: the rule %r matches no parameter; names look like %r",
+                        self.prefix,
+                        rule.text,
+                        next(iter(sizes), ""),
+                    )
+
+    def _summary(self) -> str:
+        config, spec, compressor = self.group.engine.config, self.choice.rules.text, self.choice.compressor
+        if compressor:
+            return f"compressing every gradient with {getattr(compressor, '__name__', type(compressor).__name__)}"
+        if self.choice.goal:
+            return (
+                "auto measures the first steps, then plans" if self.auto else "one machine, so auto compresses nothing"
+            )
+        if self.choice.replay:
+            return f"replaying {self.choice.replay[1]}: {self.choice.replay[0]}"
+        if spec == "none":
+            return "gradients are exact; pass compression= or set PSRT_COMPRESSION to compress them"
+        if not config.uses_servers:
+            return f"gradients stay on this machine, so they are exact and {spec} is not applied"
+        tensors = [self.tensor(parameter) for parameter in self.names if parameter.requires_grad]
+        layouts = [layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec) for tensor in tensors]
+        dense, sent = sum(layout.dense_bytes for layout in layouts), sum(layout.total_bytes for layout in layouts)
+        bound = "at most " * any(layout.up.format.framed and not layout.codec.per_rank for layout in layouts)
+        return (
+            f"compressing {sum(layout.lossy for layout in layouts)} of {len(layouts)} gradients with {spec}, "
+            f"{dense / 1e6:.3g} MB to {bound}{sent / 1e6:.3g} MB a step; "
+            f"1-D tensors and those under {config.min_compress_bytes} bytes stay exact"
+        )

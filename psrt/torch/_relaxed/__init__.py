@@ -1,0 +1,1 @@
+"""Paces: first-k, asynchronous and local steps."""
