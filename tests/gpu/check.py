@@ -16,7 +16,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 # Last, so that an installed psrt comes before the checkout's, which has no native module.
-sys.path += [str(HERE.parent), str(HERE.parents[1])]
+sys.path += [str(HERE.parent / "support"), str(HERE.parents[1])]
 
 import torch  # noqa: E402
 from processes import environment, script  # noqa: E402

@@ -9,7 +9,7 @@ import pytest
 from processes import SCRIPTS, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def wheel_from_sdist(folder):

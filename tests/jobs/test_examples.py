@@ -8,7 +8,7 @@ import pytest
 from processes import psrt_run
 
 pytestmark = pytest.mark.slow
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def assert_both_ranks_learn_alike(done, factor):

@@ -44,4 +44,4 @@ def test_a_file_without_hosts_is_refused(tmp_path):
 
 
 def test_the_example_reads():
-    assert [host.slots for host in read_hostfile(Path(__file__).parents[1] / "launcher/hostfile")] == [None, 4, None, 2]
+    assert [host.slots for host in read_hostfile(Path(__file__).parents[2] / "launcher/hostfile")] == [None, 4, None, 2]

@@ -143,7 +143,7 @@ def test_srun(on_slurm, options, places, services):
 @needs_slurm
 @needs_hosts
 def test_the_sbatch_script(on_slurm, tmp_path):
-    recipe, log = Path(__file__).parents[1] / "launcher" / "slurm.sbatch", tmp_path / "log"
+    recipe, log = Path(__file__).parents[2] / "launcher" / "slurm.sbatch", tmp_path / "log"
     smaller = ["--nodes=2", "--ntasks-per-node=1", "--cpus-per-task=1"]
     on_slurm("sbatch", "--wait", f"--output={log}", *smaller, recipe, *script("self_hosted.py", "backend"))
     assert_job(log.read_text(), [(0, 1), (0, 1)], [2, 1])

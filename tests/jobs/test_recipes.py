@@ -11,7 +11,7 @@ from processes import BIN, Cluster, Role, run
 
 from psrt import _native, config
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 COMPOSE, KUBERNETES = ROOT / "docker/compose.yaml", ROOT / "launcher/kubernetes.yaml"
 
 

@@ -11,7 +11,7 @@ import pytest
 from processes import BIN, Cluster, Role, psrt_run, run, script
 from verdicts import Verdicts, checks_in, on_machines_of_2_and_1
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 CHECKS = checks_in("gpu_checks.py")
 
 

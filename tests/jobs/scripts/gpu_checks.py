@@ -23,7 +23,7 @@ from psrt.protocol.messages import TensorSpec
 from psrt.torch._runtime import residents, sessions
 from psrt.worker.operation import Bucket, Operation, TensorList
 
-sys.path.append(str(Path(__file__).parents[1] / "gpu"))
+sys.path.append(str(Path(__file__).parents[2] / "gpu"))
 from rig import rig_for, through_the_host
 
 ps.init()

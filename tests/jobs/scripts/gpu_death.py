@@ -9,7 +9,7 @@ import torch
 
 import psrt.torch as ps
 
-sys.path.append(str(Path(__file__).parents[1] / "gpu"))
+sys.path.append(str(Path(__file__).parents[2] / "gpu"))
 from rig import rig_for
 
 ps.init()

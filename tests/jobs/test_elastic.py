@@ -79,7 +79,7 @@ def test_a_worker_that_suspends_alone_comes_back_with_the_others_state(tmp_path)
 
 @pytest.mark.slow
 def test_the_example():
-    output = psrt_run([sys.executable, Path(__file__).parents[1] / "examples/elastic.py"], PSRT_MIN_WORKERS=1).stdout
+    output = psrt_run([sys.executable, Path(__file__).parents[2] / "examples/elastic.py"], PSRT_MIN_WORKERS=1).stdout
     assert float(re.search(r"epoch 20: step 1280, 2 ranks, .* loss (\S+)", output)[1]) < 0.3
 
 

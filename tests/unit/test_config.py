@@ -66,7 +66,7 @@ def test_processes_for_a_machine(variables, size):
 
 
 def test_the_manual_lists_every_variable():
-    manual = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE))
     assert sorted(re.findall(r"`(.*?)`", first_cells)) == sorted([*config.VARIABLES, *config.WITHOUT_EFFECT])
 

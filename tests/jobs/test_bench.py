@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from processes import BIN, psrt_run, run
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_bench_outside_a_job_says_how_to_start_it():

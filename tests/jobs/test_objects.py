@@ -24,7 +24,7 @@ from psrt.protocol.object_messages import PIECE_BYTES, Claim, Done, Form, Read, 
 from psrt.server.object_store import ObjectStore
 
 CAP = 8 << 20
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from processes import Cluster, eventually, run, script
 from benchmarks import network
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not network.available(), reason="needs root and iproute2")]
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_hosts_find_their_addresses_and_notice_a_pulled_cable(tmp_path):

@@ -1,6 +1,6 @@
 """The core and its threads, built apart from Python, under the sanitizers and a fuzzer.
 
-To fuzz for ten minutes from a new seed:  FUZZ_SECONDS=600 pytest -m slow -s -k fuzz tests/test_native_core.py
+To fuzz for ten minutes from a new seed:  FUZZ_SECONDS=600 pytest -m slow -s -k fuzz tests/unit/test_native_core.py
 A failure names the file that holds its input. The program, given that file, repeats it.
 """
 
@@ -16,7 +16,7 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("clang++"), reason="needs Debian's clang, libclang-rt-dev and llvm"),
 ]
-NATIVE, CSRC = Path(__file__).parent / "native", Path(__file__).parents[1] / "csrc"
+NATIVE, CSRC = Path(__file__).parents[1] / "native", Path(__file__).parents[2] / "csrc"
 FUZZ_SECONDS = int(os.environ.get("FUZZ_SECONDS", 0))
 COMMON = ["-std=c++17", "-O1", "-gline-tables-only", "-ffp-contract=off", "-pthread", "-fno-sanitize-recover=all"]
 COMMON += ["-D_GLIBCXX_ASSERTIONS", "-DPSRT_LEVEL=portable", f"-I{CSRC}"]

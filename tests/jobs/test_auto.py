@@ -91,7 +91,7 @@ def test_auto_plans_again_as_members_go_and_come(tmp_path):
 @pytest.mark.slow
 @needs_network
 def test_the_benchmarks_run():
-    root, python = Path(__file__).parents[1], [sys.executable, "-m"]
+    root, python = Path(__file__).parents[2], [sys.executable, "-m"]
     arguments = ["benchmarks.auto", "rotate", "--workers=2", "--steps=1", "--rounds=1", "--rate=1gbit"]
     assert "best fixed codec, rotate" in run([*python, *arguments], cwd=root).stdout
     assert "3 random models" in run([*python, "benchmarks.planner", "--random=3"], cwd=root).stdout

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-SCRIPTS = Path(__file__).parent / "scripts"
+SCRIPTS = Path(__file__).parents[1] / "jobs/scripts"
 BIN = Path(sys.executable).parent
 
 

@@ -243,7 +243,7 @@ def test_a_slot_outside_the_region_is_refused(ends, region):
 
 
 def run_program(text):
-    run([sys.executable, "-c", text], cwd=Path(__file__).parent)
+    run([sys.executable, "-c", text], cwd=Path(__file__).parent, PYTHONPATH=Path(__file__).parents[1] / "support")
 
 
 def test_a_thread_that_still_waits_lets_the_interpreter_exit():

@@ -11,7 +11,7 @@ import psrt.torch as ps
 from psrt._native import TaskKind
 from psrt.worker.core import Core
 
-sys.path.append(str(Path(__file__).parents[1] / "gpu"))
+sys.path.append(str(Path(__file__).parents[2] / "gpu"))
 from rig import rig_for, through_the_host
 
 ps.init()

@@ -9,7 +9,7 @@ from models import assert_same_on_all_ranks, batch, loss_of, mlp
 import psrt.torch as ps
 from psrt.torch._auto import survey
 
-sys.path.append(str(Path(__file__).parents[1] / "gpu"))
+sys.path.append(str(Path(__file__).parents[2] / "gpu"))
 from rig import rig_for
 
 ps.init()
