@@ -51,13 +51,14 @@ def table(device: Device, place: torch.device, elements: int, repeats: int) -> I
 
 def main() -> None:
     from psrt.cuda.gpu import Gpu
+    from psrt.torch._compat import nccl_backend
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--elements", type=int, default=1 << 26)
     parser.add_argument("--repeats", type=int, default=20)
     options, place = parser.parse_args(), torch.device("cuda", 0)
     print(f"{torch.cuda.get_device_name(place)}, torch {torch.__version__}")
-    for line in table(Gpu(place), place, options.elements, options.repeats):
+    for line in table(Gpu(place, nccl_backend), place, options.elements, options.repeats):
         print(line, flush=True)
 
 

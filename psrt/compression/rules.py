@@ -1,7 +1,6 @@
 """Which codec each tensor gets: rules such as `*embed* -> sparse; size>=1M -> rotate:bits=1; rotate`."""
 
 import operator
-import os
 import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
@@ -79,16 +78,3 @@ def applied_spec(codec: Codec, dtype: str, length: int, min_bytes: float) -> str
     item_bytes = int(dtype[-2:]) // 8
     gains_nothing = codec.name in ("fp16", "bf16") and item_bytes == 2
     return codec.exact_spec if length * item_bytes < min_bytes or gains_nothing else codec.spec
-
-
-def check_setting(text: str, source: str = "PSRT_COMPRESSION") -> None:
-    """Lets a launcher refuse a mistake before it starts any process."""
-    from psrt.planner.goal import is_auto, parse_goal  # the planner builds on this module
-    from psrt.planner.plan import is_plan_path, load_plan
-
-    if is_auto(text):
-        parse_goal(text, source)
-    elif not is_plan_path(text):
-        parse_rules(text, source)
-    elif os.path.exists(text):  # it may be on the workers' machines only
-        load_plan(text)

@@ -14,14 +14,10 @@ class BackendCollectives:
         self._backend = backend
 
     def reduce_scatter(self, rows: torch.Tensor, out: torch.Tensor) -> None:
-        self._call(("_reduce_scatter_base", "reduce_scatter_single"), out.view(torch.float32), rows.view(torch.float32))
+        self._backend.reduce_scatter_single(out.view(torch.float32), rows.view(torch.float32)).wait()
 
     def all_gather(self, row: torch.Tensor, out: torch.Tensor) -> None:
-        self._call(("_allgather_base", "all_gather_single"), out, row)
-
-    def _call(self, spellings: tuple[str, str], out: torch.Tensor, source: torch.Tensor) -> None:
-        name = next(name for name in spellings if hasattr(self._backend, name))
-        getattr(self._backend, name)(out, source).wait()
+        self._backend.all_gather_single(out, row).wait()
 
     def close(self, abort: bool) -> None:
         if abort:

@@ -1,8 +1,7 @@
 """The device seam on a real GPU. torch owns the memory, the streams and NCCL; CuPy loads and launches the kernels."""
 
-import datetime
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cupy
@@ -67,10 +66,8 @@ class GpuStream:
 
 
 class Nccl:
-    def __init__(self, store: dist.Store, rank: int, size: int, seconds: float) -> None:
-        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-        options._timeout = datetime.timedelta(seconds=seconds)
-        self._collectives = BackendCollectives(dist.ProcessGroupNCCL(store, rank, size, options))
+    def __init__(self, backend: Any) -> None:
+        self._collectives = BackendCollectives(backend)
 
     def reduce_scatter(self, stream: Any, rows: Buffer, out: Buffer) -> None:
         with torch.cuda.stream(stream.torch):
@@ -85,9 +82,9 @@ class Nccl:
 
 
 class Gpu:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, open_nccl: Callable[[dist.Store, int, int, float], Any]) -> None:
         """Compiles the kernels, unless they are cached."""
-        self._index = device.index
+        self._index, self._open_nccl = device.index, open_nccl
         properties = torch.cuda.get_device_properties(device)
         self.identity = zlib.crc32(str(properties.uuid).encode())
         image = compiled(f"{properties.major}{properties.minor}")
@@ -108,4 +105,4 @@ class Gpu:
         return _recorded(torch.cuda.current_stream(self._index))
 
     def collectives(self, store: dist.Store, rank: int, size: int, seconds: float) -> Nccl:
-        return Nccl(store, rank, size, seconds)
+        return Nccl(self._open_nccl(store, rank, size, seconds))

@@ -16,13 +16,13 @@ import signal
 import sys
 
 from psrt import config, log
-from psrt.compression.rules import check_setting
 from psrt.launch import devices
 from psrt.launch.entry import exit_code_of
 from psrt.launch.pinning import core_shares
 from psrt.launch.service import run_service
 from psrt.launch.supervisor import cannot_run, supervise
 from psrt.launch.workers import LAUNCHED, command_line, worker_command
+from psrt.planner.setting import check_setting
 
 
 def _launch(words: list[str]) -> int:

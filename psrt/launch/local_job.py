@@ -6,10 +6,10 @@ import socket
 from collections.abc import Mapping, Sequence
 
 from psrt import config, log
-from psrt.compression.rules import check_setting
 from psrt.launch.pinning import core_shares
 from psrt.launch.supervisor import Command, supervise
 from psrt.launch.workers import worker_command
+from psrt.planner.setting import check_setting
 from psrt.service_process import service_arguments
 from psrt.transport.access import with_token
 

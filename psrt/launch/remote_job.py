@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from psrt import config
-from psrt.compression.rules import check_setting
 from psrt.launch import agent
 from psrt.launch.hostfile import Host
 from psrt.launch.supervisor import Command, Remote, supervise
+from psrt.planner.setting import check_setting
 from psrt.transport.access import with_token
 
 # Nobody could answer a prompt. ssh keeps an option's first value, so the user's own options win over these.

@@ -1,5 +1,7 @@
 """psrt for PyTorch. docs/api.md is the reference."""
 
+import sys
+
 from psrt.torch import compression, cross_barrier, elastic, ops, parallel
 from psrt.torch._c10d.broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from psrt.torch._c10d.gathers import allgather, allgather_object
@@ -35,6 +37,15 @@ from psrt.torch.ops import (
 )
 from psrt.torch.parallel import DistributedDataParallel
 from psrt.worker.stats import Stats
+
+# Models and optimizers that version 0.1.0 pickled whole name these modules.
+for _old, _new in {
+    "_hook": "_ddp.hook",
+    "_paces": "_relaxed.paces",
+    "_sync_batch_norm": "_c10d.sync_batch_norm",
+    "_wrapping": "_optim.wrapping",
+}.items():
+    sys.modules[f"{__name__}.{_old}"] = sys.modules[f"{__name__}.{_new}"]
 
 __all__ = [
     "Async",

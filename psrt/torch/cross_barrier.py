@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 
+from psrt.torch import _compat
 from psrt.torch._c10d.broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from psrt.torch._optim import pending_parameter as pending
 from psrt.torch._optim.averager import Averager, Means, in_layout_of
@@ -28,8 +29,6 @@ __all__ = [
     "shutdown",
     "size",
 ]
-
-_STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 
 class _Crossing(Distributed):
@@ -93,7 +92,7 @@ class _Crossing(Distributed):
             self._groups_at_step.update(dict.fromkeys(group["params"], (index, settings)))
         # The rest are stepped as they stand: momentum moves a parameter whose gradient was zeroed.
         self._step_only([p for p in self._groups_at_step if p not in self._owed and p.grad is not None])
-        self._opt_called = True  # what learning-rate schedulers look for
+        _compat.mark_as_stepped(self)
 
     def _step_now(self, closure: Callable[[], Any] | None, *args: Any, **kwargs: Any) -> Any:
         self._update_all()
@@ -132,7 +131,10 @@ class _Crossing(Distributed):
         if not subsets:
             return
         groups = self.param_groups
-        narrowed = {"param_groups": [subset for _, subset in subsets.values()], **{name: {} for name in _STEP_HOOKS}}
+        narrowed = {
+            "param_groups": [subset for _, subset in subsets.values()],
+            **{name: {} for name in _compat.STEP_HOOKS},
+        }
         whole = {name: getattr(self, name) for name in narrowed}
         vars(self).update(narrowed)
         try:

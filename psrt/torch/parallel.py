@@ -1,12 +1,13 @@
 """torch's DistributedDataParallel, with gradients that travel through psrt's servers."""
 
-import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from psrt.torch import _compat
 from psrt.torch._c10d.backend import psrt_group_for
 from psrt.torch._codecs.choice import choose_for_gradients, choose_for_model
 from psrt.torch._codecs.control import CompressionControl
@@ -30,7 +31,7 @@ def _bucket_mb(module: torch.nn.Module, is_exact: bool) -> float:
     return min(max(total_mb / _BUCKETS, _MIN_EXACT_BUCKET_MB if is_exact else _MIN_BUCKET_MB), _MAX_BUCKET_MB)
 
 
-class DistributedDataParallel(_TorchDDP, CompressionControl):
+class DistributedDataParallel(_compat.Ddp, CompressionControl):
     """Takes every argument of torch's class, and calls `psrt.torch.init()` if need be.
 
     `compression` is a spec string such as "rotate:bits=2". It defaults to `PSRT_COMPRESSION`, and then to "none".
@@ -48,7 +49,7 @@ class DistributedDataParallel(_TorchDDP, CompressionControl):
         if options.get("bucket_cap_mb") is None and not options.get("bucket_cap_mb_list"):
             choice = choose_for_gradients(compression)
             options["bucket_cap_mb"] = _bucket_mb(module, is_exact=choice.rules.text == "none" and not choice.goal)
-        self._compression, self._hooked = compression, False
+        self._compression = compression
         self._default_ranks = options.get("process_group") in (None, dist.group.WORLD)
         self._elastic = self._default_ranks and bool(sessions.current().engine.config.min_workers)
         if self._elastic:
@@ -65,21 +66,11 @@ class DistributedDataParallel(_TorchDDP, CompressionControl):
         gradients = self._hook_state.gradients or self._idle_gradients()
         copy_from_rank_0(gradients.group, [(f"{gradients.prefix}/{name} (value)", value) for name, value in named])
 
-    def _sync_module_buffers(self, authoritative_rank: int) -> None:
-        if self._elastic and not hasattr(self, "buffer_hook"):
-            return self._copy_by_name(list(self.named_module_buffers.items()))
-        super()._sync_module_buffers(authoritative_rank)
+    def _copies_buffers_by_name(self) -> bool:
+        return self._elastic
 
     def synchronize(self) -> None:
         """Does nothing: gradients are final when `backward()` returns. BytePS's class has this method."""
-
-    def register_comm_hook(self, state: object, hook: Any) -> None:
-        super().register_comm_hook(state, hook)
-        self._hooked = True
-
-    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
-        super()._register_builtin_comm_hook(comm_hook_type)
-        self._hooked = True
 
     def _idle_gradients(self) -> Gradients:
         if self._hook_state.gradients is None:
@@ -88,44 +79,18 @@ class DistributedDataParallel(_TorchDDP, CompressionControl):
 
     def _install_hook(self) -> None:
         """torch allows one hook, so psrt's waits until training starts, in case the user has their own."""
-        if self._hooked or self._delay_all_reduce_all_params:
+        if not self._takes_a_hook():
             return
         self._idle_gradients().log_summary()
         self.register_comm_hook(self._hook_state, psrt_hook)
 
-    @torch.compiler.disable
-    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        self._hook_state.active_ranks = None
-        prepared = super()._pre_forward(*inputs, **kwargs)
-        # A copy that only evaluates, such as an average of weights, may exist on one rank alone.
-        if torch.is_grad_enabled():
-            self._install_hook()
-        return prepared
+    def _count_active_ranks_with(self, count: Callable[[], int] | None) -> None:
+        self._hook_state.active_ranks = count
 
     def join_hook(self, **kwargs: Any) -> Any:
         self._install_hook()  # a rank without a single batch never runs forward
         return super().join_hook(**kwargs)
 
-    def _check_global_requires_backward_grad_sync(self, is_joined_rank: bool) -> Any:
-        """torch divides by the ranks that are still training only when it has no hook, so count them here."""
-        self._hook_state.active_ranks = None
-        if is_joined_rank or self._divide_by_initial_world_size:
-            return super()._check_global_requires_backward_grad_sync(is_joined_rank)
-        count = torch.full((1,), float(self.require_backward_grad_sync), device=self.device)
-        work = dist.all_reduce(count, group=self.process_group, async_op=True)
-        self._hook_state.active_ranks = functools.cache(lambda: work.wait() and int(count))
-        return None
-
-    def _delayed_all_reduce_hook(self, grad: torch.Tensor) -> torch.Tensor:
-        """torch never waits for this sum, and one that passes through the host reaches a GPU only when waited for."""
-        assert self._delay_grad_buffer is not None
-        dist.all_reduce(self._delay_grad_buffer.div_(self.process_group.size()), group=self.process_group)
-        return grad
-
-    def _check_default_group(self) -> None:
-        if not self._default_ranks:
-            super()._check_default_group()
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         lifecycle.init()
-        super().__setstate__({**state, "_hooked": False, "_comm_hooks": []})
+        super().__setstate__(state)

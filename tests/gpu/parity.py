@@ -225,8 +225,9 @@ def main():
         import torch
 
         from psrt.cuda.gpu import Gpu
+        from psrt.torch._compat import nccl_backend
 
-        device = Gpu(torch.device("cuda", 0))
+        device = Gpu(torch.device("cuda", 0), nccl_backend)
     for spec in SPECS:
         compare(device, spec, options.cases)
     print(f"{len(SPECS) * options.cases} cases agree with the CPU")

@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from psrt.torch import _compat
 from psrt.torch._runtime import residents
 
 
@@ -18,7 +19,7 @@ class RealRig:
     def open(self):
         from psrt.cuda.gpu import Gpu
 
-        return Gpu(self.place)
+        return Gpu(self.place, _compat.nccl_backend)
 
     @contextlib.contextmanager
     def late(self, values):

@@ -109,12 +109,13 @@ class Gloo:
         import torch.distributed as dist
 
         from psrt.cuda.collectives import BackendCollectives
+        from psrt.torch._compat import NativeBackend
 
         self._device, self._tensor = device, lambda buffer: torch.from_numpy(buffer.owner.array)
         options = dist.ProcessGroupGloo._Options()
         options._timeout = datetime.timedelta(seconds=seconds)
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        self._collectives = BackendCollectives(dist.ProcessGroupGloo(store, rank, size, options))
+        self._collectives = BackendCollectives(NativeBackend(dist.ProcessGroupGloo(store, rank, size, options)))
 
     def _queue(self, stream, collective, *buffers):
         self._device.counts["collectives"] += 1

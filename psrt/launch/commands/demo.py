@@ -5,9 +5,9 @@ import os
 import sys
 
 import psrt
-from psrt.compression.rules import check_setting
 from psrt.launch.commands import add_counts, count
 from psrt.launch.local_job import run_local_job
+from psrt.planner.setting import check_setting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -86,7 +86,7 @@ def _variables() -> Iterator[Finding]:
     else:
         yield Finding("job", "no variable describes one, so a script runs as a job of one")
     if "PSRT_COMPRESSION" in settings.given:
-        importlib.import_module("psrt.compression.rules").check_setting(settings.compression)
+        importlib.import_module("psrt.planner.setting").check_setting(settings.compression)
 
 
 def _scheduler() -> Iterator[Finding]:

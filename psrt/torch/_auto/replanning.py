@@ -16,6 +16,7 @@ from psrt.planner.plan import Plan, PlannedTensor
 from psrt.planner.planner import Planner, on_cpu, without_stalls
 from psrt.planner.profile import Cluster, CodecFacts, Hardware, Profile
 from psrt.tables import duration
+from psrt.torch import _compat
 from psrt.torch._auto.step_clock import STEPS_KEPT, StepClock
 from psrt.torch._auto.survey import Survey
 from psrt.torch._c10d.handle import Handle
@@ -56,7 +57,7 @@ class Auto:
         if self._ballot is None:
             group = self._gradients.group
             # Under DDP's join(), a rank without batches runs the hook outside backward and never ends the step.
-            present = self._gradients.kind != "model" or torch._C._current_graph_task_id() != -1
+            present = self._gradients.kind != "model" or _compat.backward_pass_number() != -1
             votes = torch.tensor([present, self._wants_survey()], dtype=torch.int32, device="cpu")
             ballot = group.reduce(f"{self._gradients.prefix}/(auto)", votes, votes, "sum", priority=_FIRST_PRIORITY)
             self._ballot = group.start([ballot], votes)

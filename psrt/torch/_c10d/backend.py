@@ -1,6 +1,5 @@
 """Makes psrt known to torch.distributed."""
 
-import importlib
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -9,12 +8,11 @@ from urllib.parse import parse_qs, urlparse
 import torch.distributed as dist
 
 from psrt.errors import SetupError
-from psrt.torch._c10d import join_count
+from psrt.torch import _compat
 from psrt.torch._c10d.process_group import BACKEND, ProcessGroup
 from psrt.torch._runtime import sessions
 
-_handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
-_torch_env_rendezvous = _handlers["env"]
+_torch_env_rendezvous = _compat.rendezvous_handlers["env"]
 
 
 def _check_same_ranks(session: sessions.Session, rank: int, size: int) -> None:
@@ -34,9 +32,7 @@ def psrt_group_for(group: dist.ProcessGroup | None) -> ProcessGroup:
     assert group is not None
     _check_same_ranks(session, dist.get_rank(), dist.get_world_size())
     twin = ProcessGroup(f"beside {group.group_name}", dist.get_process_group_ranks(group))
-    # torch's functions take only groups that it has a table of ranks for.
-    world = dist.distributed_c10d._world
-    world.pg_group_ranks[twin] = dict(world.pg_group_ranks[group])
+    _compat.list_ranks(twin, dist.get_process_group_ranks(group))
     return twin
 
 
@@ -64,5 +60,5 @@ def _env_rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int,
 
 
 dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
-_handlers["env"] = _env_rendezvous
-join_count.install()
+_compat.rendezvous_handlers["env"] = _env_rendezvous
+_compat.let_reducers_read_python_work()

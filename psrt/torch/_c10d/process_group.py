@@ -4,13 +4,12 @@
 # mypy: disable-error-code="override, assignment"
 
 import datetime
-import types
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Group, Plan
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._runtime import sessions
@@ -39,10 +38,10 @@ def _listed(tensors: torch.Tensor | Tensors) -> list[torch.Tensor]:
     return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
 
 
-class Work(dist.Work):
+class Work(_compat.Work):
     def __init__(self, handle: Handle[list[torch.Tensor]], source: int = -1) -> None:
         super().__init__()
-        self._handle, self._source = handle, source
+        self._handle, self.source = handle, source
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         self._handle.wait(timeout.total_seconds() if timeout else None)  # zero means no limit
@@ -63,11 +62,8 @@ class Work(dist.Work):
     def get_future(self) -> "torch.futures.Future[Any]":
         return self._handle.future()
 
-    def _source_rank(self) -> int:
-        return self._source
 
-
-class ProcessGroup(dist.ProcessGroup):
+class ProcessGroup(_compat.ProcessGroup):
     """Calls match by their order within the group, as in every torch backend."""
 
     def __init__(self, group_id: str, members: Sequence[int], timeout: float | None = None) -> None:
@@ -92,10 +88,6 @@ class ProcessGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
-
-    def _get_backend(self, device: torch.device) -> Any:
-        """Given a `device_id`, torch asks whether it can connect that device early."""
-        return super()._get_backend(device) if device.type == "cpu" else types.SimpleNamespace(supports_splitting=False)
 
     def _next(self) -> str:
         return self.session.next_name(f"{self.sequence} call")
@@ -240,10 +232,3 @@ class ProcessGroup(dist.ProcessGroup):
     def barrier(self, opts: Any = None) -> Work:
         nothing = torch.empty(0, device="cpu")
         return self._start([self.group.reduce(self._next(), nothing, None, "sum", label="a barrier")], [])
-
-    # The names that torch used before 2.13.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    alltoall_base = all_to_all_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced

@@ -2,15 +2,12 @@
 
 import torch
 
+from psrt.torch import _compat
 from psrt.torch.ops import push_pull
 
 
-class SyncBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
+class SyncBatchNorm(_compat.BatchNorm):
     """Takes the arguments of torch's BatchNorm layers. Unlike torch's SyncBatchNorm, it also runs on CPUs."""
-
-    def _check_input_dim(self, input: torch.Tensor) -> None:
-        if input.dim() < 2:
-            raise ValueError(f"expected at least 2D input, not {input.dim()}D")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not self.training:

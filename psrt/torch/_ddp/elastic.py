@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from psrt.errors import PeerLostError
+from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Group
 from psrt.torch._c10d.process_group import ProcessGroup, Work
 from psrt.torch._runtime import sessions
@@ -21,7 +21,7 @@ class AnsweredLocally(ProcessGroup):
         session = sessions.current()
         super().__init__(f"of model {session.counters['() model']}", range(session.engine.size))
         self._static_graph = static_graph
-        dist.distributed_c10d._world.pg_group_ranks[self] = {rank: rank for rank in range(self.size())}
+        _compat.list_ranks(self, list(range(self.size())))
 
     def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
         return self._start([], tensors)

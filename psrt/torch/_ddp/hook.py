@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from psrt.torch import _compat
 from psrt.torch._c10d.backend import psrt_group_for
 from psrt.torch._c10d.collectives import Plan
 from psrt.torch._codecs.choice import choose_for_gradients
@@ -77,7 +78,7 @@ def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future
     if bucket.is_last():
         # Runs just before DDP's own wait, which would hide the error's type and ignore Ctrl-C.
         with contextlib.suppress(RuntimeError):  # a rank that has joined calls the hook outside backward
-            torch.autograd.Variable._execution_engine.queue_callback(gradients.end_step)
+            _compat.after_backward(gradients.end_step)
     return handle.future(inline)
 
 
@@ -86,7 +87,7 @@ def gradients_of(model: torch.nn.parallel.DistributedDataParallel, compression: 
     choice = choose_for_gradients(compression)
     gradients = Gradients(psrt_group_for(model.process_group).group, "model", choice)
     gradients.add(model.module.named_parameters())
-    gradients.claim(model._module_parameters)
+    gradients.claim(_compat.reduced_parameters(model))
     return steer(gradients)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from psrt.torch import _compat
 
 
 class BackwardEnd:
@@ -15,13 +15,13 @@ class BackwardEnd:
 
     def request(self) -> None:
         """Call during backward. The callback may run more than once for a pass."""
-        task = torch._C._current_graph_task_id()
+        task = _compat.backward_pass_number()
         if task != self._requested_in:
             self._requested_in = task
-            torch.autograd.Variable._execution_engine.queue_callback(self._on_task_end)
+            _compat.after_backward(self._on_task_end)
 
     def _on_task_end(self) -> None:
-        enclosing = torch._C._current_autograd_node()
+        enclosing = _compat.running_autograd_node()
         if enclosing is None:
             return self._callback()
 

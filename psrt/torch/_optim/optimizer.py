@@ -73,17 +73,11 @@ class Distributed(Wrapper):
         self._averager.forget_passes()
         self._plain_class.zero_grad(self, *args, **kwargs)
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """A GradScaler asks this just before it looks for overflows, which all ranks must see alike."""
+    def _may_unscale_in_step(self) -> bool:
+        """All ranks must see the same overflows."""
         if self._averager.has_passes and not self._skips_synchronize:
             self.synchronize()
-        name = "_step_supports_amp_scaling"
-        return bool(vars(self).get(name, getattr(self._plain_class, name, False)))
-
-    @_step_supports_amp_scaling.setter
-    def _step_supports_amp_scaling(self, value: bool) -> None:
-        vars(self)["_step_supports_amp_scaling"] = value
+        return True
 
     def _distributed_step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+
+from psrt.torch import _compat
 
 # These say nothing of a parameter's values.
 _DESCRIPTIONS = frozenset(
@@ -50,9 +51,9 @@ class _Watched(torch.nn.Parameter):
         name = getattr(function, "__name__", "")
         if name in ("__get__", "__set__", "__delete__"):
             name = function.__self__.__name__
-        with torch._C.DisableTorchFunctionSubclass():
+        with _compat.without_subclass_dispatch():
             if name not in _DESCRIPTIONS:
-                for value in tree_leaves((args, kwargs)):
+                for value in _compat.tree_leaves((args, kwargs)):
                     if type(value) is cls and id(value) in _listeners:
                         _listeners[id(value)](value, name in ("grad", "_grad"))
             return function(*args, **kwargs or {})

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from psrt.torch import _compat
 from psrt.torch._codecs.control import CompressionControl
 from psrt.torch._gradients.gradients import Gradients
 
@@ -37,11 +38,10 @@ def _plain_optimizer(kind: type[OptimizerType]) -> OptimizerType:
     return kind.__new__(kind)
 
 
-class Wrapper(CompressionControl):
+class Wrapper(CompressionControl, _compat.ScaledOptimizer):
     """Mixed into the optimizer's own class."""
 
     param_groups: list[dict[str, Any]]
-    _plain_class: type[Any]
     _parameter_names: dict[torch.Tensor, str]
 
     def _plain_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -75,8 +75,6 @@ def mix_in(mixin: type[Wrapper], optimizer: torch.optim.Optimizer) -> None:
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._distributed_step(*args, **kwargs)
 
-    # torch reads these marks to see that the step is already wrapped for its hooks and its schedulers.
-    vars(step).update({key: True for key in getattr(patched_step, "__dict__", ()) if key.startswith("_wrapped")})
-    vars(step)["hooked"] = True
+    _compat.mark_as_wrapped(step, patched_step)
     members = {"_plain_class": plain_class, "_plain_step": plain_step, "step": step}
     optimizer.__class__ = type(plain_class.__name__, (mixin, plain_class), members)

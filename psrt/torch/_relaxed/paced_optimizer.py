@@ -103,14 +103,9 @@ class Paced(Wrapper):
     def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
+    def _may_unscale_in_step(self) -> bool:
         """So a GradScaler unscales before `step()`, and skips an overflow on this rank alone."""
         return False
-
-    @_step_supports_amp_scaling.setter
-    def _step_supports_amp_scaling(self, value: bool) -> None:
-        pass
 
 
 def _check_unclaimed(parameters: list[torch.Tensor]) -> None:

@@ -12,6 +12,7 @@ from psrt.cuda.collectives import buffer_of
 from psrt.cuda.device import Collectives, Device
 from psrt.cuda.pipeline import DeviceTensor, Pipeline
 from psrt.log import logger
+from psrt.torch import _compat
 from psrt.torch._runtime.buffers import check_dense
 from psrt.torch._runtime.store import SchedulerStore
 from psrt.worker.engine import Engine
@@ -39,7 +40,7 @@ def open_device(device: torch.device) -> Device | None:
     try:
         from psrt.cuda.gpu import Gpu
 
-        return Gpu(device)
+        return Gpu(device, _compat.nccl_backend)
     except Exception as error:  # CuPy has many ways to say that it does not match the CUDA at hand
         logger.warning(_ON_THE_CPU, f"CuPy cannot load psrt's kernels ({' '.join(repr(error).split())[:300]})")
         return None

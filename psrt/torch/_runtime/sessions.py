@@ -14,10 +14,11 @@ from typing import Any
 import torch.distributed as dist
 
 from psrt import config, log
-from psrt.compression.rules import check_setting
 from psrt.errors import PsrtError, SetupError
 from psrt.foreign_launchers import detect
+from psrt.planner.setting import check_setting
 from psrt.service_process import ServiceProcess
+from psrt.torch import _compat
 from psrt.torch._runtime import residents
 from psrt.torch._runtime.kept_steps import KeptSteps
 from psrt.torch._runtime.self_hosting import Hosting, open_store
@@ -54,7 +55,7 @@ class Session:
 
     def _host_under_another_launcher(self, settings: config.Config, meeting: Meeting | None) -> config.Config:
         if dist.is_initialized():
-            meeting = dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+            meeting = _compat.default_store(), dist.get_rank(), dist.get_world_size()
         if meeting is None or isinstance(meeting[0], SchedulerStore):
             launch = detect(os.environ)
             if launch is None or launch.size == 1:
