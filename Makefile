@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # They start hundreds of processes, each of which would compile psrt anew under PYTHONDONTWRITEBYTECODE.
 PYTEST := $(BIN)/python -m compileall -q psrt && $(BIN)/python -m pytest -q --numprocesses=3 --dist=loadfile
 
-.PHONY: demo gpu-check test test-slow lint
+.PHONY: demo gpu-check test test-slow test-oldest lint
 
 demo: .venv/psrt.stamp
 	$(BIN)/psrt demo
@@ -16,6 +16,14 @@ test: .venv/psrt.stamp .venv/dev.stamp
 
 test-slow: .venv/psrt.stamp .venv/dev.stamp
 	$(PYTEST) -m slow
+
+# The parts that touch torch, with the oldest Python and torch that psrt supports. PyPI has only CUDA builds of that torch.
+OLDEST := build/oldest
+test-oldest:
+	test -d $(OLDEST) || micromamba create --quiet --yes --prefix $(OLDEST) --override-channels --channel conda-forge \
+		python=3.10 pytorch-cpu=2.7 pip
+	$(OLDEST)/bin/pip install --quiet . hypothesis psutil pytest pytest-timeout pytest-xdist
+	$(OLDEST)/bin/pytest -q --numprocesses=2 --dist=loadfile $(addprefix tests/jobs/test_,api.py combinations.py release.py torch.py)
 
 # The one target without .venv: it uses what $(PYTHON) has, and the wheels in $(WHEELS). docs/gpu.md lists the needs.
 WHEELS ?= .whl

@@ -125,14 +125,14 @@ def _measure(engine: Engine, spec: str, options: argparse.Namespace) -> str:
     device = NullDevice(engine.config.local_rank, word=int(spec == "thc"))  # whose headers count ranks
     pipeline, python, copies = Pipeline(device, lambda: engine.core, Nothing), [], []
     buckets = _buckets(spec, options.width, options.bucket_mb * 2**20, engine.config.min_compress_bytes)
-    steps, rates = np.zeros(12 * _LAYERS, np.int64), np.ones(12 * _LAYERS)
+    steps = np.zeros(12 * _LAYERS, np.int64)
     for step in range(_WARM_UP_STEPS + options.steps):
         before, copied = _cpu_seconds(), sum(_copying.values())
         steps.fill(step)
         for tensors, count, nbytes in buckets:
             memory = Buffer(None, 1 << 41, nbytes)
             resident = DeviceTensor(pipeline, _native.Kind.float32, memory, memory, device.mark())
-            engine.submit([request := Bucket(tensors, resident, 0, steps[:count], rates[:count], 1.0, spec != "none")])
+            engine.submit([request := Bucket(tensors, resident, 0, steps[:count], 1.0, spec != "none")])
             request.wait()
         spent = _cpu_seconds() - before
         copies.append(sum(_copying.values()) - copied)

@@ -61,6 +61,11 @@ _switch = _one_of(
     {"1": True, "0": False, "true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
 )
 _role = _one_of({role: role for role in ("worker", "server", "scheduler")})
+_replica_check = _one_of(
+    {"error": "error"}
+    | dict.fromkeys(["warn", "warning", "on", "1", "true", "yes"], "warn")
+    | dict.fromkeys(["off", "0", "false", "no"], "off")
+)
 _level = _one_of(
     {
         "trace": logging.DEBUG,
@@ -111,6 +116,8 @@ class Config:
     heartbeat_interval: float = _variable("PS_HEARTBEAT_INTERVAL", _seconds, 1.0)
     heartbeat_timeout: float = _variable("PS_HEARTBEAT_TIMEOUT", _seconds, 5.0)
     compression: str = _variable("PSRT_COMPRESSION", str, "none")
+    replica_check: str = _variable("PSRT_REPLICA_CHECK", _replica_check, "warn")
+    replica_check_steps: int = _variable("PSRT_REPLICA_CHECK_STEPS", _integer(1, 1 << 50), 100)
     plan_directory: str = _variable("PSRT_PLAN_DIR", str, "")
     gpu_pipeline: bool = _variable("PSRT_GPU_PIPELINE", _switch, True)
     start_timeout: float = _variable("PSRT_START_TIMEOUT", _seconds, 300.0)

@@ -78,6 +78,8 @@ std::shared_ptr<T> with_threads(Arguments&&... arguments) {
 }
 
 void bind_buffers(nb::module_& module);
+void bind_digests(nb::module_& module);
+void bind_interrupts(nb::module_& module);
 void bind_schema(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_layout(nb::module_& module);

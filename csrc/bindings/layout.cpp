@@ -56,8 +56,8 @@ auto on_run(const Layout& layout, const PythonRun& run, nb::handle owner, Work w
 void bind_state(nb::module_& module) {
   const auto checked_slot = [](int slot) { return require(0 <= slot && slot < kStateSlots, "no such slot"), slot; };
   nb::class_<SnapshotHandle>(module, "Snapshot")
-      .def(nb::new_([](double rate, double scale) { return SnapshotHandle{std::make_shared<Snapshot>(Units{rate, scale})}; }))
-      .def_prop_ro("units", [](const SnapshotHandle& self) { return std::pair(self->units().rate, self->units().scale); })
+      .def(nb::new_([](double scale) { return SnapshotHandle{std::make_shared<Snapshot>(scale)}; }))
+      .def_prop_ro("scale", [](const SnapshotHandle& self) { return self->scale(); })
       .def("on_host", [=](const SnapshotHandle& self, int slot) { return self->on_host(checked_slot(slot)); })
       .def("set_on_host", [=](const SnapshotHandle& self, int slot, Writable array) {
         require(reinterpret_cast<uintptr_t>(array.data) % alignof(float) == 0, "an fp32 array is not aligned");
@@ -80,11 +80,12 @@ void bind_state(nb::module_& module) {
       .def(nb::new_([] { return StateStoreHandle{std::make_shared<StateStore>()}; }))
       .def_prop_ro("empty", [](Store self) { return self->empty(); })
       .def("contains", [](Store self, const nb::bytes& name) { return self->contains(string_of(name)); })
+      .def("forget_all_under", [](Store self, const nb::bytes& prefix) { self->forget_all_under(string_of(prefix)); })
       .def("kept", [](Store self, const nb::bytes& name, int64_t step) { return SnapshotHandle{self->kept(string_of(name), step)}; })
       .def("settled", [](Store self, const nb::bytes& name, int64_t step) { return SnapshotHandle{self->settled(string_of(name), step)}; })
       .def("replace", [](Store self, const nb::bytes& name, int64_t step, const SnapshotHandle& kept) { self->replace(string_of(name), step, kept.pointer); })
-      .def("begin", [](Store self, const nb::bytes& name, int64_t step, double rate, double scale, const StateLengths& lengths) {
-        return self->begin(string_of(name), step, {rate, scale}, lengths);
+      .def("begin", [](Store self, const nb::bytes& name, int64_t step, double scale, const StateLengths& lengths) {
+        return self->begin(string_of(name), step, scale, lengths);
       });
 }
 

@@ -27,6 +27,8 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   module.attr("PROTOCOL_VERSION") = int(kProtocolVersion);
   bind_buffers(module);
+  bind_digests(module);
+  bind_interrupts(module);
   bind_schema(module);
   bind_kernels(module);
   bind_layout(module);

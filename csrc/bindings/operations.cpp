@@ -56,26 +56,25 @@ OperationPtr new_operation(const std::shared_ptr<const Registration>& tensor, st
 }
 
 TicketHandle single(const RegistrationHandle& tensor, std::optional<Bytes> source, std::optional<Writable> target, const ResidentFields& resident,
-                    int64_t priority, std::optional<int64_t> step, std::pair<double, double> units, const ByteRange& gives, const ByteRange& wants,
+                    int64_t priority, std::optional<int64_t> step, double scale, const ByteRange& gives, const ByteRange& wants,
                     bool checks_finite) {
   const OperationPtr operation = new_operation(tensor.pointer, std::move(source), std::move(target), resident_of(resident), gives, wants);
   operation->priority = priority;
   operation->step = step;
-  operation->units = {units.first, units.second};
+  operation->scale = scale;
   operation->checks_finite |= checks_finite;
   return {std::make_shared<Ticket>(std::vector{operation})};
 }
 
 // In place. Priorities rise along the list.
 TicketHandle bucket(const TensorList& list, std::optional<Writable> memory, const ResidentFields& on_device, int64_t priority, Bytes steps,
-                    Bytes rates, double scale, bool checks_finite) {
+                    double scale, bool checks_finite) {
   require_size(steps.size, 8 * list.tensors.size());
-  require_size(rates.size, 8 * list.tensors.size());
   require(memory.has_value() != on_device.has_value(), "a bucket lies on the host or on a device");
   if (memory) require_size(memory->size, list.bytes);
   std::optional<Resident> resident = resident_of(on_device);
   std::vector<OperationPtr> operations;
-  FrameReader next_step(steps.view()), next_rate(rates.view());
+  FrameReader next_step(steps.view());
   size_t offset = 0;
   for (const auto& tensor : list.tensors) {
     const size_t size = tensor->steady->layout->dense_bytes;
@@ -83,7 +82,7 @@ TicketHandle bucket(const TensorList& list, std::optional<Writable> memory, cons
     Operation& operation = *operations.emplace_back(new_operation(tensor, values, values, resident));
     operation.priority = priority++;
     operation.step = next_step.get<int64_t>();
-    operation.units = {next_rate.get<double>(), scale};
+    operation.scale = scale;
     operation.checks_finite |= checks_finite;
     offset += size;
     if (resident) resident->source += size, resident->target += size;
@@ -101,7 +100,7 @@ void bind_tasks(nb::module_& module) {
   nb::class_<OperationHandle>(module, "TaskOperation")
       .def_prop_ro("identity", [](const OperationHandle& self) { return bytes_of(self->tensor->identity); })
       .def_prop_ro("step", [](const OperationHandle& self) { return self->step; })
-      .def_prop_ro("loss_scale", [](const OperationHandle& self) { return self->units.loss_scale(); })
+      .def_prop_ro("loss_scale", [](const OperationHandle& self) { return known_or_one(self->scale); })
       .def_prop_ro("leaves_machine", [](const OperationHandle& self) { return self->transfer.seat.leaves_machine; })
       .def_prop_ro("ranks", [](const OperationHandle& self) { return self->transfer.seat.ranks; })
       .def_prop_ro("stages_run", [](const OperationHandle& self) { return self->round - self->first_round; })
@@ -172,8 +171,8 @@ void bind_operations(nb::module_& module) {
 
   nb::class_<TicketHandle>(module, "Ticket")
       .def_static("single", &single, "tensor"_a, "source"_a.none(), "target"_a.none(), "resident"_a.none(), "priority"_a, "step"_a.none(),
-                  "units"_a, "gives"_a.none(), "wants"_a.none(), "checks_finite"_a)
-      .def_static("bucket", &bucket, "tensors"_a, "memory"_a.none(), "resident"_a.none(), "priority"_a, "steps"_a, "rates"_a, "scale"_a, "checks_finite"_a)
+                  "scale"_a, "gives"_a.none(), "wants"_a.none(), "checks_finite"_a)
+      .def_static("bucket", &bucket, "tensors"_a, "memory"_a.none(), "resident"_a.none(), "priority"_a, "steps"_a, "scale"_a, "checks_finite"_a)
       .def_prop_rw("timeout", [](const TicketHandle& self) { return self->timeout; }, [](const TicketHandle& self, double seconds) { self->timeout = seconds; })
       .def_prop_rw("disposable", [](const TicketHandle& self) { return self->disposable; }, [](const TicketHandle& self, bool is) { self->disposable = is; })
       .def_prop_ro("done", [](const TicketHandle& self) { return self->done(); })

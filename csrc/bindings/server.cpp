@@ -65,6 +65,9 @@ void bind_server(nb::module_& module) {
         require(members.size() == size_t(topology.size()), "each rank needs a member");
         without_gil([&] { self->begin_epoch(std::move(topology), epoch, members, chunks_move); });
       })
+      .def("forget_state_under", [](Server& self, const nb::bytes& prefix) {
+        without_gil([&self, text = string_of(prefix)] { self->forget_state_under(text); });
+      })
       .def("take_plugin_folds", [](Server& self) { return handles_of(without_gil([&] { return self->take_plugin_folds(); })); })
       .def("fold", [](Server& self, const ReplyHandle& folds, nb::handle layout_of) { without_gil([&] { self->fold(folds.pointer, finder_of(layout_of)); }); })
       .def("take_trace", [](Server& self) { return trace_of(self->events); })

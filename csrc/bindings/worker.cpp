@@ -33,7 +33,7 @@ nb::tuple take_news(Core core) {
   nb::list tasks, meetings, demands;
   for (const TaskPtr& task : news.tasks) tasks.append(TaskHandle{task});
   for (const auto& [name, round] : news.meetings) meetings.append(nb::make_tuple(text_of(name), round));
-  for (const auto& [tensor, round, step, units] : news.demands) demands.append(nb::make_tuple(bytes_of(tensor->identity), round, step, units.rate, units.scale));
+  for (const auto& [tensor, round, step, scale] : news.demands) demands.append(nb::make_tuple(bytes_of(tensor->identity), round, step, scale));
   return nb::make_tuple(tasks, meetings, demands);
 }
 

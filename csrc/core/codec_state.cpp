@@ -1,11 +1,6 @@
 #include "codec_state.h"
 
 namespace psrt {
-namespace {
-
-double ratio(double numerator, double denominator) { return numerator >= 0 && denominator > 0 ? numerator / denominator : 1; }
-
-}  // namespace
 
 StateView RoundState::view(size_t length) const {
   // State of another length was another tensor's, under the same name.
@@ -13,11 +8,10 @@ StateView RoundState::view(size_t length) const {
     const std::optional<Bytes> found = snapshot->on_host(slot);
     return found && found->size == 4 * length ? *found : Bytes();
   };
-  // A residual is owed at the old learning rate and loss scale.
-  const Units before = kept->units(), now = candidate->units();
-  const double scale_factor = ratio(now.scale, before.scale);
+  // State follows the loss scale. Following the learning rate would inflate it without limit as a schedule nears zero.
+  const double before = kept->scale(), now = candidate->scale();
   return {array(kept, kResidual), array(candidate, kResidual), array(kept, kMomentum), array(candidate, kMomentum),
-          scale_factor, scale_factor * ratio(before.rate, now.rate)};
+          before > 0 && now > 0 ? now / before : 1};
 }
 
 bool StateStore::contains(const std::string& name) const {
@@ -33,6 +27,11 @@ bool StateStore::empty() const {
 void StateStore::forget(const std::string& name) {
   const std::lock_guard lock(mutex_);
   entries_.erase(name);
+}
+
+void StateStore::forget_all_under(const std::string& prefix) {
+  const std::lock_guard lock(mutex_);
+  for (auto entry = entries_.begin(); entry != entries_.end();) entry = entry->first.rfind(prefix, 0) ? std::next(entry) : entries_.erase(entry);
 }
 
 void StateStore::replace(const std::string& name, int64_t step, SnapshotPtr kept) {
@@ -62,11 +61,10 @@ SnapshotPtr StateStore::settled(const std::string& name, int64_t step, uint64_t 
   return settle(name, step, lineage).kept;
 }
 
-RoundState StateStore::begin(const std::string& name, int64_t step, Units units, const StateLengths& lengths, uint64_t lineage) {
+RoundState StateStore::begin(const std::string& name, int64_t step, double scale, const StateLengths& lengths, uint64_t lineage) {
   const std::lock_guard lock(mutex_);
   Entry& entry = settle(name, step, lineage);
-  // A step at a rate of zero pays nothing off, so the debt stays as it was.
-  auto candidate = std::make_shared<Snapshot>(Units{units.rate ? units.rate : entry.kept->units().rate, units.scale});
+  auto candidate = std::make_shared<Snapshot>(scale);
   for (int slot = 0; slot < kStateSlots; ++slot) {
     if (!lengths[slot]) continue;
     const std::optional<Bytes> spare = entry.candidate ? entry.candidate->on_host(slot) : std::nullopt;

@@ -11,14 +11,10 @@
 
 namespace psrt {
 
-constexpr double kUnknown = -1;
+// A loss scale that is not known is taken not to have changed.
+constexpr double kUnknownScale = -1;
 
-// What a step's gradients are measured in. One that is unknown is taken not to have changed.
-struct Units {
-  double rate = kUnknown, scale = kUnknown;  // the learning rate and the loss scale
-
-  double loss_scale() const { return scale < 0 ? -scale : scale; }
-};
+inline double known_or_one(double scale) { return scale < 0 ? 1 : scale; }
 
 enum StateSlot { kResidual, kMomentum, kWarmStart, kStateSlots };
 using StateLengths = std::array<std::optional<size_t>, kStateSlots>;
@@ -32,15 +28,15 @@ struct DeviceCopy {
 // Arrays are fp32 and span the whole tensor. A process pays only for the pages of its own chunks.
 class Snapshot {
  public:
-  explicit Snapshot(Units units = {0, kUnknown}) : units_(units) {}
+  explicit Snapshot(double scale = kUnknownScale) : scale_(scale) {}
 
   // Out of date where the slot is on a device.
   std::optional<Bytes> on_host(int slot) const { return read(on_host_[slot]); }
   std::optional<DeviceCopy> on_device(int slot) const { return read(on_device_[slot]); }
-  Units units() const { return read(units_); }
+  double scale() const { return read(scale_); }
   void set_on_host(int slot, std::optional<Bytes> array) { write(on_host_[slot], std::move(array)); }
   void set_on_device(int slot, std::optional<DeviceCopy> values) { write(on_device_[slot], std::move(values)); }
-  void set_units(Units units) { write(units_, units); }
+  void set_scale(double scale) { write(scale_, scale); }
 
   bool empty() const { return !on_host(kResidual) && !on_host(kMomentum) && !on_host(kWarmStart); }
   bool uses_device() const { return on_device(kResidual) || on_device(kMomentum); }
@@ -61,7 +57,7 @@ class Snapshot {
   mutable std::mutex mutex_;
   std::array<std::optional<Bytes>, kStateSlots> on_host_;
   std::array<std::optional<DeviceCopy>, kStateSlots> on_device_;
-  Units units_;
+  double scale_;  // the loss scale of the step that wrote it
 };
 
 using SnapshotPtr = std::shared_ptr<Snapshot>;
@@ -69,7 +65,7 @@ using SnapshotPtr = std::shared_ptr<Snapshot>;
 // What the kernels need of a round's state. An absent array has no data.
 struct StateView {
   Bytes residual, next_residual, momentum, next_momentum;
-  double scale_factor = 1, residual_factor = 1;
+  double scale_factor = 1;
 };
 
 // A round reads what was kept, and writes the candidate.
@@ -86,13 +82,14 @@ class StateStore {
   bool contains(const std::string& name) const;
   bool empty() const;
   void forget(const std::string& name);
+  void forget_all_under(const std::string& prefix);
   void replace(const std::string& name, int64_t step, SnapshotPtr kept);
 
   // What a round of that step would read.
   SnapshotPtr kept(const std::string& name, int64_t step, uint64_t lineage = 0) const;
   // The same, but changes to it last.
   SnapshotPtr settled(const std::string& name, int64_t step, uint64_t lineage = 0);
-  RoundState begin(const std::string& name, int64_t step, Units units, const StateLengths& lengths, uint64_t lineage = 0);
+  RoundState begin(const std::string& name, int64_t step, double scale, const StateLengths& lengths, uint64_t lineage = 0);
 
  private:
   struct Entry {

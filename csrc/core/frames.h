@@ -12,7 +12,7 @@
 
 namespace psrt {
 
-constexpr uint8_t kProtocolVersion = 6;
+constexpr uint8_t kProtocolVersion = 7;
 constexpr uint8_t kDataMark = 0xc1;  // no msgpack value starts with it
 constexpr size_t kMaxHeaderBytes = 32 << 20, kMaxPartitionBytes = 64 << 20, kMaxWindowBytes = 256 << 20;
 constexpr uint64_t kRoundsPerOperation = 4;  // numbers set aside for its stages
@@ -47,8 +47,8 @@ struct PushHead {
 // Some chunks of one round. `id` is the sender's number for the name. The declaration is empty once the server has it.
 struct Offer {
   uint64_t round;
-  int64_t step;        // how many of the tensor's earlier steps were kept
-  double rate, scale;  // the step's learning rate and loss scale, by which a server corrects its residual
+  int64_t step;  // how many of the tensor's earlier steps were kept
+  double scale;  // the step's loss scale, by which a server corrects its residual
   Range chunks;
   uint32_t id;
   int32_t payload_bytes;  // negative if the machine contributes no values
@@ -80,7 +80,7 @@ struct NeedsHead {
   uint32_t spans;
 };
 
-static_assert(sizeof(FrameHead) == 8 && sizeof(Offer) == 48 && sizeof(Span) == 24 && sizeof(ResultHead) == 32);
+static_assert(sizeof(FrameHead) == 8 && sizeof(Offer) == 40 && sizeof(Span) == 24 && sizeof(ResultHead) == 32);
 
 struct Message {
   Bytes header;

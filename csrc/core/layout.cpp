@@ -65,7 +65,7 @@ uint64_t Layout::stream(const Run& run, int64_t sender) const { return stream_ke
 
 Memory Layout::worker_factors(const StateView& state) const {
   Memory memory;
-  memory.residual_factor = float(state.residual_factor * codec.beta);
+  memory.residual_factor = float(state.scale_factor * codec.beta);
   memory.momentum_factor = float(codec.momentum * state.scale_factor);
   memory.look_ahead = float(codec.look_ahead);
   memory.gain = float(codec.gain);
@@ -115,7 +115,7 @@ size_t Layout::fold(const Run& run, const std::vector<Contribution>& parts, int 
     if (parts.empty()) inputs.push_back({Bytes::zeros(plain.most_bytes(run.chunks)), 1, 0});
     Memory memory;
     if (const size_t first = first_element(run.chunks.first); run.state)
-      memory = {from_element(run.state->residual, first), from_element(run.state->next_residual, first), float(run.state->residual_factor)};
+      memory = {from_element(run.state->residual, first), from_element(run.state->next_residual, first), float(run.state->scale_factor)};
     return convert(run, std::move(inputs), parts.empty() ? plain : uplink, divisor, out, downlink, kServer, memory, plugins);
   }
   require_size(out.size, plain.most_bytes(run.chunks));

@@ -23,6 +23,11 @@ void ServerIo::begin_epoch(Topology topology, uint32_t epoch, const std::vector<
   core_.begin_epoch(std::move(topology), epoch, ranks, chunks_move);
 }
 
+void ServerIo::forget_state_under(const std::string& prefix) {
+  const std::lock_guard lock(mutex_);
+  core_.forget_state_under(prefix);
+}
+
 void ServerIo::on_data(const LinkPtr& link, const Bytes& header, const Bytes& payload) {
   const double arrived = traces_ ? monotonic() : 0;
   std::unique_lock lock(mutex_);

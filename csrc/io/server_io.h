@@ -21,6 +21,7 @@ class ServerIo : Sockets::Handler {
 
   // `members` is by rank, with -1 for those that have gone.
   void begin_epoch(Topology topology, uint32_t epoch, const std::vector<int64_t>& members, bool chunks_move);
+  void forget_state_under(const std::string& prefix);
   // Folds that need a plug-in, for Python to pass to `fold`.
   std::vector<ReplyPtr> take_plugin_folds();
   // On any thread. A failure goes to the event queue.

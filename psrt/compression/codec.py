@@ -27,7 +27,9 @@ class Use(NamedTuple):
 
     @property
     def row_width(self) -> int:
-        return math.prod(self.shape[1:]) if len(self.shape) > 1 else 0
+        """Leading dimensions of 1, as in a table of positions, are passed over."""
+        rows = next((axis for axis, length in enumerate(self.shape[:-1]) if length != 1), len(self.shape) - 2)
+        return math.prod(self.shape[rows + 1 :]) if len(self.shape) > 1 else 0
 
 
 class Codec:

@@ -1,20 +1,13 @@
 """Python's view of codec state. csrc/core/codec_state.h has the rules."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from psrt import _native
 from psrt.compression.arrays import Floats, bytes_of, encoded, floats_of
 from psrt.compression.codec import SLOTS
 
-UNKNOWN = -1.0
-
-
-class Units(NamedTuple):
-    """What a step's gradients are measured in. One that is unknown is taken not to have changed."""
-
-    rate: float = UNKNOWN  # the learning rate
-    scale: float = UNKNOWN
+UNKNOWN_SCALE = -1.0  # a loss scale that is taken not to have changed
 
 
 class DeviceMemory(Protocol):
@@ -31,15 +24,15 @@ class Snapshot:
         self.native = native
 
     @classmethod
-    def of(cls, arrays: Mapping[str, Floats], units: Units) -> "Snapshot":
-        snapshot = cls(_native.Snapshot(*units))
+    def of(cls, arrays: Mapping[str, Floats], scale: float = UNKNOWN_SCALE) -> "Snapshot":
+        snapshot = cls(_native.Snapshot(scale))
         for slot, array in arrays.items():
             snapshot.put(slot, array)
         return snapshot
 
     @property
-    def units(self) -> Units:
-        return Units(*self.native.units)
+    def scale(self) -> float:
+        return self.native.scale
 
     @property
     def arrays(self) -> Mapping[str, Floats]:
@@ -83,6 +76,9 @@ class StateStore:
     def replace(self, name: str, step: int, kept: Snapshot) -> None:
         self.native.replace(encoded(name), step, kept.native)
 
-    def begin(self, name: str, step: int, units: Units, lengths: Mapping[str, int]) -> _native.RoundState:
+    def forget_all_under(self, prefix: str) -> None:
+        self.native.forget_all_under(encoded(prefix))
+
+    def begin(self, name: str, step: int, scale: float, lengths: Mapping[str, int]) -> _native.RoundState:
         """A round reads what was kept, and writes the candidate."""
-        return self.native.begin(encoded(name), step, *units, [lengths.get(slot) for slot in SLOTS])
+        return self.native.begin(encoded(name), step, scale, [lengths.get(slot) for slot in SLOTS])

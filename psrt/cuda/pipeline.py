@@ -12,12 +12,13 @@ import functools
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from typing import NamedTuple, TypeVar
 
 from psrt import _native
 from psrt._native import Kind, Task, TaskKind, TaskQueues
 from psrt.cuda import steps
+from psrt.cuda.chores import Chores
 from psrt.cuda.device import Buffer, Collectives, Device, Event
 from psrt.cuda.ring import PinnedRing
 from psrt.errors import PsrtError
@@ -60,7 +61,8 @@ class Pipeline:
         self._closed = threading.Event()
         self._collectives: Collectives | None = None
         self._queued: queue.SimpleQueue[_Queued | None] = queue.SimpleQueue()
-        self._state_ring, self._fetching = PinnedRing(device, 2, 1 << 20), threading.Lock()
+        self._state_ring = PinnedRing(device, 2, 1 << 20)
+        self._fetcher, self._closer = Chores("psrt-gpu-state"), Chores("psrt-gpu-close")
         encoding, incoming, reading = (functools.partial(self.queues.take, number) for number in range(len(_KINDS)))
         self._threads = [
             self._start("encode", PinnedRing(device, _TABLE_SLOTS, _TABLE_BYTES), encoding, self._queue),
@@ -139,8 +141,7 @@ class Pipeline:
 
     def _fetch(self, buffer: Buffer) -> memoryview:
         """On a thread of its own, since using a stream changes a thread's current GPU."""
-        with self._fetching, ThreadPoolExecutor(1, "psrt-gpu-state") as thread:
-            return thread.submit(self._state_ring.download, buffer).result()
+        return self._fetcher.start(self._state_ring.download, buffer).result()
 
     def _fail(self, error: Exception) -> None:
         if self._closed.wait(_VERDICT_SECONDS if self._collectives else 0):
@@ -163,8 +164,5 @@ class Pipeline:
         self._queued.put(None)
         for thread in () if failed else self._threads:
             thread.join(_CLOSING_SECONDS)
-        if self._collectives:
-            # It may wait for a peer that has died.
-            closer = threading.Thread(target=self._collectives.close, args=[failed], daemon=True)
-            closer.start()
-            closer.join(_CLOSING_SECONDS)
+        if self._collectives:  # closing them may wait for a peer that has died
+            futures.wait([self._closer.start(self._collectives.close, failed)], _CLOSING_SECONDS)

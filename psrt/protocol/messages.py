@@ -201,6 +201,32 @@ class StateRequest(NamedTuple):
     parts: tuple[StatePart, ...]
 
 
+class Release(NamedTuple):
+    """A worker's wrapper is gone; from the scheduler, that of each of its ranks is, so drop its codec state."""
+
+    wrapper: str
+    ranks: tuple[int, ...]  # empty for everyone
+
+
+class WatchSends(NamedTuple):
+    """The scheduler passes it on to the sender, which from then on reports its sends to the receiver."""
+
+    sender: int
+    receiver: int
+    channel: str
+
+
+class SendCount(NamedTuple):
+    sender: int
+    receiver: int
+    channel: str
+    sends: int
+
+
+class SenderLeft(NamedTuple):
+    sender: int
+
+
 class Join(NamedTuple):
     """A worker has run out of batches; from the scheduler, some worker has, so send demands."""
 
@@ -209,7 +235,6 @@ class Demand(NamedTuple):
     tensor: bytes
     round: int
     step: int
-    rate: float = 1.0
     scale: float = 1.0
 
 
@@ -268,4 +293,5 @@ Message = (
     | Knock | Challenge | Proof | Admitted | Waitlisted | Ready | Rostered | Dropped | Unreachable
     | Progress | StatusRequest | Status
     | PaceMessage | ObjectMessage
+    | Release | WatchSends | SendCount | SenderLeft
 )  # fmt: skip

@@ -36,7 +36,7 @@ class Lateness:
         self._reports[rank] = now, {(stall.name, stall.round) for stall in stalls}
         for stall in stalls:
             if stall.seconds >= stall.limit:
-                raise PeerTimeoutError(f"{self._explain(rank, stall, now)}; the limit is {stall.limit:g} s")
+                raise PeerTimeoutError(f"{self._explain(rank, stall, now)}; the timeout is {stall.limit:g} s")
         oldest = max(stalls, key=lambda stall: stall.seconds, default=None)
         if oldest and oldest.seconds >= WARN_SECONDS and now >= self._warned.get(rank, now):
             self._warned[rank] = now + WARN_SECONDS

@@ -116,7 +116,7 @@ class _Quorum:
         late = listing("rank", ranks)
         text = f"rank {rank} has waited {message.seconds:.0f} s for {late} to call step() or finish() of {self._name}"
         if message.seconds >= message.limit:
-            raise PeerTimeoutError(f"{text}; the limit is {message.limit:g} s")
+            raise PeerTimeoutError(f"{text}; the timeout is {message.limit:g} s")
         return [(rank, Notice(text))] if message.seconds >= WARN_SECONDS else []
 
 

@@ -17,12 +17,16 @@ from psrt.protocol.messages import (
     Notice,
     Ready,
     Register,
+    Release,
     Rostered,
+    SendCount,
+    SenderLeft,
     StateRequest,
     StoreRequest,
     Unreachable,
     Waiting,
     Waitlisted,
+    WatchSends,
 )
 from psrt.protocol.pace_messages import TurnRequest
 from psrt.scheduler.actions import Action, Send, Warn
@@ -31,6 +35,7 @@ from psrt.scheduler.lateness import Lateness
 from psrt.scheduler.members import Member, Members
 from psrt.scheduler.quorum import Quorums
 from psrt.scheduler.registration import describe
+from psrt.scheduler.releases import Releases
 from psrt.scheduler.store import Store
 from psrt.scheduler.waitlist import Waitlist
 
@@ -46,7 +51,8 @@ class RunningJob:
     def _begin_generation(self) -> None:
         self.live = set(range(len(self.members.workers)))  # the ranks of the machines that are not absent
         self._lateness, self._joining = Lateness(self.live), Joining(self.live)
-        self._quorums = Quorums(self.live)
+        self._quorums, self._releases = Quorums(self.live), Releases(self.live)
+        self._send_watchers: set[int] = set()
         self._at_barrier: dict[int, Barrier] = {}
         self._finished: set[int] = set()
         self._suspended: set[int] = set()
@@ -97,7 +103,10 @@ class RunningJob:
         if isinstance(message, TurnRequest):
             return self.to_ranks(self._quorums.handle(member.rank, message))
         if isinstance(message, Goodbye):
-            return self._dismiss(member, message.lingers) if message.epoch == self.members.epoch else []
+            if message.epoch != self.members.epoch:
+                return []
+            left = self.to_ranks((rank, SenderLeft(member.rank)) for rank in self._send_watchers - self._finished)
+            return left + self._dismiss(member, message.lingers)
         if isinstance(message, StoreRequest):
             return [Send(*answer) for answer in self._store.handle(member.peer, message)]
         if isinstance(message, Join):
@@ -106,12 +115,25 @@ class RunningJob:
             return self.to_ranks(self._joining.demand(message))
         if isinstance(message, StateRequest):
             return self.to_ranks([(message.holder, message)])
+        if isinstance(message, Release):
+            return self._drop_state(message) if self._releases.completes(member.rank, message) else []
+        if isinstance(message, WatchSends):
+            self._send_watchers.add(member.rank)
+            if message.sender in self._finished or message.sender not in self.live:
+                return [Send(member.peer, SenderLeft(message.sender))]
+            return self.to_ranks([(message.sender, message)])
+        if isinstance(message, SendCount):
+            return self.to_ranks([(message.receiver, message)])
         if isinstance(message, Dropped):
             return [Warn(f"{member} has reconnected to server {message.server}"), *self.members.new_epoch()]
         return self._cut_off(member, message.servers) if isinstance(message, Unreachable) else None
 
     def to_ranks(self, messages: Iterable[tuple[int, Message]]) -> list[Action]:
         return [Send(self.members.workers[rank].peer, message) for rank, message in messages if rank in self.live]
+
+    def _drop_state(self, release: Release) -> list[Action]:
+        holders = (*self.members.connected_workers(), *self.members.servers)
+        return [Send(holder.peer, release) for holder in holders]
 
     def _announce(self, text: str) -> list[Action]:
         """Starts an epoch, and has every machine log why."""

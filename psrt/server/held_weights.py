@@ -52,6 +52,9 @@ class HeldWeights:
         waiting, shard.waiting = shard.waiting, {}
         return [self._answer(shard, sender, *request) for sender, request in waiting.items()]
 
+    def forget(self, name: str) -> None:
+        self._models.pop(name, None)
+
     def _shard(self, message: Seed | Change) -> _Shard | None:
         if message.name not in self._models or self._models[message.name][0] < message.generation:
             self._models[message.name] = message.generation, {}

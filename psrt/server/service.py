@@ -9,12 +9,25 @@ from concurrent.futures import ThreadPoolExecutor
 import zmq
 
 from psrt import _native
+from psrt.compression.arrays import encoded
 from psrt.compression.layout import Layout, layout_of
 from psrt.config import MAX_CONNECTIONS, Config
 from psrt.errors import ProtocolError, PsrtError
 from psrt.log import logger
 from psrt.protocol import wire
-from psrt.protocol.messages import Attached, Goodbye, Hello, Knock, Message, Proof, Register, Roster, Rostered, Welcome
+from psrt.protocol.messages import (
+    Attached,
+    Goodbye,
+    Hello,
+    Knock,
+    Message,
+    Proof,
+    Register,
+    Release,
+    Roster,
+    Rostered,
+    Welcome,
+)
 from psrt.protocol.object_messages import Drop, ObjectRequest
 from psrt.protocol.pace_messages import Change, Seed
 from psrt.server.held_weights import HeldWeights
@@ -104,6 +117,9 @@ class _Server:
                 return False
             if isinstance(message, Roster):
                 self._follow(message)
+            elif isinstance(message, Release):
+                self._io.forget_state_under(encoded(f"{message.wrapper}/"))
+                self._weights.forget(message.wrapper)
             elif isinstance(message, Drop):
                 self._answer_clients(self._objects.drop(message.key))
         return True

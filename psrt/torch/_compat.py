@@ -6,12 +6,15 @@
 import datetime
 import functools
 import importlib
+import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch._dynamo import compiled_autograd
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
@@ -24,6 +27,11 @@ class BatchNorm(_BatchNorm):
             raise ValueError(f"expected at least 2D input, not {input.dim()}D")
 
 
+def wraps_other_tensors(tensor: torch.Tensor) -> bool:
+    """Such a subclass, as for quantized weights, has no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 # Autograd
 
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
@@ -31,9 +39,66 @@ backward_pass_number = torch._C._current_graph_task_id  # -1 outside backward
 running_autograd_node = torch._C._current_autograd_node
 
 
-def after_backward(callback: Callable[[], object]) -> None:
+_after_compiled_backward: list[Callable[[], Any]] = []
+
+
+def after_backward(callback: Callable[[], Any]) -> None:
     """When the innermost backward pass ends. Outside backward it raises RuntimeError."""
+    if compiled_autograd.in_compiled_autograd_region:
+        return _after_compiled_backward.append(callback)
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@functools.cache
+def run_callbacks_after_compiled_backward() -> None:
+    """Compiled autograd drops those that a hook queues outside its graph."""
+    compiler: Any = compiled_autograd.AutogradCompilerInstance
+    end_capture = compiler.end_capture
+
+    def end_capture_with_callbacks(self: Any, outputs: Any) -> tuple[Any, Any]:
+        run, compiled = end_capture(self, outputs)
+
+        @torch.compiler.disable(recursive=False)
+        def run_with_callbacks(*args: Any) -> Any:
+            gradients = run(*args)
+            while _after_compiled_backward:
+                torch.compiler.disable(_after_compiled_backward.pop(0))()
+            return gradients
+
+        return run_with_callbacks, compiled
+
+    compiler.end_capture = end_capture_with_callbacks
+
+
+def _is_called_by(function: str, module: str) -> bool:
+    frame: types.FrameType | None = sys._getframe()
+    while frame and not (frame.f_code.co_name == function and frame.f_globals.get("__name__", "").endswith(module)):
+        frame = frame.f_back
+    return frame is not None
+
+
+# Futures and the profiler
+
+Callback = Callable[[Any], Any]
+
+
+def intercept_callbacks(intercept: Callable[[Any, Callback, Callable[[Callback], Any]], Any]) -> None:
+    """`intercept` gets a future, a callback for it, and the function that adds one."""
+
+    def intercepted(add: Callable[[Any, Callback], Any]) -> Callable[[Any, Callback], Any]:
+        return lambda future, callback: intercept(future, callback, functools.partial(add, future))
+
+    native = cast(Any, torch._C.Future)
+    native.then, native.add_done_callback = intercepted(native.then), intercepted(native.add_done_callback)
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def end_event_with(event: torch.profiler.record_function, future: Any) -> Any:
+    """Returns a future that completes once the event has ended."""
+    return event._call_end_callbacks_on_future(future)
 
 
 # torch.distributed
@@ -41,6 +106,15 @@ def after_backward(callback: Callable[[], object]) -> None:
 Rendezvous = Callable[..., Iterator[tuple[dist.Store, int, int]]]
 _rendezvous = importlib.import_module("torch.distributed.rendezvous")  # a function of that name hides the module
 rendezvous_handlers: dict[str, Rendezvous] = _rendezvous._rendezvous_handlers
+
+
+def is_checkpoint_thread() -> bool:
+    """`async_save` makes its calls there, while the training thread goes on with its own."""
+    return threading.current_thread() is not threading.main_thread() and _is_called_by("save", "state_dict_saver")
+
+
+def premul_factor(op: dist.ReduceOp) -> Any:
+    return cast(Any, op).__getstate__()[1]
 
 
 def default_store() -> dist.Store:
@@ -68,20 +142,34 @@ class NativeBackend:
 
 
 class Work(dist.Work):
-    source = -1  # the sender's position in the group
+    def sender(self) -> int:
+        """Its position in the group."""
+        raise NotImplementedError
 
     def _source_rank(self) -> int:
-        return self.source
+        return self.sender()
 
 
 def _renamed(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: getattr(self, name)(*args, **kwargs)
 
 
+class _NoBackend:
+    supports_splitting = supports_coalescing = supports_time_estimate = supports_shrinking = False
+
+    def _set_sequence_number_for_group(self) -> None:
+        pass
+
+
 class ProcessGroup(dist.ProcessGroup):
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """Where torch puts the tensors of objects and barriers. Its flight recorder takes only native backends."""
+        return [] if _is_called_by("_maybe_attach_flight_recorder", "distributed_c10d") else [torch.device("cpu")]
+
     def _get_backend(self, device: torch.device) -> Any:
-        """Given a `device_id`, torch asks whether it can connect that device early."""
-        return super()._get_backend(device) if device.type == "cpu" else types.SimpleNamespace(supports_splitting=False)
+        """torch asks what the native backend for a device can do, and there is none."""
+        return _NoBackend()
 
     # The names that torch used before 2.13.
     _allgather_base = _renamed("all_gather_single")
@@ -89,6 +177,114 @@ class ProcessGroup(dist.ProcessGroup):
     alltoall_base = _renamed("all_to_all_single")
     allgather_into_tensor_coalesced = _renamed("all_gather_single_coalesced")
     reduce_scatter_tensor_coalesced = _renamed("reduce_scatter_single_coalesced")
+
+
+def let_psrt_groups_answer() -> None:
+    """Before 2.14, torch keeps these two functions to its own backends, and does not ask the group."""
+    if hasattr(dist, "set_timeout"):
+        return
+    c10d = cast(Any, dist.distributed_c10d)
+    torchs_barrier, torchs_set_timeout = c10d.monitored_barrier, c10d._set_pg_timeout
+
+    @functools.wraps(torchs_barrier)
+    def monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        if not isinstance(own := group or dist.group.WORLD, ProcessGroup):
+            return cast(None, torchs_barrier(group, timeout, wait_all_ranks))
+        timeout = datetime.timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
+        cast(Any, own).monitored_barrier(timeout or dist.default_pg_timeout, wait_all_ranks=wait_all_ranks)
+
+    @functools.wraps(torchs_set_timeout)
+    def set_timeout(timeout: datetime.timedelta, group: Any = None) -> None:
+        own: Any = group or dist.group.WORLD
+        own.set_timeout(timeout) if isinstance(own, ProcessGroup) else torchs_set_timeout(timeout, group)
+
+    dist.monitored_barrier = c10d.monitored_barrier = monitored_barrier
+    c10d._set_pg_timeout = set_timeout
+
+
+# Checkpoints
+
+
+def watch_state_dicts(on_save: Callable[[Any, Any], None], on_load: Callable[[Any, Any], None]) -> None:
+    """Each gets any module with its metadata, and `on_load` also any optimizer with its dictionary.
+
+    Hooks would miss what is loaded before a wrapper exists, and make a pickled module need psrt.
+    """
+    module_class, optimizer_class = cast(Any, torch.nn.Module), cast(Any, torch.optim.Optimizer)
+    save, load = module_class._save_to_state_dict, module_class._load_from_state_dict
+    load_optimizer = optimizer_class.load_state_dict
+
+    @functools.wraps(save)
+    def watched_save(self: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
+        on_save(self, getattr(destination, "_metadata", {}).get(prefix[:-1], {}))
+        save(self, destination, prefix, keep_vars)
+
+    @functools.wraps(load)
+    def watched_load(self: Any, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any) -> None:
+        on_load(self, local_metadata or {})
+        load(self, state_dict, prefix, local_metadata, *args, **kwargs)
+
+    @functools.wraps(load_optimizer)
+    def watched_load_optimizer(self: Any, state_dict: Any) -> None:
+        load_optimizer(self, state_dict)
+        on_load(self, state_dict)
+
+    module_class._save_to_state_dict, module_class._load_from_state_dict = watched_save, watched_load
+    optimizer_class.load_state_dict = watched_load_optimizer
+
+
+@torch.compiler.disable
+def is_priming_optimizer() -> bool:
+    """To create an optimizer's state, the checkpoint helpers take one step with zero gradients."""
+    return _is_called_by("_init_optim_state", "checkpoint.state_dict")
+
+
+def extend_checkpoint_helpers(after_get: Callable[..., None], around_set: Callable[..., None]) -> None:
+    """They keep only an optimizer's "state" and "param_groups".
+
+    `after_get(model, optimizers, state)` may add to a result. `around_set(model, optimizers, state, from_rank_0, load)`
+    calls `load` with what torch is to see.
+    """
+    helpers: Any = importlib.import_module("torch.distributed.checkpoint.state_dict")
+    get, load = helpers._get_optim_state_dict, helpers._load_optim_state_dict
+
+    def get_with_extras(model: Any, optimizers: Any, info: Any) -> Any:
+        state = get(model, optimizers, info)
+        if state and not _is_called_by("load_with_extras", __name__):
+            after_get(model, optimizers, state)
+        return state
+
+    def load_with_extras(model: Any, optimizers: Any, state: Any, info: Any) -> None:
+        if info.handle_optim:
+            around_set(
+                model, optimizers, state, info.broadcast_from_rank0, lambda own: load(model, optimizers, own, info)
+            )
+
+    helpers._get_optim_state_dict, helpers._load_optim_state_dict = get_with_extras, load_with_extras
+
+
+def before_checkpoint_loads(prepare: Callable[[Any, list[tuple[Any, ...]]], None]) -> None:
+    """`prepare` gets the dictionary that `dcp.load` is to fill, and the path of keys to each value that is stored."""
+    planner: Any = importlib.import_module("torch.distributed.checkpoint.default_planner").DefaultLoadPlanner
+    set_up = planner.set_up_planner
+
+    def set_up_prepared(self: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any) -> None:
+        if self.flatten_state_dict and isinstance(getattr(metadata, "planner_data", None), dict):
+            stored = metadata.state_dict_metadata
+            paths = [(*path, stored[key]) for key, path in metadata.planner_data.items() if key in stored]
+            prepare(state_dict, [(*path, _room_for(described)) for *path, described in paths if _is_psrts(path)])
+        set_up(self, state_dict, metadata, *args, **kwargs)
+
+    planner.set_up_planner = set_up_prepared
+
+
+def _is_psrts(path: list[Any]) -> bool:
+    return any(str(key).startswith("psrt") for key in path)
+
+
+def _room_for(described: Any) -> torch.Tensor | None:
+    is_tensor = hasattr(described, "properties")
+    return torch.empty(described.size, dtype=described.properties.dtype, device="cpu") if is_tensor else None
 
 
 # DistributedDataParallel
@@ -121,6 +317,23 @@ def let_reducers_read_python_work() -> None:
 
 def reduced_parameters(model: torch.nn.parallel.DistributedDataParallel) -> list[torch.Tensor]:
     return list(model._module_parameters)
+
+
+def unused_parameters(model: torch.nn.parallel.DistributedDataParallel) -> Callable[[], list[torch.Tensor]]:
+    """After a backward pass with `find_unused_parameters`, the function gives those that no rank used."""
+    # Taken now, since a hook runs under the reducer's lock.
+    uses, parameters = model.reducer._get_local_used_map(), model._build_params_for_reducer()[0]
+    return lambda: [parameter for parameter, count in zip(parameters, uses.tolist(), strict=True) if not count]
+
+
+def has_been_joined(model: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Whether it has entered `join()`, where ranks without batches run no optimizer."""
+    return bool(model._join_config.enable)
+
+
+def uses_python_reducer(model: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """It calls the hook with a gradient and its parameter, in place of a bucket."""
+    return bool(getattr(model, "_use_python_reducer", False))
 
 
 class Ddp(torch.nn.parallel.DistributedDataParallel):
@@ -201,16 +414,35 @@ class ScaledOptimizer:
 
     _plain_class: type[Any]
 
-    def _may_unscale_in_step(self) -> bool:
-        raise NotImplementedError
+    _unscales_in_step = True
+
+    def _before_overflow_check(self) -> None:
+        pass
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        return self._may_unscale_in_step() and bool(vars(self).get(_UNSCALES, getattr(self._plain_class, _UNSCALES, 0)))
+        if _is_called_by("step", "grad_scaler"):
+            self._before_overflow_check()
+        return self._unscales_in_step and bool(vars(self).get(_UNSCALES, getattr(self._plain_class, _UNSCALES, 0)))
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:
         vars(self)[_UNSCALES] = value
+
+
+@functools.cache
+def average_before_unscaling() -> None:
+    """`unscale_` looks for overflows too, and asks the optimizer nothing."""
+    scaler_class: Any = torch.amp.GradScaler
+    unscale = scaler_class.unscale_
+
+    @functools.wraps(unscale)
+    def unscale_averaged(self: Any, optimizer: Any) -> None:
+        if isinstance(optimizer, ScaledOptimizer) and self.is_enabled() and not _is_called_by("step", "grad_scaler"):
+            optimizer._before_overflow_check()
+        unscale(self, optimizer)
+
+    scaler_class.unscale_ = unscale_averaged
 
 
 def mark_as_wrapped(step: Callable[..., Any], earlier: Callable[..., Any] | None) -> None:

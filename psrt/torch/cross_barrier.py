@@ -1,13 +1,15 @@
 """CrossBarrier: the next forward pass starts while gradients are still on their way."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, cast
 
 import torch
 
+from psrt.errors import PsrtError
 from psrt.torch import _compat
 from psrt.torch._c10d.broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
+from psrt.torch._gradients.digests import digests
 from psrt.torch._optim import pending_parameter as pending
 from psrt.torch._optim.averager import Averager, Means, in_layout_of
 from psrt.torch._optim.optimizer import Distributed, distribute
@@ -41,11 +43,15 @@ class _Crossing(Distributed):
         self._steps_left = 0
         averager.before_sending, averager.on_sent = self._update_all, self._hold
         averager.before_accumulating = self._store_gradients  # a second backward pass adds to the first's means
+        self._as_stored: dict[torch.Tensor, int] = {}  # the means' digests, once something has asked for them
         super()._distribute(names, averager)
+        self._last_look.if_others_went_ahead = self._check_untouched
 
     def _hold(self, means: Means) -> None:
         self._update_all()
-        self._unstepped = means
+        self._unstepped, self._as_stored = means, {}
+        if not means:
+            return self._gradients.end_step()
         if not all(map(pending.can_watch, means)):
             return self._store_gradients()
         for parameter in means:
@@ -65,25 +71,50 @@ class _Crossing(Distributed):
             pending.release(parameter)
         if means:
             self._averager.store(means)
+            self._as_stored = dict(zip(means, digests([parameter.grad for parameter in means]), strict=True))
+
+    def _is_blank_beside(self, averaged: Container[torch.Tensor]) -> bool:
+        others = (parameter.grad for parameter in self._gradients.names if parameter not in averaged)
+        return not any(gradient is not None and gradient.any() for gradient in others)
+
+    def _check_untouched(self) -> None:
+        stored = self._as_stored
+        if digests([parameter.grad for parameter in stored]) != list(stored.values()) or not self._is_blank_beside(
+            stored
+        ):
+            raise PsrtError(
+                "this rank changed a gradient after backward while other ranks did not, and CrossBarrier has let those "
+                "step without waiting: change it on every rank, or call synchronize() on every rank before step()"
+            )
+
+    @torch.compiler.disable
+    def _make_final(self, in_step: bool) -> None:
+        self._exchange_the_rest()
+        self._store_gradients()
+        self._last_look.take(in_step)
 
     def synchronize(self) -> None:
         """Applies every update that is owed, and makes final the gradients of a backward pass not yet stepped."""
         self._update_all()
-        if self._averager.has_passes:
-            super().synchronize()
-        self._store_gradients()
+        if self._averager.has_passes or self._averager.exchanged:
+            self._make_final(in_step=False)
 
     def _distributed_step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        if _compat.is_priming_optimizer():
+            return self._plain_step(closure, *args, **kwargs)
         if closure is None and not self._skips_synchronize:
-            Distributed.synchronize(self)
+            self._exchange_the_rest()
         self._steps_left -= 1
-        if closure is not None or args or kwargs or not self._unstepped or self._steps_left == 0:
+        may_wait = closure is None and not args and not kwargs and self._steps_left != 0
+        if not (may_wait and self._unstepped and self._is_blank_beside(self._unstepped)):
             return self._step_now(closure, *args, **kwargs)
+        if not self._skips_synchronize:
+            self._last_look.go_ahead()
         return _step_later_between_hooks(self)
 
     def _step_later(self) -> None:
         self._owed, self._unstepped = self._unstepped, {}
-        self._averager.exchanged = False
+        self._end_step()
         for parameter, handle in self._owed.items():
             if parameter.grad is None:  # other ranks have one, and a later step must find it zeroed on all or none
                 parameter.grad = torch.zeros_like(parameter if handle.operations else handle.wait())  # or sparse
@@ -146,11 +177,11 @@ class _Crossing(Distributed):
 
     def state_dict(self) -> Any:
         self._update_all()
-        return self._plain_class.state_dict(self)
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: Any) -> None:
         self._update_all()
-        self._plain_class.load_state_dict(self, state_dict)
+        super().load_state_dict(state_dict)
 
 
 _step_later_between_hooks = torch.optim.Optimizer.profile_hook_step(_Crossing._step_later)

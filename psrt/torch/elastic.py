@@ -1,18 +1,23 @@
 """Training whose workers come and go. docs/elasticity.md shows a whole loop."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 
-from psrt.errors import PeerLostError, PsrtError
+from psrt.errors import PeerLostError, PsrtError, SetupError
 from psrt.torch._c10d.broadcasts import copy_object
 from psrt.torch._c10d.collectives import Group
 from psrt.torch._c10d.gathers import allgather_object
 from psrt.torch._codecs import saved_state
 from psrt.torch._codecs.choice import rules_by_name
+from psrt.torch._ddp.hook import refuse_newcomer
 from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._optim.averager import in_layout_of
+from psrt.torch._relaxed.paced_optimizer import Paced
 from psrt.torch._runtime import lifecycle, sessions
+from psrt.torch.parallel import DistributedDataParallel
 
 __all__ = ["Sampler", "State"]
 
@@ -94,7 +99,10 @@ class State:
         Here the dead give up their ranks, and newcomers get theirs and a copy of rank 0's state.
         """
         engine = sessions.current().engine
+        for paced in sessions.current().running_paces:
+            paced._check_between_runs("sync()")
         if engine.waitlisted:  # for the first time, or after it suspended alone
+            self._check_admissible()
             self._is_newcomer, self._has_synced = True, False
         regrouped = engine.sync()
         if engine.generation == self._generation:
@@ -115,6 +123,13 @@ class State:
                 member.require_forward_param_sync = True  # as it is on a newcomer
         return True
 
+    def _check_admissible(self) -> None:
+        modules = (member for member in self._members().values() if isinstance(member, torch.nn.Module))
+        for module in itertools.chain.from_iterable(module.modules() for module in modules):
+            is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
+            if is_ddp and not isinstance(module, DistributedDataParallel):
+                raise refuse_newcomer()
+
     def _share(self) -> None:
         session = sessions.current()
         engine = session.engine
@@ -127,13 +142,13 @@ class State:
             wrappers = {prefix: gradients.settled() for prefix, gradients in session.wrappers.items()}
 
             def of_root() -> tuple[dict[str, Any], dict[str, Any]]:
-                return self.state_dict(), {prefix: _codecs_of(gradients) for prefix, gradients in wrappers.items()}
+                return self.state_dict(), {prefix: _kept_by(gradients) for prefix, gradients in wrappers.items()}
 
-            members, codecs = copy_object(of_root, group, root, f"sync() for {group.tag}")
+            members, kept = copy_object(of_root, group, root, f"sync() for {group.tag}")
             if engine.rank != root:
                 self.load_state_dict(members)
-                for prefix in codecs.keys() & wrappers.keys() if self._is_newcomer else ():
-                    _adopt(wrappers[prefix], *codecs[prefix])
+                for prefix in kept.keys() & wrappers.keys() if self._is_newcomer else ():
+                    _adopt(wrappers[prefix], kept[prefix])
         self._has_synced = True
 
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
@@ -141,6 +156,11 @@ class State:
         samplers = [member for member in self._members().values() if isinstance(member, Sampler)]
         if len(samplers) != 1:
             raise ValueError(f"batches() needs a State with one elastic.Sampler, not {len(samplers)}")
+        if any(isinstance(member, Paced) and member._has_free_rounds for member in self._members().values()):
+            raise SetupError(
+                "batches() keeps all ranks in lockstep, which FirstK and Async leave: "
+                "call finish() and then sync() where newcomers may enter"
+            )
         sampler, remaining = samplers[0], None
         while True:
             if self.sync() or remaining is None:
@@ -153,18 +173,25 @@ class State:
             yield batch
 
 
-def _codecs_of(gradients: Gradients) -> tuple[dict[str, Any], dict[str, int]]:
-    lineages = {gradients.own_name(parameter): gradients.lineages[parameter] for parameter in gradients.names}
-    return saved_state.save(gradients, own_machine_only=True), lineages
+def _kept_by(gradients: Gradients) -> dict[str, Any]:
+    """With the gradients so far, since a newcomer may arrive between the backward passes of one step."""
+    named = {gradients.own_name(parameter): parameter for parameter in gradients.names}
+    return {
+        "codecs": saved_state.save(gradients, own_machine_only=True),
+        "lineages": {name: gradients.lineages[parameter] for name, parameter in named.items()},
+        "gradients": {name: parameter.grad for name, parameter in named.items()},
+        "accumulation": gradients.accumulation and gradients.accumulation.state_dict(),
+    }
 
 
-def _adopt(gradients: Gradients, state: dict[str, Any], lineages: dict[str, int]) -> None:
+def _adopt(gradients: Gradients, kept: dict[str, Any]) -> None:
     """The others may have changed their codecs since the start."""
-    gradients.use(
-        gradients.choice._replace(
-            rules=rules_by_name({name: entry["codec"] for name, entry in state["tensors"].items()})
-        )
-    )
-    saved_state.load(gradients, state)
+    codecs = {name: entry["codec"] for name, entry in kept["codecs"]["tensors"].items()}
+    gradients.use(gradients.choice._replace(rules=rules_by_name(codecs)))
+    saved_state.load(gradients, kept["codecs"])
     for parameter in gradients.names:
-        gradients.lineages[parameter] = lineages[gradients.own_name(parameter)]
+        name = gradients.own_name(parameter)
+        gradients.lineages[parameter], so_far = kept["lineages"][name], kept["gradients"][name]
+        parameter.grad = None if so_far is None else in_layout_of(parameter, so_far.to(parameter.device))
+    if gradients.accumulation and kept["accumulation"]:
+        gradients.accumulation.load_state_dict(kept["accumulation"])

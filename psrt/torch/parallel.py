@@ -12,23 +12,25 @@ from psrt.torch._c10d.backend import psrt_group_for
 from psrt.torch._codecs.choice import choose_for_gradients, choose_for_model
 from psrt.torch._codecs.control import CompressionControl
 from psrt.torch._ddp.elastic import AnsweredLocally, copy_from_rank_0
-from psrt.torch._ddp.hook import HookState, gradients_of, psrt_hook
+from psrt.torch._ddp.hook import HookState, gradients_of, install, refuse_join
 from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._gradients.summary import log_unused_compression
 from psrt.torch._runtime import lifecycle, sessions
 
 __all__ = ["DistributedDataParallel"]
 
 _TorchDDP = torch.nn.parallel.DistributedDataParallel
 _BUCKETS = 16
-_MIN_BUCKET_MB, _MAX_BUCKET_MB = 1.0, 25.0
-_MIN_EXACT_BUCKET_MB = 2.0  # exact gradients suggest a fast link, on which a bucket's own cost shows
+_MIN_BUCKET_MB, _MAX_BUCKET_MB = 1, 25
+_MIN_EXACT_BUCKET_MB = 2  # exact gradients suggest a fast link, on which a bucket's own cost shows
 
 
-def _bucket_mb(module: torch.nn.Module, is_exact: bool) -> float:
+def _bucket_mb(module: torch.nn.Module, is_exact: bool) -> int:
     """Small enough that most gradients leave during backward. Buckets have no bearing on message sizes."""
     known = (p for p in module.parameters() if p.requires_grad and not torch.nn.parameter.is_lazy(p))
+    # Whole, since with delayed parameters older torch passes it on as a count of bytes.
     total_mb = sum(parameter.nbytes for parameter in known) / 2**20
-    return min(max(total_mb / _BUCKETS, _MIN_EXACT_BUCKET_MB if is_exact else _MIN_BUCKET_MB), _MAX_BUCKET_MB)
+    return min(max(round(total_mb / _BUCKETS), _MIN_EXACT_BUCKET_MB if is_exact else _MIN_BUCKET_MB), _MAX_BUCKET_MB)
 
 
 class DistributedDataParallel(_compat.Ddp, CompressionControl):
@@ -36,6 +38,8 @@ class DistributedDataParallel(_compat.Ddp, CompressionControl):
 
     `compression` is a spec string such as "rotate:bits=2". It defaults to `PSRT_COMPRESSION`, and then to "none".
     """
+
+    _has_chosen_hook = False
 
     def __init__(self, module: torch.nn.Module, *args: Any, compression: Any = None, **kwargs: Any) -> None:
         if len(args) > 1 and isinstance(args[1], bool):  # BytePS's order: device_ids, broadcast_buffers, compression
@@ -48,7 +52,7 @@ class DistributedDataParallel(_compat.Ddp, CompressionControl):
         options = arguments.arguments
         if options.get("bucket_cap_mb") is None and not options.get("bucket_cap_mb_list"):
             choice = choose_for_gradients(compression)
-            options["bucket_cap_mb"] = _bucket_mb(module, is_exact=choice.rules.text == "none" and not choice.goal)
+            options["bucket_cap_mb"] = _bucket_mb(module, choice.is_exact)
         self._compression = compression
         self._default_ranks = options.get("process_group") in (None, dist.group.WORLD)
         self._elastic = self._default_ranks and bool(sessions.current().engine.config.min_workers)
@@ -79,18 +83,23 @@ class DistributedDataParallel(_compat.Ddp, CompressionControl):
 
     def _install_hook(self) -> None:
         """torch allows one hook, so psrt's waits until training starts, in case the user has their own."""
-        if not self._takes_a_hook():
+        if self._has_chosen_hook:
             return
-        self._idle_gradients().log_summary()
-        self.register_comm_hook(self._hook_state, psrt_hook)
+        self._has_chosen_hook = True
+        if not self._takes_a_hook():
+            return log_unused_compression(self._idle_gradients(), "another hook or torch itself averages the gradients")
+        self._idle_gradients()
+        install(self, self._hook_state)
 
     def _count_active_ranks_with(self, count: Callable[[], int] | None) -> None:
         self._hook_state.active_ranks = count
 
     def join_hook(self, **kwargs: Any) -> Any:
+        if self._elastic:
+            raise refuse_join()
         self._install_hook()  # a rank without a single batch never runs forward
         return super().join_hook(**kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         lifecycle.init()
-        super().__setstate__(state)
+        super().__setstate__({**state, "_has_chosen_hook": False})

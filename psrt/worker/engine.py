@@ -17,7 +17,9 @@ from psrt.worker.observer import Observer
 from psrt.worker.operation import Operation, Request
 from psrt.worker.registry import BARRIER, JOIN
 from psrt.worker.relaxed.quorum_client import Pacing
+from psrt.worker.releases import Releases
 from psrt.worker.runner import Runner
+from psrt.worker.sends import Sends
 from psrt.worker.stats import Meter, Stats
 
 
@@ -29,6 +31,7 @@ class Engine:
         self.rank, self.topology, self.generation = 0, Topology([1]), 0
         self.meter, self.pacing = Meter(), Pacing()
         self.states = StateStore()  # other threads may touch a tensor's while no round of it is under way
+        self.releases, self.sends = Releases(self.states, self.pacing), Sends(self.tell_scheduler)
         self.observer = Observer(config, self.meter)
         self.waitlisted: Waitlisted | None = None
         self._alone = LoneCore(self.states.native, self.meter)
@@ -46,7 +49,8 @@ class Engine:
                 self._run(self._membership)
 
     def _run(self, membership: Membership) -> None:
-        loop = EventLoop(self.config, membership, self.meter, self.observer, self.states, self.pacing)
+        parts = self.meter, self.observer, self.states, self.pacing, self.releases, self.sends
+        loop = EventLoop(self.config, membership, *parts)
         self._take_place(loop.roster)
         self._runner = Runner(membership, loop)
 
@@ -108,6 +112,8 @@ class Engine:
             raise PsrtError("this worker came to a running job, and must call elastic.State.sync() before it trains")
         self.meter.steps += 1
         self.observer.on_step()
+        for release in () if self._runner else self.releases.to_report():
+            self.releases.free(release)
 
     def _meet(self, meeting: TensorSpec) -> None:
         operations = [Operation(meeting, None, None)]

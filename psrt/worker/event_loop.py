@@ -19,13 +19,17 @@ from psrt.protocol.messages import (
     Joined,
     Leave,
     Message,
+    Release,
     Roster,
     RoundCount,
+    SendCount,
+    SenderLeft,
     Stall,
     StateRequest,
     StoreAnswer,
     StoreRequest,
     Waiting,
+    WatchSends,
 )
 from psrt.protocol.pace_messages import TurnAnswer
 from psrt.worker.membership import Membership
@@ -33,6 +37,8 @@ from psrt.worker.observer import Observer
 from psrt.worker.placement import shares_in
 from psrt.worker.registry import BARRIER, JOIN
 from psrt.worker.relaxed.quorum_client import Pacing
+from psrt.worker.releases import Releases
+from psrt.worker.sends import Sends
 from psrt.worker.state_export import answer
 from psrt.worker.stats import Meter
 from psrt.worker.zero_contribution import zero_contributions
@@ -53,11 +59,14 @@ class EventLoop:
         observer: Observer,
         states: StateStore,
         pacing: Pacing,
+        releases: Releases,
+        sends: Sends,
     ):
         self._config, self._membership, self.control = config, membership, membership.control
         self._observer, self._servers, self.roster = observer, membership.servers, membership.roster
         self.core, self._native, self._states = membership.core, membership.core.native, states
         self._pacing, self._meter, pacing.leaving = pacing, meter, False
+        self._releases, self._sends = releases, sends
         self.last_to_join = 0
         self.regroups = False  # the next barrier is a step boundary
         self._boundary: Barrier | None = None
@@ -67,6 +76,7 @@ class EventLoop:
         self._completed_at_last_report = 0
         self._leaving = self._dismissed = False
         self._goodbye_epoch = -1
+        self._restart_counts()
         self._follow(self.roster)
 
     def leave(self, resumes: bool) -> None:
@@ -112,7 +122,7 @@ class EventLoop:
             control_is_ready = self._membership.wait(next_tick - time.monotonic())
 
     def _tick(self) -> None:
-        for message in self._servers.news():
+        for message in (*self._servers.news(), *(() if self._leaving else self._releases.to_report())):
             self.control.send(message)
         self._servers.widen(self._native.window)
 
@@ -186,6 +196,10 @@ class EventLoop:
             self._store_askers.pop(message.number).set_result(message.value)
         elif isinstance(message, StateRequest):
             self._state_requests.append(message)
+        elif isinstance(message, Release):
+            self._releases.free(message)
+        elif isinstance(message, WatchSends | SendCount | SenderLeft):
+            self._sends.on_message(message)
         elif isinstance(message, Goodbye):
             self._dismissed = True
 
@@ -198,7 +212,14 @@ class EventLoop:
         self._membership.io.begin_epoch(epoch, [server.number for server in roster.servers])
         if regrouped:
             self._state_requests = []
+            self._restart_counts()
             self._native.release(BARRIER.name)
+        for rank in (rank for rank, member in enumerate(roster.members) if member < 0):
+            self._sends.on_message(SenderLeft(rank))
+
+    def _restart_counts(self) -> None:
+        self._releases.report_again()
+        self._sends.restart(self.roster.rank)
 
     def _report_stalls(self) -> None:
         """Tells the scheduler, which can see who is missing. A job that is moving reports only long waits."""

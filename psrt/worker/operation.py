@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psrt import _native
-from psrt.compression.state import Units
+from psrt.compression.state import UNKNOWN_SCALE
 from psrt.errors import PsrtError
 from psrt.protocol import wire
 from psrt.protocol.messages import Abort, TensorSpec
+from psrt.worker import interrupts
 from psrt.worker.registry import registered
 from psrt.worker.resident import Resident
 
@@ -43,7 +44,7 @@ class Request:
         ticket = self.ticket
         if seconds is None:
             while not ticket.wait(_SIGNAL_SECONDS):
-                continue
+                interrupts.check()
         else:
             deadline = time.monotonic() + seconds
             while not ticket.wait(max(0.0, min(_SIGNAL_SECONDS, deadline - time.monotonic()))):
@@ -73,14 +74,14 @@ class Operation(Request):
         resident: Resident | None = None,
         priority: int = 0,  # higher travels first
         step: int | None = None,  # kept steps; by default, the earlier rounds of this name that were finite
-        units: Units = Units(),  # noqa: B008
+        scale: float = UNKNOWN_SCALE,
         gives: tuple[int, int] | None = None,
         wants: tuple[int, int] | None = None,
         checks_finite: bool = False,
     ) -> None:
         self.name, on_device = tensor.name, resident.fields() if resident else None
         self.ticket = _native.Ticket.single(
-            registered(tensor), source, target, on_device, priority, step, units, gives, wants, checks_finite
+            registered(tensor), source, target, on_device, priority, step, scale, gives, wants, checks_finite
         )
 
 
@@ -92,7 +93,7 @@ class TensorList:
 
 
 class Bucket(Request):
-    """In place. Priorities rise from `priority` along the tensors, and `steps` and `rates` have a value for each."""
+    """In place. Priorities rise from `priority` along the tensors, and `steps` has a value for each."""
 
     __slots__ = ()
 
@@ -102,12 +103,9 @@ class Bucket(Request):
         memory: memoryview | Resident,
         priority: int,
         steps: NDArray[np.int64],
-        rates: NDArray[np.float64],
         scale: float,
         checks_finite: bool,
     ) -> None:
         host, on_device = (memory, None) if isinstance(memory, memoryview) else (None, memory.fields())
         self.name = tensors.name
-        self.ticket = _native.Ticket.bucket(
-            tensors.native, host, on_device, priority, steps, rates, scale, checks_finite
-        )
+        self.ticket = _native.Ticket.bucket(tensors.native, host, on_device, priority, steps, scale, checks_finite)

@@ -91,11 +91,14 @@ def _low_rank(
     yield _mean(tensor, left, "the left factor")
     _native.orthonormalise(left, rank, rows)
     _native.multiply(Product.right, x, left, right, *matrix)
-    yield _mean(tensor, right, "the right factor", layout.dense_bytes)
     result, candidate = np.empty_like(x), Snapshot(state.candidate).arrays
-    _native.multiply(Product.matrix, result, left, right, *matrix)
-    candidate[WARM_START][:] = right.reshape(-1)
     if RESIDUAL in candidate:
+        # What this rank's own factor leaves out. Against the mean factor the residuals would have the same mean,
+        # but drift apart without bound, and jolt the weights when a rank dies or runs out of batches.
+        _native.multiply(Product.matrix, result, left, right, *matrix)
         with np.errstate(all="ignore"):
             np.subtract(x, result, out=candidate[RESIDUAL])
+    yield _mean(tensor, right, "the right factor", layout.dense_bytes)
+    _native.multiply(Product.matrix, result, left, right, *matrix)
+    candidate[WARM_START][:] = right.reshape(-1)
     return result

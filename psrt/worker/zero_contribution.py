@@ -6,7 +6,6 @@ import numpy as np
 
 from psrt._native import WorkerCore
 from psrt.compression.arrays import encoded
-from psrt.compression.state import Units
 from psrt.errors import PsrtError
 from psrt.protocol import wire
 from psrt.protocol.messages import Demand, Demands, TensorSpec
@@ -25,9 +24,9 @@ def zero_contributions(message: Demands, rank: int, core: WorkerCore) -> Iterato
 def _zero_contribution(tensor: TensorSpec, demand: Demand, rank: int) -> Operation:
     if tensor.label.startswith(f"a copy from rank {rank} "):
         raise PsrtError(f"rank {rank} has called join(), so it cannot be the root of {tensor.name!r}")
-    units, layout = Units(demand.rate, demand.scale), layout_for(tensor)
+    layout = layout_for(tensor)
     if tensor.op != "mean" and not (layout.codec.per_rank or layout.codec.values["clip"]):
-        return Operation(tensor, None, None, step=demand.step, units=units)
+        return Operation(tensor, None, None, step=demand.step, scale=demand.scale)
     # A mean counts every rank, stages need values from all, and a codec's residual goes on draining.
     zeros = np.zeros(layout.dense_bytes, np.uint8).data
-    return Operation(tensor, zeros, zeros, step=demand.step, units=units, checks_finite=True)
+    return Operation(tensor, zeros, zeros, step=demand.step, scale=demand.scale, checks_finite=True)

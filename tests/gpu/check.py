@@ -28,7 +28,7 @@ from benchmarks.gpu_kernels import table  # noqa: E402
 STEP_SECONDS = 300  # the steps run side by side, so the whole stays under 8 minutes
 
 
-def run(command, folder, **variables):
+def run(command, folder, fails=False, **variables):
     """Returns the output, or raises with it."""
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(
@@ -39,7 +39,7 @@ def run(command, folder, **variables):
         except subprocess.TimeoutExpired:
             os.killpg(child.pid, signal.SIGKILL)
             output = f"{child.communicate()[0]}\nstopped after {STEP_SECONDS} s"
-    assert child.returncode == 0, output[-6000:]
+    assert bool(child.returncode) == fails, output[-6000:]
     return output
 
 
@@ -65,6 +65,14 @@ def job(folder, machines, local_size, **variables):
     return f"{len(checks)} checks"
 
 
+def endings(folder, **variables):
+    command = [sys.executable, "-m", "psrt", "run", "--workers", "2", "--", *script("gpu_endings.py")]
+    assert "ranks with residuals: 2" in (output := run([*command, "save"], folder, **variables)), output
+    output = run([*command, "interrupt"], folder, fails=True, **variables)
+    assert "interrupted" in output, output
+    return "a save at the end, and Ctrl-C"
+
+
 def steps_for(library):
     gpus = 2 if library else torch.cuda.device_count()
     one_gpu = {"SHIM_GPUS": 1, "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
@@ -72,6 +80,7 @@ def steps_for(library):
         "kernel parity": lambda folder: parity(folder, 2 if library else 120, library),
         "two workers on one GPU": lambda folder: job(folder, 2, 1, **one_gpu),
         "two ranks of a machine on one GPU": lambda folder: job(folder, 1, 2, **one_gpu),
+        "how a script ends": lambda folder: endings(folder, **one_gpu),
         "a machine with a rank on each GPU": gpus > 1 and (lambda folder: job(folder, 1, gpus)),
         "two machines of two GPUs": gpus > 3 and (lambda folder: job(folder, 2, 2)),
     }

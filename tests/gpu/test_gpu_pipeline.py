@@ -76,5 +76,5 @@ def test_gpu_check_runs_on_the_simulated_device(shim_library):
     output = run(command, cwd=ROOT, PATH=f"{BIN}:{os.environ['PATH']}", PYTHONPATH=sysconfig.get_path("purelib")).stdout
     assert (ROOT / "build/gpu-check/psrt/csrc/cuda/kernels.cu").exists()
     assert "SIMULATED" in output and "torch.topk" in output
-    assert output.count("passed: ") == 4 and output.count("skipped: ") == 4
+    assert output.count("passed: ") == 5 and output.count("skipped: ") == 4
     assert all(f"| {name} | " in output for name in ("fp16", "thc", "threshold", "randomk"))

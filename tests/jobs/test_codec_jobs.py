@@ -157,7 +157,7 @@ def test_a_job_of_another_size_resumes_and_says_what_it_did(control):
 
 @pytest.mark.slow
 def test_a_plug_in_is_found_by_its_entry_point_on_workers_and_servers(tmp_path):
-    example = SCRIPTS.parents[1] / "examples/codec_plugin"
+    example = SCRIPTS.parents[2] / "examples/codec_plugin"
     (tmp_path / "source").mkdir()
     for name in ("pyproject.toml", "median_codec.py"):
         (tmp_path / "source" / name).write_text((example / name).read_text())

@@ -61,6 +61,17 @@ def test_workers_die_and_join_until_no_founder_is_left(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_newcomer_between_two_passes_and_a_death_beside_a_sparse_embedding(tmp_path):
+    command = script("late_arrival.py", tmp_path)
+    with Cluster(tmp_path, PSRT_MIN_WORKERS=1, PSRT_TIMEOUT=40, PSRT_REPLICA_CHECK="error") as cluster:
+        first, _ = cluster.worker(0, command), cluster.worker(1, command)
+        cluster.start("server"), cluster.start("scheduler")
+        eventually(lambda: (tmp_path / "come").exists() or first.process.poll() is not None)
+        newcomer = cluster.worker(2, command, DMLC_NUM_WORKER=3)
+        assert [first.wait(), newcomer.wait()] == [0, 0], first.output + newcomer.output
+
+
+@pytest.mark.slow
 def test_suspend_and_resume():
     output = psrt_run(script("suspending.py"), workers=3).stdout
     assert (

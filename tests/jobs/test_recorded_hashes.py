@@ -1,4 +1,7 @@
-"""Results keep their bits from release to release. recorded_hashes.json holds those of version 0.1.0."""
+"""Results keep their bits from release to release.
+
+recorded_hashes.json holds those of version 0.1.0, but for powersgd, whose residuals round differently since.
+"""
 
 import json
 from pathlib import Path

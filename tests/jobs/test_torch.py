@@ -7,10 +7,11 @@ from processes import BIN, psrt_run, run, script
 from verdicts import Verdicts, checks_in, on_machines_of_2_and_1
 
 # The backend's checks end by replacing the default group, so they come last.
-EVERYWHERE = ["ddp_checks.py", "optimizer_checks.py", "backend_checks.py"]
+EVERYWHERE = ["ddp_checks.py", "optimizer_checks.py", "gradient_checks.py", "state_checks.py", "backend_checks.py"]
 SCRIPTS = {
     "alone": EVERYWHERE,
-    "2 machines": ["priority_checks.py", *EVERYWHERE],
+    "2 machines": EVERYWHERE,
+    "2 machines, for priorities": ["priority_checks.py"],
     "machines of 2 and 1": EVERYWHERE,
     "a machine of 2": EVERYWHERE,
 }
@@ -28,7 +29,7 @@ def verdicts_of(tmp_path_factory):
         if shape == "machines of 2 and 1":
             return on_machines_of_2_and_1(folder, command)
         narrow = {"BYTEPS_PARTITION_BYTES": 65536, "BYTEPS_SCHEDULING_CREDIT": 2}  # so that gradients queue
-        if shape == "2 machines":
+        if shape.startswith("2 machines"):
             done = psrt_run(command, check=False, PSRT_TIMEOUT=60, **narrow)
         else:
             one_machine = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 1, "BYTEPS_LOCAL_SIZE": 2}
@@ -41,7 +42,7 @@ def verdicts_of(tmp_path_factory):
 @pytest.mark.parametrize(
     ("shape", "check"),
     [
-        pytest.param(shape, check, marks=[pytest.mark.slow] if shape in ("alone", "a machine of 2") else [])
+        pytest.param(shape, check, marks=[pytest.mark.slow] if shape in ("alone", "2 machines", "a machine of 2") else [])
         for shape, names in SCRIPTS.items()
         for name in names
         for check in checks_in(name)

@@ -219,22 +219,23 @@ void a_result_is_stable_once_all_its_receivers_have_confirmed() {
 
 void state_is_kept_only_when_the_step_advances() {
   StateStore store;
-  // Leaves `next` as the residual, and returns the one that the round read, in its own units.
-  const auto round = [&](int64_t step, float next, Units units = {1, 1}, uint64_t lineage = 0, size_t length = 1) {
-    const StateView view = store.begin("w", step, units, {length}, lineage).view(length);
+  // Leaves `next` as the residual, and returns the one that the round read, at its own loss scale.
+  const auto round = [&](int64_t step, float next, double scale = 1, uint64_t lineage = 0, size_t length = 1) {
+    const StateView view = store.begin("w", step, scale, {length}, lineage).view(length);
     *view.next_residual.floats() = next;
-    return view.residual.data ? *view.residual.floats() * view.residual_factor : 0;
+    return view.residual.data ? *view.residual.floats() * view.scale_factor : 0;
   };
   CHECK(store.empty() && round(0, 1) == 0 && round(1, 2) == 1);
   CHECK(round(1, 3) == 1);  // the step was skipped
   CHECK(*store.kept("w", 1)->on_host(kResidual)->floats() == 1 && *store.kept("w", 2)->on_host(kResidual)->floats() == 3);
   CHECK(store.kept("w", 0)->empty() && store.kept("w", 2, 7)->empty() && store.kept("other", 2)->empty());
-  CHECK(round(2, 4, {0.5, 4}) == 3 * 2 * 4);
-  CHECK(round(3, 5, {0, 4}) == 4 && round(4, 6, {0.25, 4}) == 5 * 2);  // a rate of zero pays nothing off
-  CHECK(round(5, 7, {}) == 6);
+  CHECK(round(2, 4, 4) == 3 * 4 && round(3, 5, 4) == 4 && round(4, 6, 2) == 2.5);
+  CHECK(round(5, 7, kUnknownScale) == 6);
   CHECK(round(2, 8) == 0 && round(3, 9) == 8);  // a lower step starts afresh
-  CHECK(round(4, 10, {1, 1}, 7) == 0 && round(5, 11, {1, 1}, 7) == 10 && round(6, 12, {1, 1}, 7, 2) == 0);
-  store.forget("w");
+  CHECK(round(4, 10, 1, 7) == 0 && round(5, 11, 1, 7) == 10 && round(6, 12, 1, 7, 2) == 0);
+  store.forget_all_under("wide");
+  CHECK(store.contains("w"));
+  store.forget_all_under("w");
   CHECK(!store.contains("w"));
 }
 

@@ -134,7 +134,7 @@ def test_a_sender_that_ignores_its_window_is_refused():
         ({"declaration": declaration(EIGHT._replace(shape=(1 << 30,))), "end": 1 << 18}, 32, "too large"),
         ({"end": 2}, 32, "has no chunks 0 to 2"),
         ({"first": 1}, 32, "has no chunks 1 to 1"),
-        ({"rate": float("nan")}, 32, "learning rate"),
+        ({"scale": float("nan")}, 32, "loss scale"),
         ({"scale": 0.0}, 32, "loss scale"),
         ({"payload_bytes": 28}, 28, "corrupt"),
         ({}, 31, "shorter than its chunks"),

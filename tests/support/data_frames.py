@@ -12,7 +12,7 @@ from psrt.worker.registry import layout_for
 
 Kind = enum.IntEnum("Kind", "push result grant stable held needs ping pong report order shared", start=0)
 
-HEAD, PUSH_HEAD, OFFER = struct.Struct("<BBHI"), struct.Struct("<QQII"), struct.Struct("<QqddIIIi")
+HEAD, PUSH_HEAD, OFFER = struct.Struct("<BBHI"), struct.Struct("<QQII"), struct.Struct("<QqdIIIi")
 SPAN, RESULT_HEAD, NEEDS_HEAD = struct.Struct("<QIIII"), struct.Struct("<QQQII"), struct.Struct("<II")
 WHOLE = 1 << 31
 
@@ -25,11 +25,10 @@ class Offer(NamedTuple):
     round: int = 0
     step: int = 0
     id: int = 0
-    rate: float = -1.0
     scale: float = -1.0
 
     def packed(self):
-        fields = self.round, self.step, self.rate, self.scale, self.first, self.end, self.id, self.payload_bytes
+        fields = self.round, self.step, self.scale, self.first, self.end, self.id, self.payload_bytes
         return OFFER.pack(*fields) + text(self.declaration)
 
 
@@ -64,10 +63,10 @@ def offers_in(header):
     *_, pushed, announced = PUSH_HEAD.unpack_from(header, HEAD.size)
     place, offers = HEAD.size + PUSH_HEAD.size, []
     for _ in range(pushed + announced):
-        round, step, rate, scale, first, end, id, payload_bytes = OFFER.unpack_from(header, place)
+        round, step, scale, first, end, id, payload_bytes = OFFER.unpack_from(header, place)
         start = place + OFFER.size + 4
         place = start + struct.unpack_from("<I", header, start - 4)[0]
-        offers.append(Offer(bytes(header[start:place]), first, end, payload_bytes, round, step, id, rate, scale))
+        offers.append(Offer(bytes(header[start:place]), first, end, payload_bytes, round, step, id, scale))
     return offers[:pushed], offers[pushed:]
 
 

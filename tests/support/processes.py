@@ -1,6 +1,8 @@
 """Real jobs for tests."""
 
+import contextlib
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -33,8 +35,13 @@ def run(command, check=True, cwd=None, **variables):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the ports that the kernel hands out, any of which another socket might take meanwhile."""
+    while True:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", 10_000 + secrets.randbelow(19_000))) as probe,
+        ):
+            return probe.getsockname()[1]
 
 
 def eventually(condition, seconds=60):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from psrt import _native
 from psrt.compression.codec import RESIDUAL
 from psrt.compression.layout import Contribution, Layout, Run
-from psrt.compression.state import Snapshot, StateStore, Units
+from psrt.compression.state import UNKNOWN_SCALE, Snapshot, StateStore
 from psrt.compression.streams import SERVER
 
 SPECS = [
@@ -46,8 +46,8 @@ def mirrored(spec, shape):
     return Layout("float32", shape, "mean", f"{spec}{',' if ':' in spec else ':'}downlink=same")
 
 
-def begin(store, step, units=(1.0, 1.0)):
-    return store.begin("x", step, Units(*units), {RESIDUAL: 5000})
+def begin(store, step, scale=1.0):
+    return store.begin("x", step, scale, {RESIDUAL: 5000})
 
 
 def decode(layout, payload, step=0):
@@ -140,15 +140,14 @@ def test_rotate_is_unbiased(spec, x):
 
 
 @pytest.mark.parametrize("spec", ["onebit", "topk", "adaq"])
-def test_a_residual_is_owed_at_the_old_learning_rate_and_loss_scale(spec, simd_level):
+def test_a_residual_is_owed_at_the_old_loss_scale(spec, simd_level):
     layout, store = Layout("float32", (5000,), "mean", spec), StateStore()
-    history = [(0.1, 1), (0.2, 1), (0.05, 1024), (0.05, 512), (0.3, 4)]
     applied = wanted = 0
-    for step, (rate, scale) in enumerate(history):
-        x, state = gaussian(5000, seed=step), begin(store, step, (rate, scale))
-        applied += rate / scale * decode(layout, encode(layout, x * scale, step, state=state), step)
-        wanted += rate * x
-    np.testing.assert_allclose(applied + rate / scale * Snapshot(state.candidate).arrays[RESIDUAL], wanted, atol=1e-5)
+    for step, scale in enumerate([1, 1, 1024, 512, 4]):
+        x, state = gaussian(5000, seed=step), begin(store, step, scale)
+        applied += decode(layout, encode(layout, x * scale, step, state=state), step) / scale
+        wanted += x
+    np.testing.assert_allclose(applied + Snapshot(state.candidate).arrays[RESIDUAL] / scale, wanted, atol=1e-5)
 
 
 def residual_factor(state):
@@ -158,22 +157,16 @@ def residual_factor(state):
     return factor
 
 
-def test_units_that_were_unknown_are_taken_not_to_have_changed():
+def test_a_loss_scale_that_was_unknown_is_taken_not_to_have_changed():
     store = StateStore()
-    history = [Units(), Units(1e-3), Units(1e-3, 65536), Units(2e-3, 65536), Units()]
-    assert [residual_factor(begin(store, step, units)) for step, units in enumerate(history)][1:] == [1, 1, 0.5, 1]
+    history = [UNKNOWN_SCALE, UNKNOWN_SCALE, 65536, 32768, UNKNOWN_SCALE]
+    assert [residual_factor(begin(store, step, scale)) for step, scale in enumerate(history)][1:] == [1, 1, 0.5, 1]
 
 
 def test_a_step_count_that_starts_again_does_not_keep_a_skipped_step():
     store = StateStore()
     Snapshot(begin(store, 5).candidate).arrays[RESIDUAL][:] = np.nan
     assert not Snapshot(begin(store, 0).kept).arrays
-
-
-def test_a_learning_rate_of_zero_neither_divides_nor_cancels_the_debt():
-    store = StateStore()
-    factors = [residual_factor(begin(store, step, (rate, 1))) for step, rate in enumerate([0, 0.2, 0, 0.1])]
-    assert factors == [1, 0, 1, 2]
 
 
 @pytest.mark.parametrize("spec", ["topk", "topk:values=8,feedback=0", "threshold:threshold=2.0", "randomk:values=16"])

@@ -49,7 +49,7 @@ def test_a_long_wait_names_who_is_missing():
     quorums.handle(0, ready(3)), quorums.handle(2, ready(3))
     ((rank, notice),) = quorums.handle(0, Overdue(NAME, 60.0, 100.0, False))
     assert (rank, type(notice)) == (0, Notice) and "for rank 1 to call step()" in notice.text
-    with pytest.raises(PeerTimeoutError, match=r"rank 1 .* the limit is 100 s"):
+    with pytest.raises(PeerTimeoutError, match=r"rank 1 .* the timeout is 100 s"):
         quorums.handle(0, Overdue(NAME, 100.0, 100.0, False))
 
 

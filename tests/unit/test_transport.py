@@ -251,7 +251,7 @@ def test_a_thread_that_still_waits_lets_the_interpreter_exit():
 import sys, threading, time
 from psrt import _native
 from psrt.worker.registry import BARRIER, registered
-ticket = _native.Ticket.single(registered(BARRIER), None, None, None, 0, None, (1, 1), None, None, False)
+ticket = _native.Ticket.single(registered(BARRIER), None, None, None, 0, None, 1.0, None, None, False)
 threading.Thread(target=ticket.wait, args=[0.3], daemon=True).start()
 sys.modules["lingering"] = type("Lingering", (), {"__del__": lambda _, sleep=time.sleep: sleep(0.6)})()
 """)

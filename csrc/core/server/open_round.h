@@ -35,7 +35,7 @@ struct Announcement {
 
 struct OpenRound {
   OpenRound(int opener, const Offer& offer, TensorPtr tensor, const std::vector<Topology::Machine>& machines)
-      : opener(opener), number(offer.round), step(offer.step), units{offer.rate, offer.scale}, tensor(std::move(tensor)) {
+      : opener(opener), number(offer.round), step(offer.step), scale(offer.scale), tensor(std::move(tensor)) {
     contributors.reserve(machines.size());
     for (const Topology::Machine machine : machines) {
       contributors.push_back({machine, {}, {}});
@@ -46,7 +46,7 @@ struct OpenRound {
   int opener, ranks = 0;
   uint64_t number;
   int64_t step;
-  Units units;
+  double scale;
   TensorPtr tensor;
   std::shared_ptr<const StateView> state;
   ChunkSet folded, granted;

@@ -8,10 +8,10 @@ namespace {
 
 constexpr size_t kRememberedRounds = 1 << 17;  // how far back a repeated push is recognised
 
-std::string text_of(Units units) {
+std::string text_of(double scale) {
   std::ostringstream text;
   text.precision(15);
-  text << '(' << units.rate << ", " << units.scale << ')';
+  text << scale;
   return text.str();
 }
 
@@ -22,8 +22,7 @@ void check_chunks(const TensorSpec& tensor, Range chunks) {
 
 void check_offer(const TensorSpec& tensor, const Offer& offer) {
   check_chunks(tensor, offer.chunks);
-  if (!std::isfinite(offer.rate) || !std::isfinite(offer.scale) || !offer.scale)
-    throw protocol_error(in_quotes(tensor.name) + " has a learning rate and a loss scale of " + text_of({offer.rate, offer.scale}));
+  if (!std::isfinite(offer.scale) || !offer.scale) throw protocol_error(in_quotes(tensor.name) + " has a loss scale of " + text_of(offer.scale));
 }
 
 void check_payload(const TensorSpec& tensor, const Direction& way, const Bytes& payload, Range chunks) {
@@ -170,9 +169,9 @@ OpenRound* ServerCore::round_for(int rank, const Offer& offer, const TensorPtr& 
   };
   if (!alike && tensor->declaration != round->tensor->declaration)
     throw disagree(" and rank " + std::to_string(rank) + " encode it differently; install one version of its codec on every machine");
-  if (round->state && (round->units.rate != offer.rate || round->units.scale != offer.scale))
-    throw disagree(" has (learning rate, loss scale) " + text_of(round->units) + ", but rank " + std::to_string(rank) + " has " +
-                   text_of({offer.rate, offer.scale}) + "; -1 means not attached");
+  if (round->state && round->scale != offer.scale)
+    throw disagree(" has a loss scale of " + text_of(round->scale) + ", but rank " + std::to_string(rank) + " has " + text_of(offer.scale) +
+                   "; -1 means not attached");
   return round;
 }
 
@@ -208,9 +207,9 @@ std::shared_ptr<const StateView> ServerCore::state_for(const OpenRound& round) {
   } else if (layout.move == StateMove::store) {
     state = {states_->settled(tensor.owner, round.step, tensor.lineage), std::make_shared<Snapshot>()};
     if (!state.view(layout.length).residual.data) state.kept->set_on_host(kResidual, Bytes::zeros(4 * layout.length));
-    state.kept->set_units(round.units);
+    state.kept->set_scale(round.scale);
   } else if (layout.server_feedback && layout.transcodes()) {
-    state = states_->begin(tensor.owner, round.step, round.units, {layout.length}, tensor.lineage);
+    state = states_->begin(tensor.owner, round.step, round.scale, {layout.length}, tensor.lineage);
   } else {
     return nullptr;
   }
@@ -274,7 +273,7 @@ void ServerCore::fold_next(OpenRound& round, ChunkSet& complete) {
   complete -= run;
 
   const size_t length = layout.wider().most_bytes(run);
-  Fold fold{round.tensor, {round.number, run, 0, 0, true}, round.step, round.units.loss_scale(), round.state, {}, round.ranks, {}};
+  Fold fold{round.tensor, {round.number, run, 0, 0, true}, round.step, known_or_one(round.scale), round.state, {}, round.ranks, {}};
   std::vector<int> receivers;
   for (Contributor& one : round.contributors) {
     const auto piece = one.piece_with(run.first);

@@ -30,6 +30,7 @@ class ServerCore {
   // Run each, and pass it to `fold_done`, in any order.
   std::vector<ReplyPtr> take_folds() { return std::exchange(replies_, {}); }
   void fold_done(const Reply& reply);
+  void forget_state_under(const std::string& prefix) { states_->forget_all_under(prefix); }
   std::vector<Outgoing> drain() { return std::exchange(outgoing_, {}); }
 
   uint32_t epoch() const { return epoch_; }

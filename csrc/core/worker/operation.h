@@ -94,7 +94,7 @@ struct Operation {
 
   int64_t priority = 0;         // higher travels first
   std::optional<int64_t> step;  // kept steps; by default, the earlier rounds of this name that were finite
-  Units units;
+  double scale = kUnknownScale;
   bool checks_finite = false;
 
   TicketPtr ticket;
@@ -112,7 +112,7 @@ struct Operation {
 
   const Layout& layout() const { return *tensor->layout; }
   bool on_device() const { return resident && !moved_to_host; }
-  Run run(Range chunks) const { return {tensor->name, step.value_or(0), chunks, state_view ? &*state_view : nullptr, units.loss_scale(), ranges}; }
+  Run run(Range chunks) const { return {tensor->name, step.value_or(0), chunks, state_view ? &*state_view : nullptr, known_or_one(scale), ranges}; }
 
   // Into the transfer's targets.
   bool decode(Range chunks, const Bytes& payload, Plugins* plugins = nullptr) const {

@@ -53,7 +53,7 @@ std::optional<Bytes> ready_payload(const Part& part) {
 
 void put_offer(FrameWriter& writer, const Part& part, int32_t payload_bytes) {
   const Operation& operation = *part.operation;
-  writer.put(Offer{operation.round, *operation.step, operation.units.rate, operation.units.scale, part.chunks, operation.name->id, payload_bytes});
+  writer.put(Offer{operation.round, *operation.step, operation.scale, part.chunks, operation.name->id, payload_bytes});
   writer.put_text(part.declares ? operation.tensor->declaration : std::string_view());
 }
 

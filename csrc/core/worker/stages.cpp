@@ -59,7 +59,7 @@ OperationPtr WorkerCore::new_stage(const OperationPtr& operation, TensorPtr tens
   stage->source = stage->target = values;
   stage->priority = operation->priority;
   stage->step = operation->step;
-  stage->units = operation->units;
+  stage->scale = operation->scale;
   stage->ticket = operation->ticket;
   stage->name = operation->name;
   stage->progress = Progress::rounds;

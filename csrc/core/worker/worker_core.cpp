@@ -111,7 +111,7 @@ void WorkerCore::prepare_codec(Operation& operation) {
   const WorkerCodec& codec = operation.layout().codec;
   // A residual that an earlier codec left goes out with this round.
   if (codec.keeps_state || (has_state && codec.carries_floats && !states_->kept(name, *operation.step)->empty())) {
-    operation.state = states_->begin(name, *operation.step, operation.units, codec.state_lengths);
+    operation.state = states_->begin(name, *operation.step, operation.scale, codec.state_lengths);
     operation.state_view = operation.state->view(operation.layout().length);
     operation.checks_finite = true;
   } else if (has_state) {
@@ -167,7 +167,7 @@ void WorkerCore::collect_demands(bool collects) {
 
 void WorkerCore::demand(const Operation& operation) {
   if (collects_demands_ && operation.progress != Operation::Progress::waiting && !operation.registration->meeting)
-    news_.demands.push_back({operation.tensor, operation.first_round, *operation.step, operation.units});
+    news_.demands.push_back({operation.tensor, operation.first_round, *operation.step, operation.scale});
 }
 
 uint64_t WorkerCore::next_round(const std::string& name) const {

@@ -35,7 +35,7 @@ struct Demand {
   TensorPtr tensor;
   uint64_t round;
   int64_t step;
-  Units units;
+  double scale;
 };
 
 // What Python has to deal with.

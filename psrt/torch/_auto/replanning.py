@@ -109,13 +109,14 @@ class Auto:
         planner = Planner(profile, self._goal) if profile else None
         # One rank plans, since CPUs may round differently.
         chosen = planner.plan().codecs if planner and leads else {}
-        names = [gradients.own_name(parameter) for parameter in gradients.names]
+        names = [gradients.own_name(parameter) for parameter in gradients.in_name_order()]
         numbers = survey.reduce("plan", [leads, *(self._specs.index(chosen.get(name, "none")) for name in names)])
         if planner is None or not numbers[0]:
             return
         codecs = {name: self._specs[int(number)] for name, number in zip(names, numbers[1:], strict=True)}
         self._switch(gradients, Choice(rules_by_name(codecs), goal=self._goal))
-        tensors = tuple(PlannedTensor(n, p.numel(), codecs[n]) for n, p in zip(names, gradients.names, strict=True))
+        sizes = {gradients.own_name(parameter): parameter.numel() for parameter in gradients.names}
+        tensors = tuple(PlannedTensor(name, size, codecs[name]) for name, size in sizes.items())
         self.profile, self.plan = profile, Plan(tensors, planner.seconds_of(codecs), planner.uniform_seconds("none"))
         self._usual_step = self.plan.predicted_seconds or 0.0
         if leads:

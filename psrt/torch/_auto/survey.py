@@ -123,12 +123,14 @@ class Survey:
 
     def gradients(self, clock: StepClock) -> tuple[list[Gradient], dict[str, float]]:
         """The slowest rank's ready times in a usual step, and by name how much of the exchange was over by then."""
-        parameters = list(self._gradients.names)
+        parameters = self._gradients.in_name_order()
         own = np.zeros((STEPS_KEPT, len(parameters), 2))
         for row, step in zip(own[::-1], clock.readings()[::-1], strict=False):
             row[:] = [step.get(parameter, (0.0, 0.0)) for parameter in parameters]
-        readings, found, progress = self.reduce("ready times", own), [], {}
-        for parameter, of_steps in zip(parameters, readings.transpose(1, 0, 2), strict=True):
+        readings = dict(zip(parameters, self.reduce("ready times", own).transpose(1, 0, 2), strict=True))
+        found, progress = [], {}
+        for parameter in self._gradients.names:
+            of_steps = readings[parameter]
             if len(sent := of_steps[of_steps[:, 0] > 0]):
                 name, (_, dtype, shape, *_) = self._gradients.own_name(parameter), self._gradients.tensor(parameter)
                 ready, progress[name] = np.median(sent, axis=0).tolist()

@@ -62,3 +62,4 @@ def _env_rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int,
 dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
 _compat.rendezvous_handlers["env"] = _env_rendezvous
 _compat.let_reducers_read_python_work()
+_compat.let_psrt_groups_answer()

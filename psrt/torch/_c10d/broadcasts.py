@@ -3,6 +3,7 @@
 import io
 import operator
 import pickle
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,18 @@ import torch
 
 from psrt.torch._c10d.collectives import Group
 from psrt.torch._runtime import sessions
+
+
+class _Copying(threading.local):
+    depth = 0
+
+
+_copying = _Copying()
+
+
+def is_copying() -> bool:
+    """Whether what is being pickled goes to this job's other ranks, which have codec state of their own."""
+    return _copying.depth > 0
 
 
 def _everyone_and(root_rank: int) -> tuple[Group, int]:
@@ -96,7 +109,11 @@ def copy_object(make: Callable[[], Any], group: Group, root: int, name: str) -> 
 
     def pickled() -> bytes:
         made.append(make())
-        shell.dump(made[0])
+        _copying.depth += 1
+        try:
+            shell.dump(made[0])
+        finally:
+            _copying.depth -= 1
         return file.getvalue()
 
     filling = _Filling(io.BytesIO(_broadcast_bytes(pickled, group, root, name)))

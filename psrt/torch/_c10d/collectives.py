@@ -1,5 +1,6 @@
 """Collectives on tensors, each as operations of the engine and a step that delivers the result."""
 
+import array
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
@@ -15,6 +16,8 @@ from psrt.worker.engine import Engine
 from psrt.worker.operation import Operation, Request
 
 T = TypeVar("T")
+
+_BEFORE_ALL_GRADIENTS = 1 << 40
 
 
 def _floor_divided(sums: torch.Tensor, count: int) -> torch.Tensor:
@@ -129,6 +132,17 @@ class Group:
 
         return Plan([operation], deliver)
 
+    def vote(self, name: str, numbers: Sequence[int], op: str = "max", label: str = "") -> Handle[list[int]]:
+        """For decisions that all ranks must make alike. It overtakes gradients."""
+        tally = array.array("q", numbers)
+        memory, described = (
+            memoryview(tally).cast("B"),
+            TensorSpec(name, "int64", (len(tally),), op, "none", self.ranks, label),
+        )
+        operation = Operation(described, memory, memory, priority=_BEFORE_ALL_GRADIENTS)
+        operation.ticket.timeout = self.timeout or 0.0
+        return Handle(self.engine, [operation], tally.tolist)
+
     def _copy(
         self,
         name: str,
@@ -137,10 +151,9 @@ class Group:
         source: torch.Tensor | None,
         target: torch.Tensor | None,
         gives: tuple[int, int] | None = None,
+        ranks: tuple[int, ...] | None = None,
     ) -> Operation:
-        tensor = TensorSpec(
-            name, "bytes", (length,), "copy", ranks=self.counted_ranks if gives else self.ranks, label=label
-        )
+        tensor = TensorSpec(name, "bytes", (length,), "copy", ranks=self.ranks if ranks is None else ranks, label=label)
         source_bytes, target_bytes = (None if values is None else bytes_of(values) for values in (source, target))
         return Operation(tensor, source_bytes, target_bytes, gives=gives)
 
@@ -159,8 +172,12 @@ class Group:
         tensor: torch.Tensor,
         outputs: Sequence[torch.Tensor] | None,
         lengths: Sequence[int] | None = None,
+        needs_all: bool = True,
     ) -> Plan:
-        """Each member's elements, `lengths` of them, into its output. A rank that passes None gets nothing."""
+        """Each member's elements, `lengths` of them, into its output. A rank that passes None gets nothing.
+
+        Unless it `needs_all`, a rank that dies leaves zeros.
+        """
         host = on_host(tensor)
         if lengths is None:
             lengths = [host.numel()] * len(self.members)
@@ -174,7 +191,8 @@ class Group:
         joined = torch.zeros(offsets[-1], dtype=host.dtype, device="cpu")
         joined[start:end] = host.view(-1)
         gives = start * host.element_size(), end * host.element_size()
-        operation = self._copy(name, label, joined.nbytes, joined, None if outputs is None else joined, gives)
+        target, ranks = None if outputs is None else joined, self.counted_ranks if needs_all else None
+        operation = self._copy(name, label, joined.nbytes, joined, target, gives, ranks)
 
         def deliver() -> None:
             for out, (first, last) in zip(outputs or (), itertools.pairwise(offsets), strict=False):
@@ -187,7 +205,7 @@ class Group:
         pair = Group(self.engine, (sender, receiver))
         return pair.broadcast(f"{name} from {sender} to {receiver}", tensor, sender, any_shape=True)
 
-    def gather_uneven(self, name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
+    def gather_uneven(self, name: str, tensor: torch.Tensor, needs_all: bool = True) -> tuple[torch.Tensor, list[int]]:
         """Blocks. Joins tensors whose first dimensions may differ, and gives those lengths too."""
         host = on_host(tensor)
         counts = torch.zeros(len(self.members), dtype=torch.int64, device="cpu")
@@ -196,14 +214,26 @@ class Group:
         self.start([self.reduce(f"{name} (sizes)", counts, counts, "sum", label=label)], None).wait()
         joined = host.new_empty((int(counts.sum()), *host.shape[1:]))
         outputs = joined.split(counts.tolist())
-        self.start([self.gather(name, host, outputs, [out.numel() for out in outputs])], None).wait()
+        self.start([self.gather(name, host, outputs, [out.numel() for out in outputs], needs_all)], None).wait()
         return joined.to(tensor.device), counts.tolist()
 
-    def sum_sparse(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Blocks. Only the rows that a rank holds travel."""
+    def sum_sparse(self, name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+        """Blocks. Only the rows that a rank holds travel. Also says how many ranks the sum is of."""
         if tensor.layout != torch.sparse_coo:
             raise TypeError(f"psrt reduces sparse tensors in COO layout, not {tensor.layout}")
-        tensor = tensor.detach().coalesce()
-        indices, _ = self.gather_uneven(f"{name} (indices of {list(tensor.shape)})", tensor.indices().t())
-        values, _ = self.gather_uneven(f"{name} (values)", tensor.values())
-        return torch.sparse_coo_tensor(indices.t(), values, tensor.shape, check_invariants=True).coalesce()
+        tensor, ranks = tensor.detach().coalesce(), len(self.members)
+        named = f"{name} (indices of {list(tensor.shape)})", f"{name} (values)"
+        indices, index_counts = self.gather_uneven(named[0], tensor.indices().t(), needs_all=False)
+        values, value_counts = self.gather_uneven(named[1], tensor.values(), needs_all=False)
+        if self.engine.config.min_workers:
+            survivors, ranks = self._survivors(name)
+            indices = torch.cat(list(itertools.compress(indices.split(index_counts), survivors)))
+            values = torch.cat(list(itertools.compress(values.split(value_counts), survivors)))
+        return torch.sparse_coo_tensor(indices.t(), values, tensor.shape, check_invariants=True).coalesce(), ranks
+
+    def _survivors(self, name: str) -> tuple[list[bool], int]:
+        """Which members got this far, and how many a mean counts: those, and any that have called join()."""
+        shares = torch.zeros(len(self.members), dtype=torch.float64, device="cpu")
+        shares[self.position] = 1
+        self.start([self.reduce(f"{name} (survivors)", shares, shares, "mean")], None).wait()
+        return (shares > 0).tolist(), round(1 / float(shares[self.position]))

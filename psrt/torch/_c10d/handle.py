@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from psrt.errors import PeerTimeoutError
+from psrt.torch._runtime import call_order
 from psrt.worker.engine import Engine
 from psrt.worker.operation import Request
 
@@ -23,7 +24,7 @@ def _callback_threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(256, "psrt-callback")
 
 
-def _on_callback_thread(callback: Callable[[], None]) -> None:
+def on_callback_thread(callback: Callable[[], None]) -> None:
     try:
         _callback_threads().submit(callback)
     except RuntimeError:  # the interpreter is exiting
@@ -53,7 +54,7 @@ class Handle(Generic[T]):
             deadline = time.monotonic() + seconds
             for operation in self.operations:
                 if not operation.wait(max(0.0, deadline - time.monotonic())):
-                    raise PeerTimeoutError(f"{operation.name!r} is still under way after {seconds:g} s")
+                    raise PeerTimeoutError(f"{operation.name!r} is still under way after the timeout of {seconds:g} s")
         return self._result()
 
     def _result(self) -> T:
@@ -67,17 +68,19 @@ class Handle(Generic[T]):
             operation.wait()
         return self._result()
 
-    def future(self, inline: bool = False) -> "torch.futures.Future[T]":
+    def future(self, inline: bool = False, cause: call_order.Cause | None = None) -> "torch.futures.Future[T]":
         """With `inline`, the engine's thread completes it, so nothing chained on it may block."""
         trigger: torch.futures.Future[Any] = torch.futures.Future()
         # An error set directly on a future crashes DDP's reducer; one raised in a continuation reaches it intact.
         future = trigger.then(self._result_or_error)
+        if cause:
+            call_order.trace(future, cause)
         fire = functools.partial(trigger.set_result, None)
         awaited, arrivals = [operation for operation in self.operations if not operation.done], itertools.count(1)
 
         def count() -> None:
             if next(arrivals) == len(awaited):
-                fire() if inline else _on_callback_thread(fire)
+                fire() if inline else on_callback_thread(fire)
 
         for operation in awaited:
             self._engine.when_done(operation, count)

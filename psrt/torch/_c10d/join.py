@@ -1,5 +1,6 @@
 """Horovod's join, for ranks with unequal numbers of batches."""
 
+from psrt.errors import PsrtError
 from psrt.torch._c10d.gathers import allgather_object
 from psrt.torch._runtime import sessions
 
@@ -11,6 +12,8 @@ def join(device: int = -1) -> int:
     the returned rank afterwards. `device` has no effect.
     """
     session = sessions.current()
+    if session.running_paces:
+        raise PsrtError("a pace needs no join(): call optimizer.finish() on every rank, however many steps it took")
     last = session.engine.join()
     # Calls that match by order, and codecs' step counts, went on without the ranks that had joined.
     for counters, kept_steps in allgather_object((session.counters, session.kept_steps.by_name()), "join() counters"):

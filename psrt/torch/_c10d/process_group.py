@@ -4,15 +4,17 @@
 # mypy: disable-error-code="override, assignment"
 
 import datetime
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Group, Plan
-from psrt.torch._c10d.handle import Handle
-from psrt.torch._runtime import sessions
+from psrt.torch._c10d.monitored_barrier import monitored_barrier
+from psrt.torch._c10d.work import ReceiveFromAny, Work
+from psrt.torch._runtime import call_order, sessions
 from psrt.torch._runtime.buffers import on_host
 
 BACKEND = "psrt"
@@ -25,42 +27,59 @@ _OPS = {
 Tensors = Sequence[torch.Tensor]
 
 
-def _op_of(options: Any) -> str:
-    """`options` is an options object, a ReduceOp, or None."""
+def _reduction(options: Any, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
+    """The operation, and what this rank brings to it. `options` is an options object, a ReduceOp, or None."""
     op = getattr(options, "reduceOp", options)
     name = "SUM" if op is None else getattr(op, "op", op).name
+    if name == "PREMUL_SUM":
+        factor = _compat.premul_factor(op)
+        if not tensor.is_floating_point():
+            raise TypeError(f"ReduceOp.PREMUL_SUM needs floating-point values, not {tensor.dtype}")
+        factor = factor.to(tensor.device).reshape(()) if isinstance(factor, torch.Tensor) else factor
+        return "sum", (tensor.detach() * factor).to(tensor.dtype)
     if name not in _OPS:
         raise NotImplementedError(f"the psrt backend has no ReduceOp.{name}")
-    return _OPS[name]
+    return _OPS[name], tensor
 
 
 def _listed(tensors: torch.Tensor | Tensors) -> list[torch.Tensor]:
     return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
 
 
-class Work(_compat.Work):
-    def __init__(self, handle: Handle[list[torch.Tensor]], source: int = -1) -> None:
-        super().__init__()
-        self._handle, self.source = handle, source
+class _Call:
+    """One call of the backend. It takes its place in the group's order only once its arguments have proved sound."""
 
-    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        self._handle.wait(timeout.total_seconds() if timeout else None)  # zero means no limit
-        return True
+    __slots__ = ("_group", "cause")
 
-    def is_completed(self) -> bool:
-        return self._handle.done()
+    def __init__(self, group: "ProcessGroup") -> None:
+        self._group = group
+        self.cause: call_order.Cause | None = None
 
-    def is_success(self) -> bool:
-        return self._handle.done() and self.exception() is None
+    def next_name(self) -> str:
+        group = self._group
+        name, self.cause = call_order.next_call(group.calls, group.group.ranks, group.session.next_number)
+        return name
 
-    def exception(self) -> Any:
-        return next((operation.error for operation in self._handle.operations if operation.error), None)
 
-    def result(self) -> list[torch.Tensor]:
-        return self._handle.wait()
+def _collective(event: str) -> Callable[[Callable[..., Work]], Callable[..., Work]]:
+    """Gives a method its `_Call`, and an event in torch's profiler."""
 
-    def get_future(self) -> "torch.futures.Future[Any]":
-        return self._handle.future()
+    def decorate(method: Callable[..., Work]) -> Callable[..., Work]:
+        @functools.wraps(method)
+        def start(group: "ProcessGroup", *args: Any, **kwargs: Any) -> Work:
+            call = _Call(group)
+            if _compat.is_profiling():
+                with torch.profiler.record_function(f"{BACKEND}:{event}") as recorded:
+                    work = method(group, call, *args, **kwargs)
+                    work.profiled = _compat.end_event_with(recorded, work.get_future())
+            else:
+                work = method(group, call, *args, **kwargs)
+            work.cause = call.cause
+            return work
+
+        return start
+
+    return decorate
 
 
 class ProcessGroup(_compat.ProcessGroup):
@@ -73,6 +92,7 @@ class ProcessGroup(_compat.ProcessGroup):
         self._name, self._description = group_id, ""
         # torch reuses a group's name once it is destroyed, perhaps for other ranks.
         self.sequence = f"group {group_id} of {self.group.tag}" if self.group.ranks else f"group {group_id}"
+        self.calls = f"{self.sequence} call"
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -89,89 +109,104 @@ class ProcessGroup(_compat.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def _next(self) -> str:
-        return self.session.next_name(f"{self.sequence} call")
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        self.group.timeout = timeout.total_seconds()
 
     def _start(self, plans: Sequence[Plan], outputs: Tensors) -> Work:
         return Work(self.group.start(plans, list(outputs)))
 
-    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
-        reduction, plans = _op_of(op or opts), []
-        for tensor in _listed(tensors):
+    @_collective("all_reduce")
+    def allreduce(self, call: _Call, tensors: Any, opts: Any = None, op: Any = None) -> Work:
+        plans, tensors = [], _listed(tensors)
+        for tensor in tensors:
+            reduction, own = _reduction(op or opts, tensor)
             if tensor.layout == torch.strided:
-                plans.append(self.group.reduce(self._next(), tensor, tensor, reduction))
+                plans.append(self.group.reduce(call.next_name(), own, tensor, reduction))
             elif reduction in ("sum", "mean"):
-                total = self.group.sum_sparse(self._next(), tensor)
+                total, ranks = self.group.sum_sparse(call.next_name(), own)
                 with torch.no_grad():
-                    tensor.copy_(total / self.size() if reduction == "mean" else total)
+                    tensor.copy_(total / ranks if reduction == "mean" else total)
             else:
                 raise NotImplementedError(f"the psrt backend cannot take the {reduction} of sparse tensors")
-        return self._start(plans, _listed(tensors))
+        return self._start(plans, tensors)
 
     allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: Any, opts: Any) -> Work:
+    @_collective("reduce")
+    def reduce(self, call: _Call, tensors: Any, opts: Any) -> Work:
         (tensor,) = _listed(tensors)
+        reduction, own = _reduction(opts, tensor)
         out = tensor if opts.rootRank == self.rank() else None
         label = f"to rank {self.group.members[opts.rootRank]}"
-        return self._start([self.group.reduce(self._next(), tensor, out, _op_of(opts), label=label)], [tensor])
+        return self._start([self.group.reduce(call.next_name(), own, out, reduction, label=label)], [tensor])
 
-    def broadcast(self, tensors: Any, opts: Any = 0) -> Work:
+    @_collective("broadcast")
+    def broadcast(self, call: _Call, tensors: Any, opts: Any = 0) -> Work:
         root = self.group.members[getattr(opts, "rootRank", opts)]
-        plans = [self.group.broadcast(self._next(), tensor, root, any_shape=True) for tensor in _listed(tensors)]
+        plans = [self.group.broadcast(call.next_name(), tensor, root, any_shape=True) for tensor in _listed(tensors)]
         return self._start(plans, _listed(tensors))
 
-    def allgather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
+    @_collective("all_gather")
+    def allgather(self, call: _Call, outputs: Any, tensors: Any, opts: Any = None) -> Work:
         (tensor,) = _listed(tensors)
         outputs = outputs if isinstance(outputs[0], torch.Tensor) else outputs[0]
         lengths = [out.numel() for out in outputs]
         if len(outputs) != self.size() or lengths[self.rank()] != tensor.numel():
             raise ValueError(f"all_gather needs {self.size()} outputs, this rank's of the input's size")
-        return self._start([self.group.gather(self._next(), tensor, outputs, lengths)], outputs)
+        return self._start([self.group.gather(call.next_name(), tensor, outputs, lengths)], outputs)
 
-    def allgather_coalesced(self, outputs: Any, tensors: Tensors, opts: Any = None) -> Work:
+    @_collective("all_gather")
+    def allgather_coalesced(self, call: _Call, outputs: Any, tensors: Tensors, opts: Any = None) -> Work:
         plans = [
-            self.group.gather(self._next(), tensor, [of_rank[index] for of_rank in outputs])
+            self.group.gather(call.next_name(), tensor, [of_rank[index] for of_rank in outputs])
             for index, tensor in enumerate(tensors)
         ]
         return self._start(plans, [out for of_rank in outputs for out in of_rank])
 
-    def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
+    @_collective("all_gather")
+    def all_gather_single_coalesced(self, call: _Call, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
         plans = []
         for out, tensor in zip(outputs, tensors, strict=True):
-            self._check_whole(out, tensor, "all_gather_into_tensor")
-            parts = out.detach().view(self.size(), tensor.numel()).unbind()
-            plans.append(self.group.gather(self._next(), tensor, parts))
+            parts = self._parts_of(out, tensor, "all_gather_into_tensor")
+            plans.append(self.group.gather(call.next_name(), tensor, parts))
         return self._start(plans, outputs)
 
     def all_gather_single(self, out: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([out], [tensor])
 
-    def gather(self, outputs: Any, tensors: Tensors, opts: Any) -> Work:
+    @_collective("gather")
+    def gather(self, call: _Call, outputs: Any, tensors: Tensors, opts: Any) -> Work:
         wanted = outputs[0] if opts.rootRank == self.rank() else None
-        return self._start([self.group.gather(self._next(), tensors[0], wanted)], wanted or [])
+        return self._start([self.group.gather(call.next_name(), tensors[0], wanted)], wanted or [])
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Any, opts: Any = None) -> Work:
+    def gather_single(self, out: torch.Tensor, tensor: torch.Tensor, opts: Any) -> Work:
+        is_root = opts.rootRank == self.rank()
+        return self.gather([self._parts_of(out, tensor, "gather_single")] if is_root else [], [tensor], opts)
+
+    @_collective("reduce_scatter")
+    def reduce_scatter(self, call: _Call, outputs: Tensors, inputs: Any, opts: Any = None) -> Work:
         parts = [on_host(part).view(-1) for part in inputs[0]]
         start = sum(map(len, parts[: self.rank()]))
         if len(parts) != self.size() or len(parts[self.rank()]) != outputs[0].numel():
             raise ValueError(f"reduce_scatter needs {self.size()} inputs, this rank's of the output's size")
         rows = slice(start, start + outputs[0].numel())
-        return self._start([self._reduce_scatter(outputs[0], torch.cat(parts), rows, opts)], outputs)
+        return self._start([self._reduce_scatter(call, outputs[0], torch.cat(parts), rows, opts)], outputs)
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
+    @_collective("reduce_scatter")
+    def reduce_scatter_single_coalesced(self, call: _Call, outputs: Tensors, wholes: Tensors, opts: Any = None) -> Work:
         plans = []
-        for out, tensor in zip(outputs, tensors, strict=True):
-            self._check_whole(tensor, out, "reduce_scatter_tensor")
+        for out, whole in zip(outputs, wholes, strict=True):
+            self._check_whole(whole, out, "reduce_scatter_tensor")
             rows = slice(self.rank() * out.numel(), (self.rank() + 1) * out.numel())
-            plans.append(self._reduce_scatter(out, on_host(tensor).view(-1), rows, opts))
+            plans.append(self._reduce_scatter(call, out, on_host(whole).view(-1), rows, opts))
         return self._start(plans, outputs)
 
     def reduce_scatter_single(self, out: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([out], [tensor], opts)
 
-    def _reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor, rows: slice, opts: Any) -> Plan:
-        return self.group.reduce(self._next(), flat, out, _op_of(opts), label="scattered", rows=rows)
+    def _reduce_scatter(self, call: _Call, out: torch.Tensor, flat: torch.Tensor, rows: slice, opts: Any) -> Plan:
+        reduction, own = _reduction(opts, flat)
+        return self.group.reduce(call.next_name(), own, out, reduction, label="scattered", rows=rows)
 
     def _check_whole(self, whole: torch.Tensor, part: torch.Tensor, call: str) -> None:
         if whole.numel() != self.size() * part.numel() or whole.dtype != part.dtype:
@@ -180,9 +215,13 @@ class ProcessGroup(_compat.ProcessGroup):
                 f"in the whole, not {whole.numel()} of {whole.dtype} against {part.dtype}"
             )
 
-    def _exchange(self, sent: dict[int, torch.Tensor], received: dict[int, torch.Tensor]) -> Work:
+    def _parts_of(self, whole: torch.Tensor, part: torch.Tensor, call: str) -> Tensors:
+        self._check_whole(whole, part, call)
+        return whole.detach().view(self.size(), part.numel()).unbind()
+
+    def _exchange(self, call: _Call, sent: dict[int, torch.Tensor], received: dict[int, torch.Tensor]) -> Work:
         """Each dictionary maps a position in the group to what goes there or comes from there."""
-        name, own, members = f"{self.sequence} exchange", self.group.engine.rank, self.group.members
+        name, own, members = call.next_name(), self.group.engine.rank, self.group.members
         if self.rank() in sent:
             kept = received[self.rank()].detach()
             kept.copy_(sent[self.rank()].detach().reshape(kept.shape))
@@ -192,14 +231,16 @@ class ProcessGroup(_compat.ProcessGroup):
         ]
         return self._start(plans, list(received.values()))
 
-    def scatter(self, outputs: Tensors, inputs: Any, opts: Any) -> Work:
+    @_collective("scatter")
+    def scatter(self, call: _Call, outputs: Tensors, inputs: Any, opts: Any) -> Work:
         sent = dict(enumerate(inputs[0])) if opts.rootRank == self.rank() else {}
-        return self._exchange(sent, {opts.rootRank: outputs[0]})
+        return self._exchange(call, sent, {opts.rootRank: outputs[0]})
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    @_collective("all_to_all")
+    def alltoall(self, call: _Call, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         if not len(outputs) == len(inputs) == self.size():
             raise ValueError(f"all_to_all needs {self.size()} inputs and as many outputs")
-        return self._exchange(dict(enumerate(inputs)), dict(enumerate(outputs)))
+        return self._exchange(call, dict(enumerate(inputs)), dict(enumerate(outputs)))
 
     def all_to_all_single(
         self, out: torch.Tensor, tensor: torch.Tensor, out_sizes: list[int], sizes: list[int], opts: Any = None
@@ -209,26 +250,45 @@ class ProcessGroup(_compat.ProcessGroup):
                 raise ValueError(f"all_to_all_single cannot divide {len(whole)} rows among {self.size()} ranks")
             return whole.detach().split(rows or [len(whole) // self.size()] * self.size())
 
-        self.alltoall(parts(out, out_sizes), parts(tensor, sizes)).wait()
-        return self._start([], [out])
+        exchange = self.alltoall(parts(out, out_sizes), parts(tensor, sizes))
+        exchange.wait()
+        work = self._start([], [out])
+        work.cause = exchange.cause
+        return work
 
-    def send(self, tensors: Tensors, destination: int, tag: int = 0) -> Work:
-        ends = self.group.engine.rank, self._other(destination)
-        return self._start([self.group.transfer(f"{self.sequence} tag {tag}", tensors[0], *ends)], tensors)
+    @_collective("send")
+    def send(self, call: _Call, tensors: Tensors, destination: int, tag: int = 0) -> Work:
+        engine, channel, receiver = self.group.engine, self._channel(tag), self._other(destination)
+        work = self._start([self.group.transfer(channel, tensors[0], engine.rank, receiver)], tensors)
+        engine.sends.count_send(channel, receiver)
+        return work
 
-    def recv(self, tensors: Tensors, source: int, tag: int = 0) -> Work:
-        ends = self._other(source), self.group.engine.rank
-        plan = self.group.transfer(f"{self.sequence} tag {tag}", tensors[0], *ends)
+    @_collective("recv")
+    def recv(self, call: _Call, tensors: Tensors, source: int, tag: int = 0) -> Work:
+        engine, channel, sender = self.group.engine, self._channel(tag), self._other(source)
+        plan = self.group.transfer(channel, tensors[0], sender, engine.rank)
+        engine.sends.count_receive(channel, sender)
         return Work(self.group.start([plan], list(tensors)), source)
+
+    @_collective("recvAnySource")
+    def recv_anysource(self, call: _Call, tensors: Tensors, tag: int) -> Work:
+        return ReceiveFromAny(self.group, self._channel(tag), tensors[0])
+
+    def _channel(self, tag: int) -> str:
+        return f"{self.sequence} tag {tag}"
 
     def _other(self, position: int) -> int:
         if position == self.rank():
             raise ValueError("a rank cannot send to itself or receive from itself")
         return self.group.members[position]
 
-    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        raise NotImplementedError("the psrt backend has no recv from any source: pass src")
-
-    def barrier(self, opts: Any = None) -> Work:
+    @_collective("barrier")
+    def barrier(self, call: _Call, opts: Any = None) -> Work:
         nothing = torch.empty(0, device="cpu")
-        return self._start([self.group.reduce(self._next(), nothing, None, "sum", label="a barrier")], [])
+        return self._start([self.group.reduce(call.next_name(), nothing, None, "sum", label="a barrier")], [])
+
+    def monitored_barrier(self, timeout: datetime.timedelta, wait_all_ranks: bool = False) -> None:
+        if self.size() > 1:
+            sequence = f"{self.sequence} monitored barrier"
+            name = f"{sequence} #{self.session.next_number(sequence)}"
+            monitored_barrier(self.group, name, timeout.total_seconds(), wait_all_ranks)

@@ -13,24 +13,32 @@ class SyncBatchNorm(_compat.BatchNorm):
         if not self.training:
             return super().forward(input)
         self._check_input_dim(input)
-        others = [0, *range(2, input.dim())]
-        wide = input.double()  # the variance below is a difference of two large sums
-        own_count = wide.new_full((self.num_features,), input.numel() // self.num_features)
-        count, total, squares = push_pull(torch.stack([own_count, wide.sum(others), wide.square().sum(others)]), False)
-        mean = total / count
-        variance = (squares / count - mean.square()).clamp(min=0)
-        self._track(mean.detach(), (variance * count / (count - 1).clamp(min=1)).detach())
+        values = input.to(torch.promote_types(input.dtype, torch.float32))
+        count, total, squares = push_pull(self._sums(values), average=False)
+        mean = total / count.clamp(min=1)
+        variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
+        self._track(mean.detach(), (variance * count / (count - 1).clamp(min=1)).detach(), count[0] > 0)
+
+        def per_channel(vector: torch.Tensor) -> torch.Tensor:
+            return vector.to(values.dtype).view(-1, *[1] * (input.dim() - 2))
 
         scale = (variance + self.eps).rsqrt()
-        scale = scale if self.weight is None else scale * self.weight
-        shift = -mean * scale if self.bias is None else self.bias - mean * scale
-        per_channel = (-1, *[1] * (input.dim() - 2))
-        return (wide * scale.view(per_channel) + shift.view(per_channel)).to(input.dtype)
+        output = (values - per_channel(mean)) * per_channel(scale if self.weight is None else scale * self.weight)
+        return (output if self.bias is None else output + per_channel(self.bias)).to(input.dtype)
 
-    def _track(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
+    def _sums(self, values: torch.Tensor) -> torch.Tensor:
+        """Each channel's count, sum and sum of squares. In float64, since the variance is a difference of two."""
+        others, count = [0, *range(2, values.dim())], values.numel() // self.num_features
+        variance, mean = torch.var_mean(values, others, correction=0) if count else [values.sum(others)] * 2
+        variance, mean = variance.double(), mean.double()
+        return count * torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
+
+    def _track(self, mean: torch.Tensor, variance: torch.Tensor, any_values: torch.Tensor) -> None:
+        """It reads no value on the host, which would wait for the GPU."""
         if self.running_mean is None or self.running_var is None or self.num_batches_tracked is None:
             return
-        self.num_batches_tracked += 1
-        weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-        self.running_mean.lerp_(mean.to(self.running_mean.dtype), weight)
-        self.running_var.lerp_(variance.to(self.running_var.dtype), weight)
+        self.num_batches_tracked += any_values
+        weight = any_values.double()
+        weight = weight / self.num_batches_tracked.clamp(min=1) if self.momentum is None else weight * self.momentum
+        for running, value in ((self.running_mean, mean), (self.running_var, variance)):
+            running.lerp_(value.to(running.dtype), weight.to(running.dtype))

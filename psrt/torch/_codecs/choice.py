@@ -25,6 +25,11 @@ class Choice(NamedTuple):
     takes_momentum: bool = False  # as in BytePS, the optimizer's momentum moves into the codec
     goal: Goal | None = None  # auto's, whose latest plan the rules are
     replay: tuple[Plan, str] | None = None  # with its path
+    explicit: bool = False  # the script's own, rather than PSRT_COMPRESSION
+
+    @property
+    def is_exact(self) -> bool:
+        return self.rules.text == "none" and not self.goal and not self.compressor
 
 
 class _RulesByName(Rules):
@@ -90,4 +95,6 @@ def choose(compression: Any) -> Choice:
 
 def choose_for_gradients(compression: Any) -> Choice:
     """Joins the job if need be, but only once an explicit argument has proved sound."""
-    return choose_for_model(sessions.start().engine.config.compression if compression is None else compression)
+    if compression is None:
+        return choose_for_model(sessions.start().engine.config.compression)
+    return choose_for_model(compression)._replace(explicit=True)

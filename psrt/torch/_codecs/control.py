@@ -1,5 +1,6 @@
 """The methods by which a wrapper's user steers its compression."""
 
+import functools
 import math
 import os
 from collections.abc import Mapping
@@ -13,10 +14,11 @@ from psrt.errors import SetupError
 from psrt.planner.plan import Plan, PlannedTensor
 from psrt.planner.profile import Profile
 from psrt.torch._auto.replanning import Auto
-from psrt.torch._codecs import saved_state
-from psrt.torch._codecs.choice import Choice, choose_for_gradients, rules_by_name
+from psrt.torch._codecs import carried_state, distributed_checkpoints, saved_state
+from psrt.torch._codecs.choice import Choice, choose_for_gradients
 from psrt.torch._codecs.residuals import hand_over, own_elements
 from psrt.torch._gradients.gradients import Gradients, owner_of
+from psrt.torch._gradients.summary import log_summary
 
 
 def _switch(gradients: Gradients, choice: Choice) -> None:
@@ -45,11 +47,16 @@ def _planned(gradients: Gradients) -> Profile:
 
 
 def steer(gradients: Gradients) -> Gradients:
-    """Checks a plan or starts `auto`, once the parameters are known."""
+    """Checks a plan or starts `auto`, and makes checkpoints carry the state, once the parameters are known."""
     goal, engine = gradients.choice.goal, gradients.group.engine
     _check_fit(gradients, gradients.choice)
     crosses_machines = len(engine.topology.machines_of(gradients.group.ranks)) > 1 or engine.config.min_workers
     gradients.auto = Auto(gradients, goal, _switch) if goal and gradients.crosses_servers and crosses_machines else None
+    gradients.before_step = functools.partial(carried_state.take_loaded, gradients)
+    if gradients.may_have_state or gradients.kind == "optimizer":
+        distributed_checkpoints.install()
+        if (module := gradients.module()) is not None:
+            carried_state.carry_in(module, gradients)
     return gradients
 
 
@@ -60,7 +67,7 @@ class CompressionControl:
         raise NotImplementedError
 
     def attach(self, optimizer: torch.optim.Optimizer | None = None, scaler: Any = None) -> None:
-        """Lets codecs correct their residuals when the learning rate or the loss scale changes."""
+        """Lets codecs correct their residuals when the loss scale changes, and see the optimizer's momentum."""
         if scaler is None and hasattr(optimizer, "get_scale"):
             optimizer, scaler = None, optimizer
         self._idle_gradients().attach(optimizer, scaler)
@@ -71,7 +78,7 @@ class CompressionControl:
         choice = choose_for_gradients(compression)
         _check_fit(gradients, choice)
         _switch(gradients, gradients.vetted(choice))
-        steer(gradients).log_summary()
+        log_summary(steer(gradients))
 
     def save_plan(self, path: str | os.PathLike[str]) -> None:
         """Writes each tensor's present codec, for `compression=path`. One rank may call it alone."""
@@ -87,19 +94,14 @@ class CompressionControl:
 
     def compression_state_dict(self) -> dict[str, Any]:
         """The codec state of all workers and servers. One rank may call it alone."""
-        return saved_state.save(self._idle_gradients())
+        gradients = self._idle_gradients()
+        return dict(gradients.loaded or saved_state.save(gradients))
 
     def load_compression_state_dict(self, state: Mapping[str, Any]) -> None:
         """Every rank calls it with the same state. One that is damaged or does not fit changes nothing."""
         gradients = self._idle_gradients()
-        before = gradients.choice
-        try:
-            if before.goal:  # the saved run's plan holds until auto has made its own
-                gradients.use(before._replace(rules=rules_by_name(saved_state.saved_codecs(state))))
-            saved_state.load(gradients, state)
-        except SetupError:
-            gradients.use(before)
-            raise
+        saved_state.restore(gradients, state)
+        gradients.loaded = None
 
     def residual_ratios(self) -> dict[str, float]:
         """After backward: each residual's norm over its gradient's, on this rank's share. It should level off."""

@@ -10,7 +10,6 @@ from psrt.compression.arrays import Floats, bytes_of
 from psrt.compression.codec import MOMENTUM, RESIDUAL
 from psrt.compression.layout import FETCH, STORE
 from psrt.compression.spec import parse_spec
-from psrt.compression.state import Units
 from psrt.protocol.messages import SERVER_RESIDUAL, TensorSpec
 from psrt.torch._gradients.gradients import Gradients
 from psrt.worker.operation import Operation
@@ -24,13 +23,13 @@ def machines_of(gradients: Gradients) -> list[tuple[int, ...]]:
     return [tuple(topology.first_rank[machine] + local for local in ranks) for machine, ranks in on_each.items()]
 
 
-def _neighbours(gradients: Gradients, rank: int) -> tuple[int, ...]:
+def neighbours_of(gradients: Gradients, rank: int) -> tuple[int, ...]:
     return next(ranks for ranks in machines_of(gradients) if rank in ranks)
 
 
 def own_elements(gradients: Gradients, tensor: TensorSpec, rank: int) -> slice:
     """Those for which the rank keeps a residual or momentum."""
-    length, neighbours = math.prod(tensor.shape), _neighbours(gradients, rank)
+    length, neighbours = math.prod(tensor.shape), neighbours_of(gradients, rank)
     if parse_spec(tensor.codec).per_rank:
         return slice(0, length)
     return local_elements(tensor.name, length, neighbours.index(rank), len(neighbours))
@@ -46,9 +45,9 @@ def fetch(tensor: TensorSpec, step: int, ranks: tuple[int, ...], into: Floats) -
     return Operation(moved, None, bytes_of(into), step=step)
 
 
-def store(tensor: TensorSpec, step: int, rank: int, values: Floats, units: Units) -> Operation:
+def store(tensor: TensorSpec, step: int, rank: int, values: Floats, scale: float) -> Operation:
     moved = tensor._replace(name=f"{tensor.name}{SERVER_RESIDUAL} from {rank}", op=STORE, ranks=(rank,))
-    return Operation(moved, bytes_of(values), None, step=step, units=units)
+    return Operation(moved, bytes_of(values), None, step=step, scale=scale)
 
 
 def run(gradients: Gradients, operations: Iterable[Operation]) -> None:
@@ -57,9 +56,14 @@ def run(gradients: Gradients, operations: Iterable[Operation]) -> None:
     engine.wait(listed)
 
 
+def for_each_machine(gradients: Gradients, of_servers: Floats) -> Floats:
+    """What every machine adds to its push, so that the result gains the servers' residual once."""
+    return of_servers / np.float32(len(machines_of(gradients))) if gradients.op == "sum" else of_servers
+
+
 def hand_over(gradients: Gradients, changed: Mapping[torch.Tensor, TensorSpec]) -> None:
     """Makes what each old codec left, on workers and servers, the state that the new one starts from."""
-    engine, neighbours = gradients.group.engine, _neighbours(gradients, gradients.group.engine.rank)
+    engine, neighbours = gradients.group.engine, neighbours_of(gradients, gradients.group.engine.rank)
     operations, fetched = [], []
     for parameter, old in changed.items():
         step, length = gradients.kept_steps[old.name], math.prod(old.shape)
@@ -79,6 +83,5 @@ def hand_over(gradients: Gradients, changed: Mapping[torch.Tensor, TensorSpec]) 
             fetched.append((snapshot, np.empty(length, np.float32)))
             operations.append(fetch(old, step, old.ranks, fetched[-1][1]))
     run(gradients, operations)
-    # What is added to every machine's push is added once to their mean.
     for snapshot, of_servers in fetched:
-        snapshot.put(RESIDUAL, of_servers + snapshot.arrays.get(RESIDUAL, np.float32(0)))
+        snapshot.put(RESIDUAL, for_each_machine(gradients, of_servers) + snapshot.arrays.get(RESIDUAL, np.float32(0)))

@@ -11,17 +11,19 @@ import torch
 from psrt.compression.arrays import Floats
 from psrt.compression.codec import MOMENTUM, RESIDUAL, WARM_START
 from psrt.compression.spec import parse_spec
-from psrt.compression.state import Snapshot, Units
+from psrt.compression.state import Snapshot
 from psrt.errors import PeerLostError, SetupError
 from psrt.log import logger
 from psrt.protocol.messages import StatePart, TensorSpec
 from psrt.torch._codecs import residuals
+from psrt.torch._codecs.choice import rules_by_name
 from psrt.torch._gradients.gradients import Gradients
 from psrt.worker.operation import Operation
 from psrt.worker.state_export import Collection
 
 FORMAT, VERSION = "psrt compression state", 1
 _SERVER_RESIDUAL = "server_residual"
+_NO_RATE = -1.0  # the format has a place for a learning rate, which residuals do not follow
 
 
 def _pieces(value: Any) -> Iterator[Any]:
@@ -79,7 +81,7 @@ def save(gradients: Gradients, own_machine_only: bool = False) -> dict[str, Any]
             "codec": gradients.codec_of(parameter).spec,
             "per_rank": per_rank,
             "step": step,
-            "units": list(snapshot.units),
+            "units": [_NO_RATE, snapshot.scale],
             **{slot: torch.from_numpy(array) for slot, array in arrays.items()},
         }
     for request in collection.requests():
@@ -93,7 +95,7 @@ def save(gradients: Gradients, own_machine_only: bool = False) -> dict[str, Any]
             if engine.failed:
                 raise
     state: dict[str, Any] = {"format": FORMAT, "version": VERSION, "compression": gradients.choice.rules.text}
-    state |= {"local_sizes": [len(ranks) for ranks in machines], "tensors": entries}
+    state |= {"local_sizes": [len(ranks) for ranks in machines], "op": gradients.op, "tensors": entries}
     return {**state, "checksum": _checksum(state)}
 
 
@@ -143,6 +145,14 @@ def _own_row(gradients: Gradients, tensor: TensorSpec, rows: Floats, per_rank: b
     return np.asarray(np.average(rows, 0, None if per_rank else local_sizes), np.float32)
 
 
+def _convert_to_op(gradients: Gradients, arrays: dict[str, Floats], per_rank: bool) -> None:
+    """From a state of means to one of sums, or back."""
+    on_machine = 1 if per_rank else len(residuals.neighbours_of(gradients, gradients.group.engine.rank))
+    for slot, ranks in ((RESIDUAL, on_machine), (_SERVER_RESIDUAL, len(gradients.group.members))):
+        if slot in arrays:
+            arrays[slot] *= ranks if gradients.op == "sum" else 1 / ranks
+
+
 def load(gradients: Gradients, state: Mapping[str, Any]) -> None:
     _check(gradients, state)
     engine, stores, owed = gradients.group.engine, [], False
@@ -150,21 +160,28 @@ def load(gradients: Gradients, state: Mapping[str, Any]) -> None:
     for parameter in gradients.names:
         entry = state["tensors"][gradients.own_name(parameter)]
         gradients.sent_as[parameter] = entry["sent_as"][0], tuple(entry["sent_as"][1:])
-        tensor, step, units = gradients.tensor(parameter), entry["step"], Units(*entry["units"])
+        tensor, step, scale = gradients.tensor(parameter), entry["step"], entry["units"][1]
         arrays = {slot: value.cpu().numpy().copy() for slot, value in entry.items() if isinstance(value, torch.Tensor)}
         for slot in {RESIDUAL, MOMENTUM} & set(arrays):
             arrays[slot], owed = (
                 _own_row(gradients, tensor, arrays[slot], entry["per_rank"], list(state["local_sizes"])),
                 True,
             )
+        if state.get("op", gradients.op) != gradients.op:
+            _convert_to_op(gradients, arrays, entry["per_rank"])
         if (of_servers := arrays.pop(_SERVER_RESIDUAL, None)) is not None:
             if not residuals.on_servers(gradients, tensor):
-                arrays[RESIDUAL] = of_servers + arrays.get(RESIDUAL, np.float32(0))
+                arrays[RESIDUAL] = residuals.for_each_machine(gradients, of_servers) + arrays.get(
+                    RESIDUAL, np.float32(0)
+                )
             elif gradients.group.position == 0:
-                stores.append(residuals.store(tensor, step, engine.rank, of_servers, units))
+                stores.append(residuals.store(tensor, step, engine.rank, of_servers, scale))
         gradients.kept_steps[tensor.name] = step
-        engine.states.replace(tensor.name, step, Snapshot.of(arrays, units))
+        engine.states.replace(tensor.name, step, Snapshot.of(arrays, scale))
     residuals.run(gradients, stores)
+    if any(_SERVER_RESIDUAL in entry for entry in state["tensors"].values()):
+        # A server takes up its residual at a round's first push, so none may come before that is in place.
+        gradients.group.vote(f"{gradients.prefix}/(servers have their state)", [0]).wait()
     local_sizes = [len(ranks) for ranks in residuals.machines_of(gradients)]
     if owed and local_sizes != list(state["local_sizes"]) and gradients.group.position == 0:
         logger.warning(
@@ -174,3 +191,15 @@ def load(gradients: Gradients, state: Mapping[str, Any]) -> None:
             list(state["local_sizes"]),
             local_sizes,
         )
+
+
+def restore(gradients: Gradients, state: Mapping[str, Any]) -> None:
+    """With `auto`, the saved run's plan holds until this one has made its own."""
+    before = gradients.choice
+    try:
+        if before.goal:
+            gradients.use(before._replace(rules=rules_by_name(saved_codecs(state))))
+        load(gradients, state)
+    except SetupError:
+        gradients.use(before)
+        raise

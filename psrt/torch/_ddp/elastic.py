@@ -10,7 +10,8 @@ import torch
 from psrt.errors import PeerLostError
 from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Group
-from psrt.torch._c10d.process_group import ProcessGroup, Work
+from psrt.torch._c10d.process_group import ProcessGroup
+from psrt.torch._c10d.work import Work
 from psrt.torch._runtime import sessions
 
 

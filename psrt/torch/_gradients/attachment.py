@@ -1,14 +1,12 @@
 """What codecs need to know of the optimizer and the loss scaler, which a gradient hook cannot see."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from psrt.compression.state import UNKNOWN, Units
+from psrt.compression.state import UNKNOWN_SCALE
 from psrt.torch._runtime.kept_steps import Counts, KeptSteps
 from psrt.worker.operation import Request
 
@@ -56,11 +54,7 @@ class Attachment:
         self.ledger = Ledger(kept_steps)
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._scaler: Any = None
-        self._groups: list[dict[str, Any]] = []
-        self._members: list[list[int]] = []  # the ids of each group's parameters
-        self.group_numbers: dict[int, int] = {}  # by parameter id; it is replaced whenever it changes
-        self._rates = np.array([UNKNOWN])  # by group, and last for parameters of none
-        self.scale = UNKNOWN
+        self.scale = UNKNOWN_SCALE
         self._taken: dict[str, Any] = {}  # the optimizer's own momentum settings, while a codec applies them
 
     def attach(self, optimizer: torch.optim.Optimizer | None, scaler: Any) -> None:
@@ -78,28 +72,13 @@ class Attachment:
     def groups(self) -> Iterable[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
-    def read(self) -> None:
-        """Once a step: loading an optimizer's state replaces its groups, and asking a scaler waits for the GPU."""
-        self._groups = list(self.groups())
-        if (members := [list(map(id, group["params"])) for group in self._groups]) != self._members:
-            self._members = members
-            self.group_numbers = {member: number for number, ids in enumerate(members) for member in ids}
-        rates = [*(group.get("lr") for group in self._groups), None]
-        self._rates = np.array([UNKNOWN if rate is None else abs(float(rate)) for rate in rates])
-        self.scale = (float(self._scaler.get_scale()) if self._scaler else UNKNOWN) or UNKNOWN
+    def read_scale(self) -> None:
+        """Once a step, since asking a scaler waits for the GPU."""
+        self.scale = (float(self._scaler.get_scale()) if self._scaler else UNKNOWN_SCALE) or UNKNOWN_SCALE
 
-    def groups_of(self, parameters: Sequence[torch.Tensor]) -> Counts:
-        return np.array([self.group_numbers.get(id(parameter), -1) for parameter in parameters], np.int64)
-
-    def rates(self, groups: Counts) -> NDArray[np.float64]:
-        return self._rates[groups]
-
-    def units(self, parameter: torch.Tensor) -> Units:
-        return Units(float(self._rates[self.group_numbers.get(id(parameter), -1)]), self.scale)
-
-    def momentum(self, parameter: torch.Tensor) -> float:
-        group = [*self._groups, {}][self.group_numbers.get(id(parameter), -1)]
-        return float(group.get("momentum") or group.get("betas", (0,))[0])
+    def parameters_with_momentum(self) -> set[torch.Tensor]:
+        groups = (group for group in self.groups() if group.get("momentum") or group.get("betas", (0,))[0])
+        return {parameter for group in groups for parameter in group["params"]}
 
     def take_momentum(self) -> float:
         for group in self.groups():

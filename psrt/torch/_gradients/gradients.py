@@ -1,43 +1,56 @@
 """One model's gradients: their names, codecs and priorities, and which steps were kept."""
 
+import gc
+import itertools
 import math
 import re
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from psrt.compression.codec import Codec
-from psrt.compression.layout import layout_of
 from psrt.compression.rules import applied_spec, parse_rules
 from psrt.compression.state import Snapshot
 from psrt.errors import SetupError
 from psrt.log import logger
-from psrt.protocol.messages import TensorSpec
+from psrt.protocol.messages import Release, TensorSpec
 from psrt.torch._c10d.collectives import Group, Plan
 from psrt.torch._codecs.choice import Choice
 from psrt.torch._gradients.attachment import Attachment, Sent
+from psrt.torch._gradients.replica_check import ReplicaCheck
 from psrt.torch._runtime import residents, sessions
 from psrt.torch._runtime.buffers import bytes_of, dtype_name, in_memory_order, on_host, write_back
 from psrt.torch._runtime.kept_steps import Counts
 from psrt.worker.operation import Bucket, Operation, TensorList
 from psrt.worker.resident import Resident
 
+_WORTH_COLLECTING_BYTES = 16 << 20
+
 # By parameter id: who averages its gradient. Two that did so at once would read each other's half-written results.
 _owners: "weakref.WeakValueDictionary[int, Gradients]" = weakref.WeakValueDictionary()
 
 
 def owner_of(parameter: torch.Tensor) -> "Gradients | None":
-    return _owners.get(id(parameter))
+    owner = _owners.get(id(parameter))
+    return None if owner is None or owner.is_dropped() else owner
 
 
 class StepWatcher(Protocol):
     def on_gradients(self, parameters: Sequence[torch.Tensor]) -> None: ...
 
     def on_step(self) -> None: ...
+
+
+class Accumulation(Protocol):
+    """How far a step of several backward passes has come."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 @dataclass(slots=True)
@@ -47,18 +60,20 @@ class _KnownBucket:
     form: tuple[object, ...]
     tensors: TensorList
     slots: Counts
-    group_numbers: object = None  # the attachment's, from which `groups` was made
-    groups: Counts | None = None
 
 
 class Gradients:
-    def __init__(self, group: Group, kind: str, choice: Choice) -> None:
+    _serials = itertools.count()
+
+    def __init__(self, group: Group, kind: str, choice: Choice, in_lockstep: bool = True) -> None:
         """`kind` is "model" or "optimizer". Each is numbered in the order of construction."""
         session = sessions.current()
         self.group, self.kind, self.choice = group, kind, choice
-        self.prefix = f"{kind} {session.next_number(f'{group.ranks} {kind}')}"
+        self.number = session.next_number(f"{group.ranks} {kind}")
+        self.prefix = f"{kind} {self.number}"
         if group.ranks:
             self.prefix += f" of {group.tag}"
+        self.serial = next(self._serials)
         self.names: dict[torch.Tensor, str] = {}
         self.kept_steps = session.kept_steps
         self.lineages: Counter[torch.Tensor] = Counter()  # how often the servers' state for each was taken or replaced
@@ -67,12 +82,27 @@ class Gradients:
         self._tensors: dict[torch.Tensor, TensorSpec] = {}
         # Where members change, a newcomer cannot know whether a codec was ever used.
         self._counts_steps = choice.rules.text != "none" or bool(group.engine.config.min_workers)
+        self.may_have_state = self._counts_steps or bool(choice.goal)  # the same on all ranks
         self._sparse_overflow = False
-        session.wrappers[self.prefix] = self
+        self._earlier = weakref.WeakSet(session.wrappers.values())
+        session.wrappers[self.prefix], session.has_wrapped = self, True
+        weakref.finalize(self, group.engine.releases.add, Release(self.prefix, group.ranks)).atexit = False
+        self._replica_check = ReplicaCheck(group, self.prefix) if in_lockstep else None
+        self._in_name_order: list[torch.Tensor] = []
+        self._in_step = False
         self._buckets: dict[int, _KnownBucket] = {}  # by DDP's index
         self._step: dict[torch.Tensor, Sent] = {}  # a bucket goes by its first parameter
         self._sent_in_buckets = 0
+        self.op = "mean"  # or "sum", where the number of ranks in a round is known only afterwards
         self.auto: StepWatcher | None = None
+        self.unused: Callable[[], Iterable[torch.Tensor]] | None = None  # those whose last means DDP threw away
+        self._last_sent: list[Sent] = []
+        self.module: Callable[[], torch.nn.Module | None] = lambda: None  # a model's
+        self.is_dropped: Callable[[], bool] = lambda: False  # a state_dict may keep this, but not its wrapper
+        self.is_joined: Callable[[], bool] = lambda: False  # whether some ranks may be skipping its optimizers
+        self.accumulation: Accumulation | None = None
+        self.loaded: Mapping[str, Any] | None = None  # codec state from a state_dict, which other ranks may lack
+        self.before_step: Callable[[], None] = lambda: None
 
     def add(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
         for name, parameter in named_parameters:
@@ -80,6 +110,12 @@ class Gradients:
 
     def claim(self, parameters: Iterable[torch.Tensor]) -> None:
         _owners.update((id(parameter), self) for parameter in parameters)
+
+    def in_name_order(self) -> list[torch.Tensor]:
+        """The one order that all ranks share."""
+        if len(self._in_name_order) != len(self.names):
+            self._in_name_order = sorted(self.names, key=self.names.__getitem__)
+        return self._in_name_order
 
     def own_name(self, parameter: torch.Tensor) -> str:
         return self.names[parameter].removeprefix(f"{self.prefix}/")
@@ -104,7 +140,7 @@ class Gradients:
         least = config.min_compress_bytes if config.uses_servers and parameter.dim() > 1 else math.inf
         spec = applied_spec(self.codec_of(parameter), dtype, math.prod(shape), least)
         return TensorSpec(
-            self.names[parameter], dtype, shape, "mean", spec, self.group.ranks, f"state {lineage}" if lineage else ""
+            self.names[parameter], dtype, shape, self.op, spec, self.group.ranks, f"state {lineage}" if lineage else ""
         )
 
     def snapshot(self, parameter: torch.Tensor) -> Snapshot:
@@ -122,9 +158,9 @@ class Gradients:
             choice = choice._replace(rules=parse_rules(spec))
         elif not any(rule.codec.values["momentum"] for rule in choice.rules.rules):
             self._attachment.return_momentum()
-        self._attachment.read()
+        with_momentum = self._attachment.parameters_with_momentum()
         for parameter in self.names:
-            if (codec := self.codec_of(parameter, choice)).values["momentum"] and self._attachment.momentum(parameter):
+            if (codec := self.codec_of(parameter, choice)).values["momentum"] and parameter in with_momentum:
                 raise SetupError(
                     f"{codec.spec} and the optimizer would both apply momentum to {self.own_name(parameter)!r}: "
                     "use SGD without momentum, or give the codec momentum=0"
@@ -134,17 +170,48 @@ class Gradients:
     def use(self, choice: Choice) -> None:
         self.choice = choice
         self._counts_steps |= choice.rules.text != "none"
+        self.may_have_state |= choice.rules.text != "none" or bool(choice.goal)
 
     def settled(self) -> "Gradients":
         """Between steps, with the last one counted if it was kept."""
         self.end_step()
         self._attachment.ledger.settle()
+        self._take_back_unused()
         self._tensors.clear()
         self._buckets.clear()
         return self
 
+    def begin_step(self, has_joined: bool = False) -> None:
+        """Before its first gradient leaves. A rank that `has_joined` takes no steps, so its weights are behind."""
+        if self._in_step:
+            return
+        if self._earlier:
+            self._collect_earlier()
+        if self._replica_check:
+            self.before_step()
+            self._replica_check.begin(self._weights, has_joined)
+        self._in_step = True
+
+    def _collect_earlier(self) -> None:
+        """A dropped wrapper is a cycle of references, and Python may not look for those for a long time."""
+        known = (p for earlier in self._earlier for p in earlier.names if not torch.nn.parameter.is_lazy(p))
+        held = sum(parameter.numel() * parameter.element_size() for parameter in known)
+        self._earlier.clear()
+        if held >= _WORTH_COLLECTING_BYTES:
+            gc.collect()
+
+    def _take_back_unused(self) -> None:
+        """Their steps were not kept, so whatever a codec paid with them is still owed."""
+        sent, self._last_sent = self._last_sent, []
+        if sent and self.unused and (names := [self.names[parameter] for parameter in self.unused()]):
+            self.kept_steps.take_back(names, [counted for _, counted in sent if counted])
+
+    def _weights(self) -> dict[str, torch.Tensor | None]:
+        return {self.own_name(p): p if owner_of(p) is self else None for p in self.names}
+
     def _before_sending(self, parameters: Sequence[torch.Tensor]) -> int:
         """Returns the first one's priority. What backward reaches last, the next forward pass needs first."""
+        self.begin_step()
         if self.auto:
             self.auto.on_gradients(parameters)
         self._counts_steps |= self._attachment.ledger.shared
@@ -154,7 +221,8 @@ class Gradients:
                     "BytePS's momentum takes the place of the optimizer's: call model.attach(optimizer) first"
                 )
             self._attachment.ledger.begin(self.prefix)
-            self._attachment.read()
+            self._take_back_unused()
+            self._attachment.read_scale()
         return len(self._step) + self._sent_in_buckets
 
     def _tensor_like(self, parameter: torch.Tensor, values: torch.Tensor) -> TensorSpec:
@@ -175,7 +243,7 @@ class Gradients:
             resident=None if isinstance(memory, memoryview) else memory,
             priority=priority,
             step=step,
-            units=self._attachment.units(parameter),
+            scale=self._attachment.scale,
             checks_finite=self._counts_steps,
         )
         self._step[parameter] = Sent(
@@ -192,16 +260,14 @@ class Gradients:
         memory: memoryview | Resident,
     ) -> Bucket:
         """Averages the gradients that lie end to end in `memory`. `views` gives each, if the bucket is new."""
-        priority, attachment = self._before_sending(parameters), self._attachment
+        priority = self._before_sending(parameters)
         known, form = self._buckets.get(index), (buffer.dtype, buffer.numel(), *map(id, parameters))
         if known is None or known.form != form:
             tensors = [self._tensor_like(*pair) for pair in zip(parameters, views(), strict=True)]
             slots = self.kept_steps.slots(tensor.name for tensor in tensors)
             known = self._buckets[index] = _KnownBucket(form, TensorList(tensors), slots)
-        if known.groups is None or known.group_numbers is not attachment.group_numbers:
-            known.group_numbers, known.groups = attachment.group_numbers, attachment.groups_of(parameters)
-        steps, rates = self.kept_steps.at(known.slots), attachment.rates(known.groups)
-        request = Bucket(known.tensors, memory, priority, steps, rates, attachment.scale, self._counts_steps)
+        steps = self.kept_steps.at(known.slots)
+        request = Bucket(known.tensors, memory, priority, steps, self._attachment.scale, self._counts_steps)
         self._step[parameters[0]] = Sent(request, (known.slots, steps) if self._counts_steps else None)
         self._sent_in_buckets += len(parameters) - 1
         return request
@@ -228,54 +294,29 @@ class Gradients:
 
     def average_sparse(self, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         """Blocks."""
-        total = self.group.sum_sparse(self.names[parameter], gradient)
+        self.begin_step()
+        total, ranks = self.group.sum_sparse(self.names[parameter], gradient)
         self._sparse_overflow |= self._counts_steps and not total.values().isfinite().all()
-        return total / len(self.group.members)
+        return total / ranks
+
+    def wait_for_sent(self) -> None:
+        self.group.engine.wait([request for request, _ in self._step.values()])
 
     def end_step(self) -> None:
         """Waits for the step's results. A loss scaler skips a step with any overflow, so codecs forget it too."""
         sent, self._step, self._sent_in_buckets = list(self._step.values()), {}, 0
+        self._in_step = False
         self.group.engine.wait([request for request, _ in sent])
         if sent:
             self.group.engine.count_step()
             self._attachment.ledger.finish(self.prefix, sent, self._sparse_overflow)
-            self._sparse_overflow = False
+            self._sparse_overflow, self._last_sent = False, sent if self.unused and self._counts_steps else []
             if self.auto:
                 self.auto.on_step()
+        if self._replica_check:
+            self._replica_check.end()
 
-    def log_summary(self) -> None:
+    def log(self, line: str) -> None:
+        """Once for all ranks."""
         if self.group.position == 0:
-            logger.warning("%s: %s", self.prefix, self._summary())
-            sizes = {self.own_name(parameter): parameter.numel() for parameter in self.names}
-            for rule in () if self.choice.replay else self.choice.rules.rules:
-                if rule.patterns and not any(rule.matches(*item) for item in sizes.items()):
-                    logger.warning(
-                        "%s: the rule %r matches no parameter; names look like %r",
-                        self.prefix,
-                        rule.text,
-                        next(iter(sizes), ""),
-                    )
-
-    def _summary(self) -> str:
-        config, spec, compressor = self.group.engine.config, self.choice.rules.text, self.choice.compressor
-        if compressor:
-            return f"compressing every gradient with {getattr(compressor, '__name__', type(compressor).__name__)}"
-        if self.choice.goal:
-            return (
-                "auto measures the first steps, then plans" if self.auto else "one machine, so auto compresses nothing"
-            )
-        if self.choice.replay:
-            return f"replaying {self.choice.replay[1]}: {self.choice.replay[0]}"
-        if spec == "none":
-            return "gradients are exact; pass compression= or set PSRT_COMPRESSION to compress them"
-        if not config.uses_servers:
-            return f"gradients stay on this machine, so they are exact and {spec} is not applied"
-        tensors = [self.tensor(parameter) for parameter in self.names if parameter.requires_grad]
-        layouts = [layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec) for tensor in tensors]
-        dense, sent = sum(layout.dense_bytes for layout in layouts), sum(layout.total_bytes for layout in layouts)
-        bound = "at most " * any(layout.up.format.framed and not layout.codec.per_rank for layout in layouts)
-        return (
-            f"compressing {sum(layout.lossy for layout in layouts)} of {len(layouts)} gradients with {spec}, "
-            f"{dense / 1e6:.3g} MB to {bound}{sent / 1e6:.3g} MB a step; "
-            f"1-D tensors and those under {config.min_compress_bytes} bytes stay exact"
-        )
+            logger.warning("%s: %s", self.prefix, line)

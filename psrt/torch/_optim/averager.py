@@ -6,17 +6,23 @@ and settle what that early start could not know: gradients that some ranks lack,
 
 import enum
 import functools
-import itertools
+import gc
 import threading
-from collections.abc import Callable, Iterable
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 
+from psrt.torch import _compat
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._gradients.gradients import Gradients, owner_of
 from psrt.torch._optim.backward_end import BackwardEnd
+from psrt.torch._optim.keeper import Keeper
+from psrt.torch._runtime import sessions
 
-_FIRST_PRIORITY = 1 << 40
+_SLOTS = 16  # for the exchanges of one backward pass
 
 Means = dict[torch.Tensor, Handle[torch.Tensor]]
 
@@ -30,52 +36,98 @@ class _Use(enum.IntEnum):
     SPARSE = 3
 
 
-class Averager:
-    _serial = itertools.count()
+def _use_of(gradient: torch.Tensor) -> _Use:
+    return _Use.SPARSE if gradient.is_sparse else _Use.DENSE
 
+
+class _Hooks(Keeper):
+    def __init__(self, averager: "Averager", parameter: torch.Tensor) -> None:
+        self.averager = averager
+        frozen = not parameter.requires_grad  # for now: only a tensor that requires a gradient takes a hook
+        self.handles = [parameter.requires_grad_(True).register_post_accumulate_grad_hook(_on_gradient)]
+        if averager.before_accumulating:
+            before = weakref.WeakMethod(averager.before_accumulating)
+            self.handles.append(
+                parameter.register_hook(torch.compiler.disable(lambda _: (call := before()) and call()))
+            )
+        parameter.requires_grad_(not frozen)
+
+
+@torch.compiler.disable
+def _on_gradient(parameter: torch.Tensor) -> None:
+    if hooks := _Hooks.of(parameter):
+        hooks.averager.on_gradient(parameter)
+
+
+def stop_averaging(parameter: torch.Tensor) -> None:
+    if earlier := _Hooks.take_from(parameter):
+        for handle in earlier.handles:
+            handle.remove()
+
+
+def belongs_to_ddp(parameter: torch.Tensor) -> bool:
+    return getattr(owner_of(parameter), "kind", None) == "model"
+
+
+def forget_dropped_ddp(parameters: Iterable[torch.Tensor]) -> None:
+    """Or each rank's garbage collector would decide who averages them."""
+    if any(map(belongs_to_ddp, parameters)):
+        gc.collect()
+
+
+class Averager:
     def __init__(self, gradients: Gradients, passes_per_step: int) -> None:
         self.gradients, self.passes_per_step = gradients, passes_per_step
-        self.order = next(self._serial)
         self.before_accumulating: Callable[[], None] | None = None
         self.before_sending: Callable[[], None] = lambda: None
         self.on_sent: Callable[[Means], None] = self.store
         self.exchanged = False
         self._passes = 0
         self._uses: dict[torch.Tensor, _Use] = {}
+        self._held: dict[torch.Tensor, weakref.ref[torch.Tensor]] = {}
         self._means: Means = {}
         self._grows_late: set[torch.Tensor] = set()
-        self._consensus: Handle[torch.Tensor] | None = None
+        self._consensus: Handle[list[int]] | None = None
+        self.listed_as = ""  # tells apart orders of parameters that have only positions for names
+        self._label = 0, ""
+        gradients.accumulation = self
+        _compat.run_callbacks_after_compiled_backward()
 
     def watch(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
         """A DDP wrapper keeps its parameters. An earlier optimizer gives them up."""
         named = [(n, p) for n, p in named_parameters if p.is_floating_point() or p.is_complex()]
         self.gradients.add(named)
+        forget_dropped_ddp(parameter for _, parameter in named)
         for _, parameter in named:
-            if getattr(owner_of(parameter), "kind", None) != "model":
+            if not belongs_to_ddp(parameter):
                 self.gradients.claim([parameter])
-            frozen = not parameter.requires_grad  # for now: only a tensor that requires a gradient takes a hook
-            parameter.requires_grad_(True).register_post_accumulate_grad_hook(self._on_gradient)
-            if before := self.before_accumulating:
-                parameter.register_hook(lambda _, before=before: before())
-            parameter.requires_grad_(not frozen)
+                stop_averaging(parameter)
+                _Hooks(self, parameter).give_to(parameter)
 
     def _owns(self, parameter: torch.Tensor) -> bool:
         return owner_of(parameter) is self.gradients
 
-    def _on_gradient(self, parameter: torch.Tensor) -> None:
+    def on_gradient(self, parameter: torch.Tensor) -> None:
         if not self._owns(parameter):
             return
         with _lock:
+            if self._passes and self not in _in_backward and self._was_cleared():
+                self.forget_passes()
             _in_backward.add(self)
             _backward_end.request()
             if parameter in self._means:
                 self._uses[parameter] = _Use.GREW
                 self._grows_late.add(parameter)
             elif parameter.grad is not None:
-                self._uses[parameter] = _Use.SPARSE if parameter.grad.is_sparse else _Use.DENSE
-                last_pass = self._passes + 1 >= self.passes_per_step
-                if last_pass and not parameter.grad.is_sparse and parameter not in self._grows_late:
+                self._uses[parameter] = _use_of(parameter.grad)
+                may_leave = self._passes + 1 >= self.passes_per_step and self.gradients.loaded is None
+                if may_leave and not parameter.grad.is_sparse and parameter not in self._grows_late:
                     self._send(parameter)
+
+    def _was_cleared(self) -> bool:
+        """Whether the gradients of the passes so far are gone, as after a model's own `zero_grad()`."""
+        is_gone = (parameter.grad is None or parameter.grad is not held() for parameter, held in self._held.items())
+        return bool(self._held) and not torch.is_grad_enabled() and all(is_gone)
 
     def _send(self, parameter: torch.Tensor) -> None:
         self.before_sending()
@@ -94,20 +146,45 @@ class Averager:
     def count_pass(self) -> bool:
         """Whether the gradients are due."""
         self._passes += 1
+        if self._passes < self.passes_per_step:  # autograd adds to a dense gradient in place
+            dense = (parameter for parameter, use in self._uses.items() if use == _Use.DENSE)
+            self._held = {parameter: weakref.ref(parameter.grad) for parameter in dense if parameter.grad is not None}
         return self._passes >= self.passes_per_step
 
-    def begin_exchange(self) -> None:
-        uses = torch.tensor(
-            [self._uses.get(p, _Use.NONE) for p in self.gradients.names], dtype=torch.uint8, device="cpu"
-        )
-        group, name = self.gradients.group, f"{self.gradients.prefix}/(parameters in use)"
-        self._consensus = group.start([group.reduce(name, uses, uses, "max", priority=_FIRST_PRIORITY)], uses)
+    def label(self) -> str:
+        """Ranks whose parameters have other names fail on it, instead of waiting for each other's."""
+        parameters = self.gradients.in_name_order()
+        if self._label[0] != len(parameters):
+            checksum = zlib.crc32(ascii([self.gradients.own_name(p) for p in parameters]).encode())
+            self._label = len(parameters), f"{len(parameters)} parameters whose names have the checksum {checksum:08x}"
+        return self._label[1] + self.listed_as
+
+    def _next_exchange(self) -> int:
+        """Its wrapper's number and its own, which are the same on all ranks."""
+        return (self.gradients.number + 1 << 40) + sessions.current().counters[f"{self.gradients.prefix} exchanges"]
+
+    def begin_exchange(self, beside: list[int]) -> None:
+        """`beside` tells the other ranks which exchanges this one waits for meanwhile."""
+        gradients = self.gradients
+        self.before_sending()
+        if gradients.kind == "model":  # DDP's Python reducer says nothing of the passes under no_sync()
+            self._use_all_gradients()
+        _awaited.discard(self)
+        sessions.current().next_number(f"{gradients.prefix} exchanges")
+        uses = [*beside, *(self._uses.get(parameter, _Use.NONE) for parameter in gradients.in_name_order())]
+        self._consensus = gradients.group.vote(f"{gradients.prefix}/(parameters in use)", uses, label=self.label())
+        gradients.begin_step()
 
     def finish_sending(self) -> Means:
         assert self._consensus is not None
-        for parameter, use in zip(self.gradients.names, self._consensus.wait().tolist(), strict=True):
+        tally = self._consensus.wait()
+        for exchange in filter(None, tally[:_SLOTS]):
+            wrapper = sessions.current().wrappers.get(f"optimizer {(exchange >> 40) - 1}")
+            if wrapper and wrapper.accumulation._next_exchange() == exchange:
+                _awaited.add(wrapper.accumulation)
+        for parameter, use in zip(self.gradients.in_name_order(), tally[_SLOTS:], strict=True):
             if use == _Use.SPARSE:
-                gradient = parameter.grad if parameter.grad is not None else _no_rows(parameter)
+                gradient = parameter.grad if parameter.grad is not None else no_rows(parameter)
                 mean = self.gradients.average_sparse(parameter, gradient)
                 self._means[parameter] = self.gradients.group.start([], mean)
             elif use and parameter not in self._means:
@@ -131,18 +208,29 @@ class Averager:
 
     def synchronize(self) -> None:
         """Exchanges what backward has not: too few passes, or gradients that were set by hand."""
-        owned = list(filter(self._owns, self.gradients.names))
-        if not owned or (self.exchanged and not self.has_passes):
+        if (self.exchanged and not self.has_passes) or not any(map(self._owns, self.gradients.names)):
             return
-        for parameter in owned:
+        self._use_all_gradients()
+        _exchange([self])
+
+    def _use_all_gradients(self) -> None:
+        self.before_sending()
+        for parameter in filter(self._owns, self.gradients.names):
             if parameter.grad is not None:
-                self._uses.setdefault(parameter, _Use.SPARSE if parameter.grad.is_sparse else _Use.DENSE)
-        self.begin_exchange()
-        self.on_sent(self.finish_sending())
+                self._uses.setdefault(parameter, _use_of(parameter.grad))
 
     def forget_passes(self) -> None:
         self._passes, self.exchanged = 0, False
         self._uses = dict.fromkeys(self._means, _Use.GREW)
+
+    def state_dict(self) -> dict[str, Any]:
+        uses = {self.gradients.own_name(parameter): int(use) for parameter, use in self._uses.items()}
+        return {"passes": self._passes, "exchanged": self.exchanged, "uses": uses}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._passes, self.exchanged = state["passes"], state["exchanged"]
+        named = {self.gradients.own_name(parameter): parameter for parameter in self.gradients.names}
+        self._uses = {named[name]: _Use(use) for name, use in state["uses"].items()}
 
 
 def in_layout_of(parameter: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
@@ -150,22 +238,38 @@ def in_layout_of(parameter: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
     return mean if mean.is_sparse or parameter.is_contiguous() else torch.empty_like(parameter).copy_(mean)
 
 
-def _no_rows(parameter: torch.Tensor) -> torch.Tensor:
+def no_rows(parameter: torch.Tensor) -> torch.Tensor:
     indices = torch.empty((1, 0), dtype=torch.int64, device=parameter.device)
     values = parameter.new_empty((0, *parameter.shape[1:]))
     return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=True)
 
 
-def _on_backward_end() -> None:
+def _exchange(due: Iterable[Averager]) -> None:
     # In one order on every rank, and each stage for all, so that no optimizer waits on what another holds back.
-    due = [averager for averager in sorted(_in_backward, key=lambda a: a.order) if averager.count_pass()]
-    _in_backward.clear()
+    due, beside = sorted(due, key=lambda averager: averager.gradients.serial), [0] * _SLOTS
+    for averager in (averager for averager in due if averager.gradients.kind == "optimizer"):
+        beside[averager.gradients.number % _SLOTS] = averager._next_exchange()
     for averager in due:
-        averager.begin_exchange()
+        averager.begin_exchange(beside)
     for finish in [functools.partial(averager.on_sent, averager.finish_sending()) for averager in due]:
         finish()
 
 
+def exchange_what_others_await() -> None:
+    """Before this rank waits for those that are still in backward."""
+    while due := list(_awaited):
+        for averager in due:
+            averager._use_all_gradients()
+        _exchange(due)
+
+
+def _on_backward_end() -> None:
+    due = [averager for averager in _in_backward if averager.count_pass()]
+    _in_backward.clear()
+    _exchange(due)
+
+
 _lock = threading.RLock()  # each device runs backward on a thread of its own
 _in_backward: set[Averager] = set()
+_awaited: "weakref.WeakSet[Averager]" = weakref.WeakSet()  # by ranks whose backward pass reached them
 _backward_end = BackwardEnd(_on_backward_end)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from psrt.torch import _compat
+from psrt.worker.interrupts import interruptible
 
 
 class BackwardEnd:
@@ -11,16 +12,17 @@ class BackwardEnd:
 
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback
-        self._requested_in = -1
+        self._requested_in: int | None = None
 
     def request(self) -> None:
         """Call during backward. The callback may run more than once for a pass."""
         task = _compat.backward_pass_number()
         if task != self._requested_in:
             self._requested_in = task
-            _compat.after_backward(self._on_task_end)
+            _compat.after_backward(interruptible(self._on_task_end))
 
     def _on_task_end(self) -> None:
+        self._requested_in = None
         enclosing = _compat.running_autograd_node()
         if enclosing is None:
             return self._callback()

@@ -1,16 +1,21 @@
 """DistributedOptimizer: an optimizer that averages its gradients during backward."""
 
 import contextlib
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
 
+from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Group
+from psrt.torch._codecs import carried_state
 from psrt.torch._codecs.choice import choose_for_gradients
 from psrt.torch._codecs.control import steer
-from psrt.torch._gradients.gradients import Gradients, owner_of
-from psrt.torch._optim.averager import Averager
+from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._gradients.summary import log_summary, log_unused_compression
+from psrt.torch._optim.averager import Averager, belongs_to_ddp
+from psrt.torch._optim.last_look import LastLook
 from psrt.torch._optim.wrapping import (
     NamedParameters,
     OptimizerType,
@@ -28,20 +33,33 @@ from psrt.torch.ops import push_pull
 
 class Distributed(Wrapper):
     def _distribute(self, names: dict[torch.Tensor, str], averager: Averager) -> None:
-        self._parameter_names, self._averager = names, averager
-        self._skips_synchronize = False
+        self._parameter_names, self._averager, self._gradients = names, averager, averager.gradients
+        _compat.average_before_unscaling()
+        self._last_look, self._skips_synchronize = LastLook(averager), False
         self._watch_new_parameters()
         gradients = steer(averager.gradients)
         gradients.attach(cast(torch.optim.Optimizer, self), None)
-        if any(owner_of(parameter) is gradients for parameter in gradients.names):
-            gradients.log_summary()
+        self._load_own_state(carried_state.loaded_before_wrapping(self))
+        if not all(map(belongs_to_ddp, gradients.names)):
+            return log_summary(gradients)
+        reason = "DistributedDataParallel averages all of this optimizer's gradients"
+        if gradients.choice.explicit:
+            log_unused_compression(gradients, f"{reason}: give it to that")
+        if averager.passes_per_step > 1:
+            gradients.log(f"backward_passes_per_step is unused, since {reason}: accumulate under its no_sync()")
 
     def _idle_gradients(self) -> Gradients:
         self._averager.before_sending()
         return self._averager.gradients.settled()
 
     def _watch_new_parameters(self) -> None:
-        self._averager.watch(self._new_parameters(self._averager.gradients))
+        if new := self._new_parameters(self._gradients):
+            self._averager.watch(new)
+            # torch's own names cannot become psrt's, since stored states and rules know these by their positions.
+            listed = (zip(g["params"], g.get("param_names", ()), strict=False) for g in self.param_groups)
+            if order := [name for pairs in listed for p, name in pairs if p not in self._parameter_names]:
+                checksum = zlib.crc32(ascii(order).encode())
+                self._averager.listed_as = f", in order {checksum:08x} (with named_parameters, any order will do)"
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._plain_class.add_param_group(self, param_group)
@@ -55,9 +73,18 @@ class Distributed(Wrapper):
         return self._averager.passes_per_step
 
     def synchronize(self) -> None:
-        """Makes the gradients final. They already are, unless backward ran fewer times than a step has passes."""
+        """Makes the gradients final. They already are, unless some were set by hand or backward ran too few times."""
+        self._make_final(in_step=False)
+
+    @torch.compiler.disable
+    def _exchange_the_rest(self) -> None:
         self._watch_new_parameters()
         self._averager.synchronize()
+
+    @torch.compiler.disable
+    def _make_final(self, in_step: bool) -> None:
+        self._exchange_the_rest()
+        self._last_look.take(in_step)
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -73,21 +100,26 @@ class Distributed(Wrapper):
         self._averager.forget_passes()
         self._plain_class.zero_grad(self, *args, **kwargs)
 
-    def _may_unscale_in_step(self) -> bool:
+    def _before_overflow_check(self) -> None:
         """All ranks must see the same overflows."""
-        if self._averager.has_passes and not self._skips_synchronize:
-            self.synchronize()
-        return True
+        if not self._skips_synchronize:
+            self._make_final(in_step=True)
 
     def _distributed_step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        if _compat.is_priming_optimizer():
+            return self._plain_step(closure, *args, **kwargs)
         try:
             if closure is not None:
                 return self._step_with(closure, *args, **kwargs)
             if not self._skips_synchronize:
-                self.synchronize()
+                self._make_final(in_step=True)
             return self._plain_step(*((None, *args) if args else ()), **kwargs)
         finally:
-            self._averager.exchanged = False
+            self._end_step()
+
+    def _end_step(self) -> None:
+        self._averager.exchanged = False
+        self._last_look.on_step_end()
 
     def _step_with(self, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
         """The optimizer sees the mean loss, since L-BFGS branches on it. The caller gets its own back."""
@@ -95,7 +127,7 @@ class Distributed(Wrapper):
 
         def evaluate() -> Any:
             own = closure()
-            Distributed.synchronize(self)
+            self._make_final(in_step=True)
             if isinstance(own, torch.Tensor | float):
                 name = f"{self._averager.gradients.prefix}/(loss)"
                 losses.append((own, push_pull(torch.as_tensor(own).detach(), name=name)))
@@ -133,8 +165,9 @@ def DistributedOptimizer(
 ) -> OptimizerType:
     """Returns `optimizer`, made to average its gradients over all ranks before `backward()` returns.
 
-    `named_parameters` only makes messages clearer. `compression` defaults to `PSRT_COMPRESSION`. With several
-    passes for a step, gradients add up locally and travel in the last. Weights are not broadcast.
+    With `named_parameters`, ranks may list the parameters in any order. `compression` defaults to
+    `PSRT_COMPRESSION`. With several passes for a step, gradients add up locally and travel in the last. Weights are
+    not broadcast.
 
     With a `pace`, or `BYTEPS_ENABLE_ASYNC`, workers leave lockstep, and `step()` does the exchanging instead.
     """

@@ -1,11 +1,13 @@
 """Parameters that notice their next use, wherever it is: in another module, a regulariser or a checkpoint."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from psrt.torch import _compat
+from psrt.torch._optim.keeper import Keeper
 
 # These say nothing of a parameter's values.
 _DESCRIPTIONS = frozenset(
@@ -38,8 +40,10 @@ _DESCRIPTIONS = frozenset(
     ]
 )
 
-# By parameter id. Called with whether it is the gradient that is being used.
-_listeners: dict[int, Callable[[torch.Tensor, bool], None]] = {}
+
+@dataclass
+class _Listener(Keeper):
+    on_use: Callable[[torch.Tensor, bool], None]  # with whether it is the gradient that is being used
 
 
 class _Watched(torch.nn.Parameter):
@@ -54,8 +58,8 @@ class _Watched(torch.nn.Parameter):
         with _compat.without_subclass_dispatch():
             if name not in _DESCRIPTIONS:
                 for value in _compat.tree_leaves((args, kwargs)):
-                    if type(value) is cls and id(value) in _listeners:
-                        _listeners[id(value)](value, name in ("grad", "_grad"))
+                    if type(value) is cls and (listener := _Listener.of(value)):
+                        listener.on_use(value, name in ("grad", "_grad"))
             return function(*args, **kwargs or {})
 
 
@@ -64,10 +68,10 @@ def can_watch(parameter: torch.Tensor) -> bool:
 
 
 def watch(parameter: torch.Tensor, listener: Callable[[torch.Tensor, bool], None]) -> None:
-    _listeners[id(parameter)] = listener
+    _Listener(listener).give_to(parameter)
     parameter.__class__ = _Watched
 
 
 def release(parameter: torch.Tensor) -> None:
-    if _listeners.pop(id(parameter), None):
+    if _Listener.take_from(parameter):
         parameter.__class__ = torch.nn.Parameter

@@ -7,11 +7,12 @@ import torch
 
 from psrt.compression.codec import RESIDUAL, Codec
 from psrt.compression.rules import applied_spec
-from psrt.compression.state import Snapshot, StateStore, Units
+from psrt.compression.spec import parse_spec
+from psrt.compression.state import Snapshot, StateStore
 from psrt.errors import SetupError
 from psrt.protocol.messages import TensorSpec
 from psrt.protocol.pace_messages import Ready
-from psrt.torch._relaxed.pacer import Pacer, values_of
+from psrt.torch._relaxed.pacer import Pacer, by_parameter, values_of
 from psrt.torch._relaxed.paces import Async
 from psrt.worker.relaxed.async_weights import AsyncWeights
 from psrt.worker.relaxed.weight_copy import WeightCopy
@@ -54,6 +55,7 @@ class AsyncPacer(Pacer[Async]):
         for parameter, held in zip(parameters, self._held, strict=True):
             held.copy_(values_of(parameter))
         self._earlier_rounds = self.rounds
+        self._without_feedback = [index for index, t in enumerate(tensors) if not parse_spec(t.codec).stateful]
         self._copy = WeightCopy(self._turns.name, self.runs, self.engine.rank, self.engine.size, tensors, flat.numpy())
         self._turns.start(self._copy)
 
@@ -67,6 +69,7 @@ class AsyncPacer(Pacer[Async]):
             for parameter, held, change in zip(self.parameters, self._held, self._views(self._change), strict=True):
                 own = values_of(parameter)
                 torch.sub(own.to("cpu", held.dtype), held.to(own.dtype), out=change)
+            self._pay_for_earlier_codecs()
             encoded = self._copy.encode(self._change.numpy(), self._steps, self._states)
             self._steps += 1
             staleness = self.pace.staleness or _STALENESS_PER_RANK * self.engine.size
@@ -75,6 +78,14 @@ class AsyncPacer(Pacer[Async]):
             self._adopt()
             self.engine.count_step()
         return loss
+
+    def _pay_for_earlier_codecs(self) -> None:
+        while self._without_feedback:
+            index = self._without_feedback.pop()
+            if (name := self.gradients.names[self.parameters[index]]) in self._states:
+                if (owed := self._states.kept(name, self._steps).arrays.get(RESIDUAL)) is not None:
+                    self._views(self._change)[index].view(-1).add_(torch.from_numpy(owed))
+                self._states.replace(name, self._steps, Snapshot.of({}))
 
     def finish(self) -> None:
         self._turns.finish()
@@ -95,11 +106,11 @@ class AsyncPacer(Pacer[Async]):
         }
         return {**super().state_dict(), "steps": self._steps, "rank": self.engine.rank, "residuals": residuals}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
+    def load_state_dict(self, state: dict[str, Any], parameters: list[torch.Tensor]) -> None:
+        residuals = by_parameter(state.get("residuals", {}), parameters)
+        super().load_state_dict(state, parameters)
         self._states, self._steps = StateStore(), state.get("steps", 0)
         if state.get("rank") == self.engine.rank:  # what one rank owes, no other should pay
-            for index, name in enumerate(self.gradients.names.values()):
-                if index in state["residuals"]:
-                    owed = Snapshot.of({RESIDUAL: state["residuals"][index].cpu().numpy().copy()}, Units())
-                    self._states.replace(name, self._steps, owed)
+            for parameter, residual in residuals.items():
+                owed = Snapshot.of({RESIDUAL: residual.cpu().numpy().copy()})
+                self._states.replace(self.gradients.names[parameter], self._steps, owed)

@@ -39,11 +39,12 @@ class FirstKPacer(Pacer[FirstK]):
         super().__init__(*arguments)
         if isinstance(self.optimizer, torch.optim.LBFGS):
             raise SetupError("FirstK applies rounds without a backward pass for each, which L-BFGS needs")
+        self.gradients.op = "sum"
         self._turns = FirstKRounds(self.engine, self.gradients.prefix, self._catch_up)
 
     def start(self, parameters: list[torch.Tensor]) -> None:
         super().start(parameters)
-        tensors = [self.gradients.tensor(parameter)._replace(op="sum") for parameter in parameters]
+        tensors = [self.gradients.tensor(parameter) for parameter in parameters]
         tensors.append(TensorSpec(f"{self.gradients.prefix}/(gradients in the round)", "int32", (len(tensors),), "sum"))
         self._turns.tensors, self._turns.steps = tensors, [self.gradients.kept_steps[t.name] for t in tensors]
         self.share(parameters)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from psrt.torch._relaxed.pacer import Pacer
+from psrt.torch._relaxed.pacer import Pacer, by_parameter
 from psrt.torch._relaxed.paces import LocalSteps
 
 
@@ -68,14 +68,10 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         anchors, momenta = ({index[p]: t for p, t in held.items()} for held in (self._anchors, self._momenta))
         return {**super().state_dict(), "steps": self._steps, "anchors": anchors, "momenta": momenta}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        parameters = list(self.gradients.names)
-        for index, saved in (*state["anchors"].items(), *state["momenta"].items()):
-            if index >= len(parameters) or saved.shape != parameters[index].shape:
-                raise ValueError(f"the saved outer state of parameter {index}, of shape {list(saved.shape)}, fits none")
-        super().load_state_dict(state)
+    def load_state_dict(self, state: dict[str, Any], parameters: list[torch.Tensor]) -> None:
+        anchors, momenta = (by_parameter(state.get(key, {}), parameters) for key in ("anchors", "momenta"))
+        super().load_state_dict(state, parameters)
         self._steps = state["steps"]
         self._anchors, self._momenta = (
-            {parameters[index]: _wide(saved, parameters[index]) for index, saved in state[key].items()}
-            for key in ("anchors", "momenta")
+            {p: _wide(saved, p) for p, saved in held.items()} for held in (anchors, momenta)
         )

@@ -1,15 +1,22 @@
 """An optimizer that exchanges in `step()`, at a pace of the user's choosing."""
 
 import contextlib
+import itertools
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
 
 from psrt.errors import PsrtError, SetupError
+from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Group
+from psrt.torch._codecs import carried_state
+from psrt.torch._codecs.carried_state import PACE_KEY
 from psrt.torch._codecs.choice import choose_for_gradients
 from psrt.torch._codecs.control import steer
-from psrt.torch._gradients.gradients import Gradients, owner_of
+from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._gradients.summary import log_summary
+from psrt.torch._optim.averager import belongs_to_ddp, forget_dropped_ddp, stop_averaging
 from psrt.torch._optim.wrapping import (
     NamedParameters,
     OptimizerType,
@@ -23,15 +30,16 @@ from psrt.torch._relaxed.asynchronous import AsyncPacer
 from psrt.torch._relaxed.first_k import FirstKPacer
 from psrt.torch._relaxed.local_steps import LocalStepsPacer
 from psrt.torch._relaxed.pacer import Pacer
-from psrt.torch._relaxed.paces import FirstK, LocalSteps, Pace
+from psrt.torch._relaxed.paces import Async, FirstK, LocalSteps, Pace, async_by_default
 from psrt.torch._runtime import lifecycle, sessions
 
-_STATE_KEY, _STATE_VERSION = "psrt_pace", 1
+_STATE_VERSION = 1
 
 
 class Paced(Wrapper):
     _pacer: Pacer[Any]
-    _running = False
+    _running: set["Paced"]  # the session's
+    _unscales_in_step = False  # so a GradScaler unscales first, and skips an overflow on this rank alone
     backward_passes_per_step = 1
 
     @property
@@ -41,29 +49,41 @@ class Paced(Wrapper):
 
     def finish(self) -> None:
         """Every rank calls it after its last step, however many it took. It returns with identical replicas."""
+        if self._pacer.engine.waitlisted:  # a newcomer has no run to finish
+            return
         self._start()
         self._pacer.finish()
-        self._running = False
+        self._running.discard(self)
 
     def _distributed_step(self, *args: Any, **kwargs: Any) -> Any:
+        if _compat.is_priming_optimizer():
+            return self._plain_step(*args, **kwargs)
         self._start()
         return self._pacer.step(*args, **kwargs)
 
     def _start(self) -> None:
+        if self._pacer.engine.waitlisted:
+            raise PsrtError("a newcomer must enter the job before its first step: call elastic.State(...).sync()")
         gradients = self._pacer.gradients
         gradients.add(self._new_parameters(gradients))
-        trained = [parameter for parameter in gradients.names if parameter.requires_grad]
-        if not self._running:
+        trained = [parameter for parameter in gradients.in_name_order() if parameter.requires_grad]
+        if self not in self._running:
             _check_unclaimed(trained)
+            gradients.before_step()
             self._pacer.start(trained)
-            self._running, self._generation = True, self._pacer.engine.generation
+            self._generation = self._pacer.engine.generation
+            self._running.add(self)
         elif self._generation != self._pacer.engine.generation:
             raise PsrtError("the ranks were numbered afresh between steps: call finish() on every rank before sync()")
         elif not set(trained) <= set(self._pacer.parameters):
             raise PsrtError("parameters were added or unfrozen between steps: call finish() on every rank first")
 
+    @property
+    def _has_free_rounds(self) -> bool:
+        return isinstance(self._pacer, FirstKPacer | AsyncPacer)
+
     def _check_between_runs(self, what: str) -> None:
-        if self._running and isinstance(self._pacer, FirstKPacer | AsyncPacer):
+        if self in self._running and self._has_free_rounds:
             raise PsrtError(f"rounds go on between this rank's steps: call finish() on every rank before {what}")
 
     def _idle_gradients(self) -> Gradients:
@@ -77,20 +97,28 @@ class Paced(Wrapper):
         self._check_between_runs("adding parameters")
         self._plain_class.add_param_group(self, param_group)
 
-    def state_dict(self) -> dict[str, Any]:
+    def _own_state(self) -> dict[str, Any]:
         own = {"version": _STATE_VERSION, "pace": type(self._pacer.pace).__name__, **self._pacer.state_dict()}
-        return {**self._plain_class.state_dict(self), _STATE_KEY: own}
+        return {**super()._own_state(), PACE_KEY: own}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes the state of a plain optimizer, or of one with another pace."""
+    def _check_loadable(self, state: Mapping[str, Any]) -> None:
         self._check_between_runs("loading a state")
-        own = state_dict.get(_STATE_KEY, {})
-        if own and own.get("version") != _STATE_VERSION:
+        if (own := state.get(PACE_KEY)) and own.get("version") != _STATE_VERSION:
             raise SetupError(f"the pace's state has version {own.get('version')!r}; this psrt reads {_STATE_VERSION}")
-        self._plain_class.load_state_dict(self, {key: value for key, value in state_dict.items() if key != _STATE_KEY})
-        if own.get("pace") == type(self._pacer.pace).__name__:
-            self._pacer.load_state_dict(own)
-        self._running = False
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Also takes the state of a plain optimizer, or of one with another pace."""
+        self._check_loadable(state_dict)
+        super().load_state_dict(state_dict)
+
+    def _load_own_state(self, state: Mapping[str, Any]) -> None:
+        self._check_loadable(state)
+        self._gradients.add(self._new_parameters(self._gradients))
+        if (own := state.get(PACE_KEY, {})).get("pace") == type(self._pacer.pace).__name__:
+            listed = self._saved_order(state) or [list(self._gradients.names)]
+            self._pacer.load_state_dict(own, list(dict.fromkeys(itertools.chain(*listed))))
+        super()._load_own_state(state)
+        self._running.discard(self)
 
     # Gradients stay this rank's own until step(), so these have nothing to do.
 
@@ -103,13 +131,10 @@ class Paced(Wrapper):
     def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def _may_unscale_in_step(self) -> bool:
-        """So a GradScaler unscales before `step()`, and skips an overflow on this rank alone."""
-        return False
-
 
 def _check_unclaimed(parameters: list[torch.Tensor]) -> None:
-    if any(getattr(owner_of(parameter), "kind", None) == "model" for parameter in parameters):
+    forget_dropped_ddp(parameters)
+    if any(map(belongs_to_ddp, parameters)):
         raise SetupError("DistributedDataParallel averages gradients in lockstep: with a pace, use the bare model")
 
 
@@ -125,7 +150,7 @@ def keep_pace(
     engine = sessions.current().engine
     parameters = list(dict.fromkeys(p for group in optimizer.param_groups for p in group["params"]))
     _check_unclaimed(parameters)
-    gradients = Gradients(Group.everyone(engine), "optimizer", choice)
+    gradients = Gradients(Group.everyone(engine), "optimizer", choice, in_lockstep=False)
     gradients.add((names.get(p, f"parameter {index}"), p) for index, p in enumerate(parameters))
     kind: type[Pacer[Any]] = FirstKPacer if isinstance(pace, FirstK) else AsyncPacer
     if isinstance(pace, LocalSteps):
@@ -136,6 +161,12 @@ def keep_pace(
     pacer = kind(pace, optimizer, gradients, lambda *args, **kwargs: paced._plain_step(*args, **kwargs))
     mix_in(Paced, optimizer)
     paced._pacer, paced._parameter_names, paced.backward_passes_per_step = pacer, names, passes
-    gradients.claim(parameters)  # an earlier wrapper gives them up
-    steer(gradients).log_summary()
+    paced._gradients, paced._running = gradients, sessions.current().running_paces
+    gradients.claim(parameters)
+    for parameter in parameters:
+        stop_averaging(parameter)
+    log_summary(steer(gradients))
+    paced._load_own_state(carried_state.loaded_before_wrapping(optimizer))
+    if async_by_default() and not isinstance(pace, Async):
+        gradients.log("BYTEPS_ENABLE_ASYNC is unused, since the script passes pace= itself")
     return optimizer

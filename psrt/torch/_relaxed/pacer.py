@@ -20,6 +20,15 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
 
 
+def by_parameter(saved: dict[Any, torch.Tensor], parameters: list[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
+    """A distributed checkpoint makes text of the indices."""
+    for index, values in saved.items():
+        own = parameters[int(index)] if int(index) < len(parameters) else None
+        if own is None or values.shape not in (own.shape, (own.numel(),)):
+            raise ValueError(f"the saved outer state of parameter {index}, of shape {list(values.shape)}, fits none")
+    return {parameters[int(index)]: values for index, values in saved.items()}
+
+
 class Pacer(Generic[PaceType]):
     """A run lasts from the first `step` to `finish`. This base is that of a worker that has nobody to wait for."""
 
@@ -45,8 +54,8 @@ class Pacer(Generic[PaceType]):
     def state_dict(self) -> dict[str, Any]:
         return {"rounds": self.rounds}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Raises ValueError before it changes anything."""
+    def load_state_dict(self, state: dict[str, Any], parameters: list[torch.Tensor]) -> None:
+        """Its indices are into `parameters`. Raises ValueError before it changes anything."""
         self.rounds = state["rounds"]
 
     def share(self, tensors: Sequence[torch.Tensor]) -> None:

@@ -34,6 +34,14 @@ class KeptSteps:
         with self._lock:
             self._counts[slots] = np.maximum(self._counts[slots], counts)
 
+    def take_back(self, names: Iterable[str], sent: Iterable[tuple[Counts, Counts] | tuple[int, int]]) -> None:
+        """These names return to the counts that they were `sent` with, by slot."""
+        wanted = self.slots(names)
+        with self._lock:
+            for slots, counts in sent:
+                chosen = np.isin(slots, wanted)
+                self._counts[np.asarray(slots)[chosen]] = np.asarray(counts)[chosen]
+
     def __getitem__(self, name: str) -> int:
         slot = self.slot(name)
         return int(self._counts[slot])

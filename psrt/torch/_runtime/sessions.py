@@ -19,14 +19,13 @@ from psrt.foreign_launchers import detect
 from psrt.planner.setting import check_setting
 from psrt.service_process import ServiceProcess
 from psrt.torch import _compat
-from psrt.torch._runtime import residents
+from psrt.torch._runtime import call_order, residents
 from psrt.torch._runtime.kept_steps import KeptSteps
 from psrt.torch._runtime.self_hosting import Hosting, open_store
 from psrt.torch._runtime.store import SchedulerStore
 from psrt.worker import engine
 
-# Names for calls that match by order come round again, so that no table grows with the length of the run.
-_NAMES_PER_SEQUENCE = 128
+_CALLS_WITHOUT_A_WRAPPER = 200  # by then, a script is training without one
 
 Meeting = tuple[dist.Store, int, int]  # a store that all ranks share, this rank, and their number
 
@@ -50,6 +49,9 @@ class Session:
         self.counters: Counter[str] = Counter()
         self.kept_steps = KeptSteps()
         self.wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # their Gradients
+        self.has_wrapped = False
+        # The others' rounds need a rank until it has called finish(), even if its script has dropped the optimizer.
+        self.running_paces: set[Any] = set()
         self._stores: list[dist.Store] = []  # torch holds no reference to a store that is written in Python
         self.speed_reading = time.time(), 0
 
@@ -78,11 +80,27 @@ class Session:
 
     def next_number(self, sequence: str) -> int:
         with self._lock:
-            self.counters[sequence] += 1
-            return self.counters[sequence] - 1
+            number, self.counters[sequence] = self.counters[sequence], self.counters[sequence] + 1
+        if number == _CALLS_WITHOUT_A_WRAPPER:
+            self._warn_of_unused_variables()
+        return number
 
     def next_name(self, sequence: str) -> str:
-        return f"{sequence} #{self.next_number(sequence) % _NAMES_PER_SEQUENCE}"
+        """For a call of all ranks."""
+        return call_order.next_call(sequence, (), self.next_number)[0]
+
+    def _warn_of_unused_variables(self) -> None:
+        """Those that only a wrapper reads. Once there is one, it speaks for them."""
+        if self.has_wrapped or self.engine.rank:
+            return
+        given, self.has_wrapped = self.engine.config.given, True
+        for name in sorted(given & {"PSRT_COMPRESSION", "PSRT_PLAN_DIR", "BYTEPS_ENABLE_ASYNC"}):
+            if getattr(self.engine.config, config.VARIABLES[name].name) not in ("none", False):
+                log.logger.warning(
+                    "%s is unused so far: it applies to psrt's DistributedDataParallel, DistributedOptimizer and "
+                    "register_hook, and this script has called none of them",
+                    name,
+                )
 
     def restart_sequences(self) -> None:
         """Wrappers keep their numbers, which their ranks' tuple introduces."""
@@ -97,6 +115,8 @@ class Session:
         return self._stores[-1]
 
     def close(self, reason: str | None) -> None:
+        if reason is None and not self.engine.failed:
+            self._warn_of_unused_variables()
         try:
             self.engine.close(reason)
         finally:

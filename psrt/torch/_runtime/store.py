@@ -26,7 +26,9 @@ class SchedulerStore(dist.Store):
         seconds = seconds or self._engine.config.start_timeout
         answer = self._engine.ask_store(StoreRequest(0, verb, self._prefix + key, value, expected), seconds)
         if answer is None:
-            raise PeerTimeoutError(f"no rank set {key!r} in torch.distributed's store within {seconds:g} s")
+            raise PeerTimeoutError(
+                f"no rank set {key!r} in torch.distributed's store within the timeout of {seconds:g} s"
+            )
         return answer
 
     def set(self, key: str, value: str | bytes) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -37,8 +38,8 @@ class QuorumClient:
     """One optimizer's. The `on_` methods run on the engine's thread, and the rest on the one that trains."""
 
     def __init__(self, engine: "Engine", name: str, catch_up: Callable[[], None]) -> None:
-        """`catch_up` brings the model up to date."""
-        self.engine, self.name, self._catch_up = engine, name, catch_up
+        """`catch_up` is a method that brings the model up to date. The engine does not keep its owner alive."""
+        self.engine, self.name, self._catch_up_method = engine, name, weakref.WeakMethod(catch_up)
         self.changed = threading.Condition()
         self.thread: threading.Thread | None = None  # the one that trains, between its calls
         self._has_turn = self._closed = False
@@ -127,6 +128,10 @@ class QuorumClient:
             with self.in_use():
                 self._make_way()
 
+    def _catch_up(self) -> None:
+        if catch_up := self._catch_up_method():
+            catch_up()
+
     def _make_way(self) -> None:
         rounds = self._hurried_to
         self._catch_up()
@@ -155,6 +160,9 @@ class Pacing:
 
     def add(self, turns: QuorumClient) -> None:
         self._turns = {**self._turns, turns.name: turns}  # other threads iterate
+
+    def remove(self, name: str) -> None:
+        self._turns = {other: turns for other, turns in self._turns.items() if other != name}
 
     def on_answer(self, message: TurnAnswer) -> None:
         if turns := self._turns.get(message.name):

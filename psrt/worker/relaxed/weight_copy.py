@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from psrt.compression.layout import Layout, Run, layout_of
-from psrt.compression.state import StateStore, Units
+from psrt.compression.state import UNKNOWN_SCALE, StateStore
 from psrt.errors import ProtocolError
 from psrt.protocol import wire
 from psrt.protocol.messages import TensorSpec
@@ -88,7 +88,7 @@ class WeightCopy:
                 layout, state = _layout(tensor).at(step), None
                 if layout.codec.stateful:
                     lengths = layout.codec.state_lengths(tensor.shape, layout.phase)
-                    state = states.begin(tensor.name, step, Units(), lengths)
+                    state = states.begin(tensor.name, step, UNKNOWN_SCALE, lengths)
                 span = layout.elements(first, end)
                 dense_bytes = (span.stop - span.start) * layout.item_bytes
                 room = out[length : length + layout.up.most_bytes(first, end)]

@@ -3,10 +3,15 @@
 import datetime
 import functools
 import operator
+import sys
+import threading
+import time
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from checks import run_checks
 from models import batch, loss_of, mlp
 from torch.distributed import ReduceOp
@@ -17,6 +22,9 @@ if not dist.is_initialized():
     dist.init_process_group("psrt")
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
 RANKS = list(range(SIZE))
+# torch has renamed these.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def of(rank, length=5):
@@ -53,7 +61,7 @@ def check_backend_gathers_and_scatters():
         dist.all_gather(parts, own)
         torch.testing.assert_close(parts, everyone)
         whole = torch.zeros(SIZE * length, dtype=torch.int64)
-        dist.all_gather_single(whole, own)
+        all_gather_single(whole, own)
         assert torch.equal(whole, torch.cat(everyone))
         parts = [torch.zeros_like(own) for _ in RANKS] if RANK == 0 else None
         dist.gather(own, parts, 0)
@@ -61,7 +69,7 @@ def check_backend_gathers_and_scatters():
         for scatter, factor in [
             (lambda out, parts: dist.scatter(out, parts if RANK == 0 else None, 0), 1),
             (dist.reduce_scatter, SIZE),
-            (lambda out, parts: dist.reduce_scatter_single(out, torch.cat(parts)), SIZE),
+            (lambda out, parts: reduce_scatter_single(out, torch.cat(parts)), SIZE),
         ]:
             part = torch.zeros_like(own)
             scatter(part, everyone)
@@ -142,14 +150,114 @@ def check_backend_subgroups():
             dist.destroy_process_group(group)
 
 
+def check_backend_premultiplied_sums():
+    dist.all_reduce(total := of(RANK).float(), dist._make_nccl_premul_sum(RANK + 0.5))
+    assert torch.equal(total, sum(of(rank) * (rank + 0.5) for rank in RANKS))
+
+
+def check_backend_receives_from_any_source():
+    if RANK:
+        dist.send(of(RANK), 0, tag=7), dist.send(of(RANK + 1), 0, tag=7)
+    else:
+        senders = []
+        for _ in RANKS[1:] * 2:
+            senders.append(dist.recv(got := of(0), tag=7))
+            assert torch.equal(got, of(senders[-1] + senders.count(senders[-1]) - 1))
+        assert sorted(senders) == sorted(RANKS[1:] * 2)
+    dist.barrier()
+
+
+def check_backend_batches_sends_and_receives():
+    if SIZE > 1:
+        after, before, got = (RANK + 1) % SIZE, (RANK - 1) % SIZE, of(0)
+        for work in dist.batch_isend_irecv(
+            [dist.P2POp(dist.isend, of(RANK), after), dist.P2POp(dist.irecv, got, before)]
+        ):
+            work.wait()
+        assert torch.equal(got, of(before))
+
+
+def check_backend_gathers_into_one_tensor():
+    if hasattr(dist, "gather_single"):  # from torch 2.14
+        dist.gather_single(of(RANK), whole := torch.zeros(5 * SIZE, dtype=torch.int64) if RANK == 0 else None, dst=0)
+        assert RANK or torch.equal(whole, torch.cat([of(rank) for rank in RANKS]))
+
+
+def check_backend_monitored_barrier_names_the_late_rank():
+    dist.monitored_barrier()
+    if SIZE > 1:
+        group, timeout = dist.new_group(), datetime.timedelta(seconds=0.3)
+        if RANK == 0:
+            with pytest.raises(RuntimeError, match=rf"[Rr]anks? {SIZE - 1} failed to pass monitoredBarrier"):
+                dist.monitored_barrier(group, timeout, wait_all_ranks=True)
+        elif RANK < SIZE - 1:
+            with pytest.raises(RuntimeError):
+                dist.monitored_barrier(group, timeout)
+        dist.barrier()
+
+
+def check_backend_says_timeout_and_takes_a_new_one():
+    group = dist.new_group()
+    getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)(datetime.timedelta(seconds=77), group)
+    assert group.group.timeout == 77
+    if RANK == 0 and SIZE > 1:
+        work = dist.all_reduce(total := torch.ones(1), group=group, async_op=True)
+        with pytest.raises(RuntimeError, match="timeout"):
+            work.wait(datetime.timedelta(seconds=0.05))
+        dist.barrier()
+        work.wait()
+    else:
+        dist.barrier()
+        dist.all_reduce(total := torch.ones(1), group=group)
+    assert total == SIZE
+
+
+def check_backend_has_profiler_events():
+    with torch.profiler.profile() as profile:
+        dist.all_reduce(torch.ones(3))
+        dist.broadcast(torch.ones(3), 0, async_op=True).wait()
+    assert {"psrt:all_reduce", "psrt:broadcast"} <= {event.name for event in profile.events()}
+
+
+def check_backend_saves_asynchronously_while_training_goes_on():
+    path = Path(sys.argv[1], "asynchronous")
+    saving = dcp.async_save({"weights": of(0)}, checkpoint_id=path)
+    for step in range(20):
+        dist.all_reduce(total := torch.tensor([step]))
+        assert total == step * SIZE
+    saving.result()
+    dcp.load(loaded := {"weights": of(1)}, checkpoint_id=path)
+    assert torch.equal(loaded["weights"], of(0))
+
+
+def check_backend_keeps_the_order_of_calls_from_callbacks():
+    """Each rank's callbacks run in another order."""
+
+    def then_again(index, future):
+        time.sleep(0.02 * (index if RANK else 3 - index))
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+    firsts = [dist.all_reduce(torch.tensor([index]), async_op=True).get_future() for index in range(4)]
+    seconds = [future.then(functools.partial(then_again, index)) for index, future in enumerate(firsts)]
+    assert [int(future.wait()) for future in seconds] == [index * SIZE**2 for index in range(4)]
+
+
+def check_backend_keeps_the_order_of_calls_from_a_thread_with_its_own_group():
+    group, totals = dist.new_group(), torch.arange(20).split(1)
+    thread = threading.Thread(target=lambda: [dist.all_reduce(total, group=group) for total in totals[:10]])
+    thread.start()
+    for total in totals[10:]:
+        dist.all_reduce(total)
+    thread.join()
+    assert torch.cat(totals).tolist() == [index * SIZE for index in range(20)]
+
+
 def check_backend_refuses_by_name():
     for call, words in [
-        (lambda: dist.all_reduce(torch.ones(1), dist._make_nccl_premul_sum(2.0)), "PREMUL_SUM"),
-        (lambda: dist.recv(torch.ones(1)), "any source"),
+        (lambda: dist.all_reduce(torch.ones(1, dtype=torch.int32), dist._make_nccl_premul_sum(2.0)), "PREMUL_SUM"),
         (lambda: dist.all_reduce(torch.eye(2).to_sparse(), ReduceOp.MAX), "sparse"),
         (lambda: dist.all_reduce(torch.ones(1), ReduceOp.BAND), "band"),
         (lambda: dist.all_reduce(torch.ones(1).to(torch.float8_e4m3fn)), "float8"),
-        (dist.monitored_barrier, "monitored_barrier"),
     ]:
         with pytest.raises((RuntimeError, ValueError, TypeError), match=words):
             call()

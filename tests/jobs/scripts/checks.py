@@ -1,10 +1,32 @@
 """Runs many checks in one job, since starting torch costs seconds. A test reads one verdict each."""
 
+import contextlib
 import faulthandler
 import json
+import logging
 import sys
+import time
 import traceback
 from pathlib import Path
+
+
+@contextlib.contextmanager
+def logged():
+    """The lines that psrt logs meanwhile, on this rank."""
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("psrt").addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logging.getLogger("psrt").removeHandler(handler)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
 
 
 def run_checks(namespace, rank):

@@ -22,7 +22,8 @@ for spec in cases():
             core.take_trace()
             steps.append(probe.backward(step))
         payloads = [event[5] for event in core.take_trace() if event[0] == "encode"]
-        outcomes[spec, wrapper] = {"steps": steps, "overflow": overflow, "sent": sum(payloads) - 4 * SHAPES["bias"][0]}
+        exact = 4 * SHAPES["bias"][0] + 8 * (spec != "none")  # with the vote on loaded states
+        outcomes[spec, wrapper] = {"steps": steps, "overflow": overflow, "sent": sum(payloads) - exact}
         ps.barrier()  # or the state that rank 0 collects would be weighed too
         if ps.rank() == 0:
             outcomes[spec, wrapper]["state"] = probe.control.compression_state_dict()

@@ -49,20 +49,19 @@ def check_changing_the_codec_loses_no_residual():
         torch.testing.assert_close(probe.backward(100)["matrix"], exact("matrix", 100))
 
 
-def check_residuals_follow_the_learning_rate_and_the_loss_scale():
+def check_residuals_follow_the_loss_scale():
     for wrapper, spec in itertools.product(WRAPPERS, ["topk", "powersgd", "threshold"]):
         probe, wanted = Probe(wrapper, spec), 0
         scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
         probe.control.attach(probe.optimizer, scaler)
-        for step, rate in enumerate([0.0, 0.5, 1.0, 0.7, 0.2, 0.4, 0.1]):
+        for step in range(7):
             if step == 6:
                 probe.control.set_compression("none")
-            probe.optimizer.param_groups[0]["lr"] = rate
             probe.optimizer.zero_grad()
             scaler.scale(probe.loss(step, poisoned=step == 3)).backward()
             scaler.step(probe.optimizer)
             scaler.update()
-            wanted -= 0 if step == 3 else rate * exact("matrix", step)
+            wanted -= 0 if step == 3 else exact("matrix", step)
         assert scaler.get_scale() != 4
         torch.testing.assert_close(probe.network.matrix.detach(), wanted, atol=1e-6, rtol=0)
 

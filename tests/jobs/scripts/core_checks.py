@@ -41,7 +41,7 @@ def check_a_bucket_of_many_tensors_costs_python_what_one_of_few_does():
         tensors = TensorList([TensorSpec(f"{count}/{index}", "float32", (3,), "mean") for index in range(count)])
         values, calls = filled(3 * count), []
         sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
-        bucket = Bucket(tensors, bytes_of(values), 0, np.zeros(count, np.int64), np.ones(count), 1.0, False)
+        bucket = Bucket(tensors, bytes_of(values), 0, np.zeros(count, np.int64), 1.0, False)
         ENGINE.submit([bucket])
         ENGINE.wait([bucket])
         sys.setprofile(None)

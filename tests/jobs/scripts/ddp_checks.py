@@ -168,9 +168,11 @@ def check_ddp_any_strides(wrap):
 def check_ddp_any_dtypes():
     for dtype in (torch.float16, torch.bfloat16, torch.float64, torch.complex64):
         results = []
-        for wrap in (GlooDDP, ps.DistributedDataParallel):
+        gloo_lacks_it = dtype.is_complex and torch.__version__ < (2, 8)  # then torch's DDP runs on psrt's backend
+        for wrap in (nn.parallel.DistributedDataParallel if gloo_lacks_it else GlooDDP, ps.DistributedDataParallel):
             torch.manual_seed(0)
-            model = wrap(nn.Sequential(nn.Linear(8, 8, dtype=dtype), nn.Linear(8, 3, dtype=dtype)))
+            layers = nn.Sequential(nn.Linear(8, 8, dtype=dtype), nn.Linear(8, 3, dtype=dtype))
+            model = wrap(layers)
             results.append(train(model, 3, lambda step, model=model, dtype=dtype: model(batch(step).to(dtype))))
         rounding = 4 * torch.finfo(dtype).eps
         torch.testing.assert_close(*results, rtol=rounding, atol=rounding)
@@ -234,6 +236,43 @@ def check_ddp_torchs_powersgd_hook(wrap):
     return train(model)
 
 
+def check_ddp_torchs_powersgd_hook_with_buckets_of_one_size():
+    def trained(hook):
+        torch.manual_seed(0)
+        network = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(8)))
+        model = ps.DistributedDataParallel(network, bucket_cap_mb=0.01)
+        model.register_comm_hook(powerSGD_hook.PowerSGDState(model.process_group, 2, start_powerSGD_iter=2), hook)
+        return train(model, 8, lambda step: model(batch(step, None, 4, 64)))
+
+    def one_at_a_time(state, bucket):
+        future = powerSGD_hook.powerSGD_hook(state, bucket)
+        future.wait()
+        return future
+
+    torch.testing.assert_close(trained(powerSGD_hook.powerSGD_hook), trained(one_at_a_time), rtol=0, atol=0)
+
+
+def check_ddp_python_reducer():
+    def trained(wrap):
+        model = wrap(Layers())
+        compiled = torch.compile(model, backend="eager")
+
+        def forward(step):
+            with model.no_sync():
+                loss_of(compiled(batch(50 + step))).backward()
+            return compiled(batch(step))
+
+        return train(model, forward=forward)
+
+    expected = trained(GlooDDP)
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        torch.testing.assert_close(trained(ps.DistributedDataParallel), expected, rtol=1e-5, atol=1e-6)
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            model = ps.DistributedDataParallel(Layers())
+            torch.compile(lambda: loss_of(model(batch(0))).backward(), backend="eager")()
+            assert_same_on_all_ranks(parameter.grad for parameter in model.parameters())
+
+
 @compared
 def check_ddp_rarer_arguments(wrap):
     network = mlp(RANK)
@@ -243,7 +282,8 @@ def check_ddp_rarer_arguments(wrap):
     }
     if wrap is GlooDDP:  # torch never waits for the delayed sum, so on Gloo it races with the optimizer
         delayed = {}
-    skipping = wrap(Layers(), find_unused_parameters=True, skip_all_reduce_unused_params=True, bucket_cap_mb=1e-4)
+    newer = {"skip_all_reduce_unused_params": True} if torch.__version__ >= (2, 8) else {}
+    skipping = wrap(Layers(), find_unused_parameters=True, bucket_cap_mb=1e-4, **newer)
     return [
         train(wrap(network, **delayed)),
         train(wrap(mlp(RANK), init_sync=False)),

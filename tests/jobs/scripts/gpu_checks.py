@@ -5,6 +5,7 @@ import copy
 import io
 import sys
 import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,12 +15,14 @@ import torch.distributed as dist
 from checks import run_checks
 from models import Layers, assert_same_on_all_ranks, batch, loss_of
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import psrt.torch as ps
 from psrt import _native
 from psrt.cuda import pipeline, steps
 from psrt.cuda.ring import PinnedRing
 from psrt.protocol.messages import TensorSpec
+from psrt.torch._gradients.digests import digests
 from psrt.torch._runtime import residents, sessions
 from psrt.worker.operation import Bucket, Operation, TensorList
 
@@ -101,7 +104,7 @@ def thc_bucket(name, values):
     """Three tensors, in place."""
     tensors = TensorList([TensorSpec(f"{name} {i}", "float32", (40, 131), "mean", "thc") for i in range(3)])
     resident = residents.resident(ENGINE, values, values)
-    ENGINE.submit([request := Bucket(tensors, resident, 0, np.zeros(3, np.int64), np.ones(3), 1.0, True)])
+    ENGINE.submit([request := Bucket(tensors, resident, 0, np.zeros(3, np.int64), 1.0, True)])
     return request
 
 
@@ -212,6 +215,53 @@ def check_a_rank_that_has_joined_is_stood_in_for():
             ps.join()
             results[name] = nn.utils.parameters_to_vector(model.parameters())
     torch.testing.assert_close(results["device"], results["host"])
+
+
+def check_digests_are_the_hosts():
+    tensors = [gradient(0), gradient(1, torch.bfloat16, (33,)), gradient(2).t(), gradient(3, shape=((1 << 22) + 5,))]
+    assert digests(tensors) == digests([tensor.cpu() for tensor in tensors])
+
+
+class Watching(TorchDispatchMode):
+    """Notes each value that the host reads, and the largest float64 tensor."""
+
+    reads = widest = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.reads += function is torch.ops.aten._local_scalar_dense.default
+        if isinstance(result, torch.Tensor) and result.dtype == torch.float64:
+            self.widest = max(self.widest, result.numel())
+        return result
+
+
+def check_neither_a_learning_rate_in_a_tensor_nor_sync_batch_norm_is_read_on_the_host():
+    layers = nn.Sequential(network()[:3], ps.SyncBatchNorm(301).to(RIG.place))
+    model = ps.DistributedDataParallel(layers, compression="onebit")
+    model.attach(torch.optim.SGD(model.parameters(), torch.tensor(0.1, device=RIG.place)))
+    for step in range(3):
+        with Watching() as watching:
+            loss_of(model(batch(step, None, 64, 8).to(RIG.place))).backward()
+    assert watching.reads == 0 and 0 < watching.widest <= 3 * 301
+
+
+def check_torchs_own_collective_follows_psrts():
+    """With find_unused_parameters, DDP calls its own backend straight after the last bucket's hook."""
+    model = nn.parallel.DistributedDataParallel(
+        network(), process_group=dist.new_group(backend="gloo"), find_unused_parameters=True
+    )
+    register, states = model.register_comm_hook, []
+
+    def watched(hook, state, bucket):
+        future = hook(state, bucket)
+        states.append(all(sent.request.done for sent in state.gradients._step.values()))
+        return future
+
+    model.register_comm_hook = lambda state, hook: register(state, lambda state, bucket: watched(hook, state, bucket))
+    ps.register_hook(model)
+    time.sleep(0.3 * RANK)
+    loss_of(model(batch(0).to(RIG.place))).backward()
+    assert states[-1] or ps.local_size() == 1
 
 
 def check_collectives_run_in_a_group_of_one():

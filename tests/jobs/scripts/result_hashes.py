@@ -15,7 +15,7 @@ import psutil
 from psrt import config
 from psrt.compression.registry import BUILT_IN
 from psrt.compression.spec import parse_spec
-from psrt.compression.state import Units
+from psrt.compression.state import UNKNOWN_SCALE
 from psrt.protocol.messages import TensorSpec
 from psrt.worker import engine
 from psrt.worker.operation import Operation
@@ -32,8 +32,8 @@ COMPOSED = [
 # The shape, dtype and operation of each codec's tensors.
 FORMS = [((523, 131), "float32", "mean"), ((9001,), "float16", "sum"), ((70, 99), "float64", "mean")]
 EXACT = [("int64", "sum"), ("int8", "max"), ("uint8", "bxor"), ("float32", "min"), ("complex64", "mean")]
-# A learning rate and loss scale for each step. The third overflows on one rank.
-UNITS = [Units(), Units(0.1, 2.0), Units(0.1, 4.0), Units(0.05, 4.0), Units(0.07, 2.0)]
+# A loss scale for each step. The third overflows on one rank.
+SCALES = [UNKNOWN_SCALE, 2.0, 4.0, 4.0, 2.0]
 OVERFLOW_STEP = 2
 
 kill_at = int(os.environ.get("KILL_SERVER_AT", -1))
@@ -43,7 +43,7 @@ tensors = [TensorSpec(f"m/{spec} {form[1]}", form[1], form[0], form[2], spec) fo
 tensors += [TensorSpec(f"{op} of {dtype}", dtype, (20_001,), op) for dtype, op in EXACT]
 digests = {tensor.name: hashlib.sha256() for tensor in tensors}
 
-for step, units in enumerate(UNITS):
+for step, scale in enumerate(SCALES):
     results = []
     for tensor in tensors:
         whole = np.random.default_rng([worker.rank, step]).integers(-100, 100, tensor.shape)
@@ -53,7 +53,7 @@ for step, units in enumerate(UNITS):
             values.flat[17] = np.inf
         results.append(values)
     memories = [values.reshape(-1).view(np.uint8).data for values in results]
-    operations = [Operation(t, memory, memory, units=units) for t, memory in zip(tensors, memories, strict=True)]
+    operations = [Operation(t, memory, memory, scale=scale) for t, memory in zip(tensors, memories, strict=True)]
     worker.submit(operations)
     if step == kill_at and worker.rank == 0:
         operations[3].wait()

@@ -1,0 +1,91 @@
+"""psrt's state in `torch.distributed.checkpoint`, which keeps only what it knows of a `state_dict()`."""
+
+import functools
+import io
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+from psrt.errors import SetupError
+from psrt.torch import _compat
+from psrt.torch._c10d.broadcasts import copy_object
+from psrt.torch._c10d.collectives import Group
+from psrt.torch._codecs.carried_state import KEY, PACE_KEY, Carrier, unpacked
+from psrt.torch._gradients.gradients import Gradients, owner_of
+from psrt.torch._runtime import sessions
+
+_VERSION = 1
+
+Optimizers = Sequence[torch.optim.Optimizer]
+
+
+class HasOwnState:
+    """An optimizer whose `state_dict()` has psrt's keys beside torch's."""
+
+    def _own_state(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _load_own_state(self, state: Mapping[str, Any]) -> None:
+        raise NotImplementedError
+
+
+def _models_of(optimizers: Optimizers) -> list[Gradients]:
+    """A model's dictionary holds only tensors here, so its codecs' state goes with its optimizer's."""
+    owners = {owner_of(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+    models = (owner for owner in owners if owner and owner.kind == "model" and owner.may_have_state)
+    return sorted(models, key=lambda gradients: gradients.serial)
+
+
+def _after_get(model: torch.nn.Module, optimizers: Optimizers, state: dict[str, Any]) -> None:
+    own = [optimizer._own_state() if isinstance(optimizer, HasOwnState) else {} for optimizer in optimizers]
+    models = [Carrier(gradients, gradients.settled) for gradients in _models_of(optimizers)]
+    if any(own) or models:
+        file = io.BytesIO()  # one value of a type that every option passes on as it is
+        torch.save({"version": _VERSION, "optimizers": own, "models": models}, file)
+        state[KEY] = file.getvalue()
+
+
+def _around_set(
+    model: torch.nn.Module,
+    optimizers: Optimizers,
+    state: dict[str, Any],
+    from_rank_0: bool,
+    load: Callable[[dict[str, Any]], None],
+) -> None:
+    saved, models = state.get(KEY), _models_of(optimizers)
+    if from_rank_0 and (models or any(isinstance(optimizer, HasOwnState) for optimizer in optimizers)):
+        session = sessions.current()
+        saved = copy_object(lambda: state.get(KEY), Group.everyone(session.engine), 0, session.next_name("checkpoint"))
+    own = torch.load(io.BytesIO(saved), "cpu", weights_only=True) if saved else {"optimizers": [], "models": []}
+    if saved and own["version"] != _VERSION:
+        raise SetupError(f"psrt's part of the checkpoint has version {own['version']!r}; this psrt reads {_VERSION}")
+    of_models = [unpacked(*pair) for pair in zip(models, own["models"], strict=False)]
+    load({key: value for key, value in state.items() if key != KEY})
+    for optimizer, its_own in zip(optimizers, own["optimizers"], strict=False):
+        if isinstance(optimizer, HasOwnState):
+            optimizer._load_own_state(its_own)
+    for gradients, loaded in zip(models, of_models, strict=False):
+        gradients.loaded = loaded
+
+
+def _make_room(template: Any, stored: list[tuple[Any, ...]]) -> None:
+    """`dcp.load` fills only the keys that it is given, and fails on others. So give it those that were saved."""
+    if isinstance(template, list):
+        return _make_room(dict(enumerate(template)), stored)
+    if not isinstance(template, MutableMapping):
+        return
+    if not any(str(key).partition(".")[0] == "param_groups" for key in template):
+        for key, inner in template.items():
+            _make_room(inner, [path[1:] for path in stored if str(path[0]) == str(key)])
+        return
+    template.update({key: {} for key in (KEY, PACE_KEY) if key in template})
+    for *keys, room in stored:
+        if keys[0] in (KEY, PACE_KEY):
+            functools.reduce(lambda parent, key: parent.setdefault(key, {}), keys[:-1], template)[keys[-1]] = room
+
+
+@functools.cache
+def install() -> None:
+    _compat.extend_checkpoint_helpers(_after_get, _around_set)
+    _compat.before_checkpoint_loads(_make_room)

@@ -1,0 +1,60 @@
+"""What a wrapper logs about its compression, and about the settings that it leaves unused."""
+
+from collections.abc import Iterator
+
+from psrt.compression.layout import layout_of
+from psrt.torch._gradients.gradients import Gradients
+
+
+def log_summary(gradients: Gradients) -> None:
+    for line in (_summary(gradients), *_unused_rules(gradients), *_unused_variables(gradients)):
+        gradients.log(line)
+
+
+def log_unused_compression(gradients: Gradients, reason: str) -> None:
+    """For a wrapper that averages nothing."""
+    choice = gradients.choice
+    if not choice.is_exact:
+        gradients.log(f"{'compression=' if choice.explicit else 'PSRT_COMPRESSION'} is unused, since {reason}")
+
+
+def _unused_rules(gradients: Gradients) -> Iterator[str]:
+    sizes = {gradients.own_name(parameter): parameter.numel() for parameter in gradients.names}
+    for rule in () if gradients.choice.replay else gradients.choice.rules.rules:
+        if rule.patterns and not any(rule.matches(*item) for item in sizes.items()):
+            yield f"the rule {rule.text!r} matches no parameter; names look like {next(iter(sizes), '')!r}"
+
+
+def _unused_variables(gradients: Gradients) -> Iterator[str]:
+    config, choice = gradients.group.engine.config, gradients.choice
+    if choice.explicit and config.compression not in ("none", choice.rules.text):
+        yield f"PSRT_COMPRESSION={config.compression} is unused, since the script passes compression= itself"
+    if "PSRT_PLAN_DIR" in config.given and not choice.goal:
+        yield "PSRT_PLAN_DIR is unused, since only compression=auto makes plans"
+
+
+def _summary(gradients: Gradients) -> str:
+    config, choice = gradients.group.engine.config, gradients.choice
+    spec = choice.rules.text
+    if compressor := choice.compressor:
+        return f"compressing every gradient with {getattr(compressor, '__name__', type(compressor).__name__)}"
+    if choice.goal:
+        return (
+            "auto measures the first steps, then plans" if gradients.auto else "one machine, so auto compresses nothing"
+        )
+    if choice.replay:
+        return f"replaying {choice.replay[1]}: {choice.replay[0]}"
+    if spec == "none":
+        how = "change compression=" if choice.explicit else "pass compression= or set PSRT_COMPRESSION"
+        return f"gradients are exact; {how} to compress them"
+    if not config.uses_servers:
+        return f"gradients stay on this machine, so they are exact and {spec} is not applied"
+    tensors = [gradients.tensor(parameter) for parameter in gradients.names if parameter.requires_grad]
+    layouts = [layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec) for tensor in tensors]
+    dense, sent = sum(layout.dense_bytes for layout in layouts), sum(layout.total_bytes for layout in layouts)
+    bound = "at most " * any(layout.up.format.framed and not layout.codec.per_rank for layout in layouts)
+    return (
+        f"compressing {sum(layout.lossy for layout in layouts)} of {len(layouts)} gradients with {spec}, "
+        f"{dense / 1e6:.3g} MB to {bound}{sent / 1e6:.3g} MB a step; "
+        f"1-D tensors and those under {config.min_compress_bytes} bytes stay exact"
+    )

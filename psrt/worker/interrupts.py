@@ -1,0 +1,36 @@
+"""Ctrl-C for waits on autograd's device threads. The main thread, which Python tells, is then blocked in backward."""
+
+import signal
+import threading
+from collections.abc import Callable
+
+from psrt import _native
+
+
+class _Watch(threading.local):
+    interrupts_before: int | None = None
+
+
+_watch = _Watch()
+
+
+def interruptible(function: Callable[[], object]) -> Callable[[], object]:
+    """Its waits raise KeyboardInterrupt after a Ctrl-C from now on, if a native thread calls this and then it."""
+    is_native = threading.current_thread().name.startswith("Dummy-")
+    if not is_native or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        return function
+    before = _native.interrupts_so_far()
+
+    def watched() -> object:
+        _watch.interrupts_before = before
+        try:
+            return function()
+        finally:
+            _watch.interrupts_before = None
+
+    return watched
+
+
+def check() -> None:
+    if _watch.interrupts_before is not None and _native.interrupts_so_far() != _watch.interrupts_before:
+        raise KeyboardInterrupt
