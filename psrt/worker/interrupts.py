@@ -11,7 +11,7 @@ class _Watch(threading.local):
     interrupts_before: int | None = None
 
 
-_watch = _Watch()
+watch = _Watch()
 
 
 def interruptible(function: Callable[[], object]) -> Callable[[], object]:
@@ -22,15 +22,15 @@ def interruptible(function: Callable[[], object]) -> Callable[[], object]:
     before = _native.interrupts_so_far()
 
     def watched() -> object:
-        _watch.interrupts_before = before
+        watch.interrupts_before = before
         try:
             return function()
         finally:
-            _watch.interrupts_before = None
+            watch.interrupts_before = None
 
     return watched
 
 
 def check() -> None:
-    if _watch.interrupts_before is not None and _native.interrupts_so_far() != _watch.interrupts_before:
+    if _native.interrupts_so_far() != watch.interrupts_before:
         raise KeyboardInterrupt

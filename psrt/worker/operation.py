@@ -44,7 +44,8 @@ class Request:
         ticket = self.ticket
         if seconds is None:
             while not ticket.wait(_SIGNAL_SECONDS):
-                interrupts.check()
+                if interrupts.watch.interrupts_before is not None:
+                    interrupts.check()
         else:
             deadline = time.monotonic() + seconds
             while not ticket.wait(max(0.0, min(_SIGNAL_SECONDS, deadline - time.monotonic()))):

@@ -22,6 +22,7 @@ def verdicts(tmp_path_factory):
     return on_machines_of_2_and_1(folder, script("auto_checks.py", folder), PSRT_PLAN_DIR=folder / "plans")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", checks_in("auto_checks.py"))
 def test_in_a_job(verdicts, check):
     verdicts.assert_passed(check)

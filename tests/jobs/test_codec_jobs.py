@@ -142,6 +142,7 @@ def test_control(control, check):
     control[1].assert_passed(check)
 
 
+@pytest.mark.slow
 def test_a_new_job_with_other_servers_resumes_bit_for_bit(control, tmp_path):
     with Cluster(tmp_path, servers=3, BYTEPS_PARTITION_BYTES=9000) as cluster:
         command = script("resume.py", control[0], "same")

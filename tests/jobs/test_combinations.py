@@ -63,7 +63,7 @@ def allowed_error(case):
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[pytest.mark.slow] * bool(i % 25)) for i, case in enumerate(CASES)], ids=name_of
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * bool(i)) for i, case in enumerate(CASES)], ids=name_of
 )
 def test_a_combination_matches_one_process(case, tmp_path, forks):
     survivors = run.members_at(case, run.STEPS)

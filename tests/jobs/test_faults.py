@@ -160,6 +160,7 @@ def test_a_machine_of_its_own_needs_no_scheduler_and_two_such_jobs_do_not_collid
             assert role.wait() == 0 and "[worker 0.2] running as rank 2 of 3" in role.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code, variables, line",
     [

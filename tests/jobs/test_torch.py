@@ -12,9 +12,11 @@ SCRIPTS = {
     "alone": EVERYWHERE,
     "2 machines": EVERYWHERE,
     "2 machines, for priorities": ["priority_checks.py"],
-    "machines of 2 and 1": EVERYWHERE,
+    "machines of 2 and 1": [name for name in EVERYWHERE if name != "state_checks.py"],
+    "machines of 2 and 1, for state": ["state_checks.py"],
     "a machine of 2": EVERYWHERE,
 }
+QUICK = ("2 machines, for priorities", "machines of 2 and 1")
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +28,7 @@ def verdicts_of(tmp_path_factory):
         if shape == "alone":
             done = run(command, check=False)
             return Verdicts(folder, 1, done.stderr, done.returncode)
-        if shape == "machines of 2 and 1":
+        if shape.startswith("machines of 2 and 1"):
             return on_machines_of_2_and_1(folder, command)
         narrow = {"BYTEPS_PARTITION_BYTES": 65536, "BYTEPS_SCHEDULING_CREDIT": 2}  # so that gradients queue
         if shape.startswith("2 machines"):
@@ -42,7 +44,7 @@ def verdicts_of(tmp_path_factory):
 @pytest.mark.parametrize(
     ("shape", "check"),
     [
-        pytest.param(shape, check, marks=[pytest.mark.slow] if shape in ("alone", "2 machines", "a machine of 2") else [])
+        pytest.param(shape, check, marks=[] if shape in QUICK else [pytest.mark.slow])
         for shape, names in SCRIPTS.items()
         for name in names
         for check in checks_in(name)

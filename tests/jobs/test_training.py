@@ -13,6 +13,9 @@ def train(folder, contenders, steps=20, optimizer="sgd", workers=4, local_size=1
     return [torch.load(folder / f"{rank}.pt") for rank in range(workers * local_size)], done.stderr
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def four_workers(tmp_path_factory):
     return train(tmp_path_factory.mktemp("job"), [*CODECS, "gloo"], servers=2, PSRT_COMPRESSION="bf16")[0]
@@ -33,14 +36,12 @@ def test_replicas_are_bit_identical(four_workers, codec):
     assert all(torch.equal(rank[codec]["weights"], four_workers[0][codec]["weights"]) for rank in four_workers)
 
 
-@pytest.mark.slow
 def test_the_transport_cannot_change_a_bit(four_workers, tmp_path):
     again, _ = train(tmp_path, CODECS, servers=3, BYTEPS_PARTITION_BYTES=50_000, BYTEPS_ENABLE_IPC=0)
     for codec in CODECS:
         assert torch.equal(again[3][codec]["weights"], four_workers[0][codec]["weights"]), codec
 
 
-@pytest.mark.slow
 def test_two_machines_of_two_agree_and_each_sends_the_model_once(four_workers, tmp_path, record_property):
     ranks, log = train(tmp_path, ["none", "default"], workers=2, local_size=2, PSRT_COMPRESSION="onebit")
     model_bytes = ranks[0]["none"]["weights"].nbytes
@@ -64,7 +65,6 @@ def test_one_bit_sends_twenty_times_fewer_bytes(four_workers):
     )
 
 
-@pytest.mark.slow
 def test_rotate_keeps_up_with_dense(tmp_path):
     outcome = train(tmp_path, ["none", "rotate:bits=2", "rotate:bits=1"], 200, "adamw")[0][0]
     assert outcome["none"]["loss"] < 2.2
