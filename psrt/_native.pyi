@@ -311,6 +311,7 @@ class Declaration:
         owner_bytes: int,
         lineage: bytes,
         ranks: Sequence[int],
+        may_shrink: bool,
         layout: Layout,
         ranges: Declaration | None,
         summed: Declaration | None,

@@ -20,8 +20,8 @@ struct TensorList {
 };
 
 TensorHandle declare(const nb::bytes& identity, const nb::bytes& name, size_t owner_bytes, const nb::bytes& lineage, std::vector<int32_t> ranks,
-                     const LayoutHandle& layout, const TensorHandle* ranges, const TensorHandle* summed) {
-  auto tensor = std::make_shared<TensorSpec>(string_of(identity), string_of(name), owner_bytes, blake2b(string_of(lineage), 8), std::move(ranks), layout.pointer);
+                     bool may_shrink, const LayoutHandle& layout, const TensorHandle* ranges, const TensorHandle* summed) {
+  auto tensor = std::make_shared<TensorSpec>(string_of(identity), string_of(name), owner_bytes, blake2b(string_of(lineage), 8), std::move(ranks), layout.pointer, may_shrink);
   require(tensor->declaration.size() <= kMaxDeclarationBytes, "a tensor's name and description exceed the limit of 1 MiB");
   tensor->ranges = ranges ? ranges->pointer : nullptr;
   tensor->summed = summed ? summed->pointer : nullptr;
@@ -155,7 +155,7 @@ void bind_operations(nb::module_& module) {
   bind_placement(module);
 
   nb::class_<TensorHandle>(module, "Declaration")
-      .def(nb::new_(&declare), "identity"_a, "name"_a, "owner_bytes"_a, "lineage"_a, "ranks"_a, "layout"_a, "ranges"_a.none(), "summed"_a.none())
+      .def(nb::new_(&declare), "identity"_a, "name"_a, "owner_bytes"_a, "lineage"_a, "ranks"_a, "may_shrink"_a, "layout"_a, "ranges"_a.none(), "summed"_a.none())
       .def_prop_ro("bytes", [](const TensorHandle& self) { return bytes_of(self->declaration); });
   nb::class_<RegistrationHandle>(module, "Registration")
       .def(nb::new_([](const std::vector<std::pair<int64_t, TensorHandle>>& warm_up, const TensorHandle& steady, const TensorHandle& dense, bool meeting) {

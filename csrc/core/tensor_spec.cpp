@@ -19,7 +19,7 @@ struct DeclarationHead {
   uint64_t lineage, length, seed;
   FormatRecord up, down;
   uint32_t chunk_length, owner_bytes, ranks;
-  uint8_t dtype, op, move, averages, server_feedback, copies, unused[6];
+  uint8_t dtype, op, move, averages, server_feedback, copies, may_shrink, unused[5];
 };
 
 static_assert(sizeof(FormatRecord) == 32 && sizeof(DeclarationHead) == 112, "declarations are compared as bytes, so nothing is padded");
@@ -41,13 +41,13 @@ std::optional<Format> format_of(const FormatRecord& r) {
 }  // namespace
 
 TensorSpec::TensorSpec(std::string identity_, std::string name_, size_t owner_bytes, uint64_t lineage, std::vector<int32_t> ranks_,
-                       LayoutPtr layout_)
+                       LayoutPtr layout_, bool may_shrink)
     : identity(std::move(identity_)), name(std::move(name_)), owner(name.substr(0, owner_bytes)), lineage(lineage),
-      ranks(std::move(ranks_)), layout(std::move(layout_)), point(name_point(name)), owner_point(owner == name ? point : name_point(owner)) {
+      ranks(std::move(ranks_)), may_shrink(may_shrink), layout(std::move(layout_)), point(name_point(name)), owner_point(owner == name ? point : name_point(owner)) {
   const Layout& l = *layout;
   FrameWriter writer;
   writer.put(DeclarationHead{lineage, l.length, l.seed, record_of(l.up), record_of(l.down), uint32_t(l.chunk_length), uint32_t(owner.size()),
-                             uint32_t(ranks.size()), uint8_t(l.dtype), uint8_t(l.op), uint8_t(l.move), l.averages, l.server_feedback, l.copies, {}});
+                             uint32_t(ranks.size()), uint8_t(l.dtype), uint8_t(l.op), uint8_t(l.move), l.averages, l.server_feedback, l.copies, may_shrink, {}});
   writer.put_text(identity).put_text(name);
   for (const int32_t rank : ranks) writer.put(rank);
   declaration = writer.bytes();
@@ -65,7 +65,7 @@ TensorPtr TensorSpec::declared(std::string_view declaration) {
     const LayoutSettings settings{Dtype(head.dtype), Op(head.op), bool(head.averages), bool(head.server_feedback), bool(head.copies),
                                   StateMove(head.move), head.length, head.chunk_length, head.seed, format_of(head.up), format_of(head.down)};
     return std::make_shared<TensorSpec>(std::string(identity), std::string(name), head.owner_bytes, head.lineage, std::move(ranks),
-                                        std::make_shared<Layout>(settings));
+                                        std::make_shared<Layout>(settings), head.may_shrink != 0);
   } catch (const std::invalid_argument& error) {
     throw protocol_error("cannot aggregate " + in_quotes(name) + ": " + error.what());
   }

@@ -16,7 +16,8 @@ struct TensorSpec;
 using TensorPtr = std::shared_ptr<const TensorSpec>;
 
 struct TensorSpec {
-  TensorSpec(std::string identity, std::string name, size_t owner_bytes, uint64_t lineage, std::vector<int32_t> ranks, LayoutPtr layout);
+  TensorSpec(std::string identity, std::string name, size_t owner_bytes, uint64_t lineage, std::vector<int32_t> ranks, LayoutPtr layout,
+             bool may_shrink = false);
   // Throws a ProtocolError.
   static TensorPtr declared(std::string_view declaration);
 
@@ -25,6 +26,7 @@ struct TensorSpec {
   std::string owner;           // the start of the name that decides placement and a server's state
   uint64_t lineage;            // of that state
   std::vector<int32_t> ranks;  // who takes part, rising; empty for everyone
+  bool may_shrink;             // those ranks go on without their dead, as everyone does
   LayoutPtr layout;
   std::string declaration;  // all of the above, as it travels
   double point, owner_point;

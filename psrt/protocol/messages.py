@@ -13,6 +13,10 @@ SERVER_RESIDUAL = " (server residual)"
 CODEC_STATE = "codec state"  # the label of what engines send without their programs
 
 
+class ShrinkingRanks(tuple[int, ...]):
+    """Ranks that go on without their dead, as a round of everyone does. A round of any others then fails."""
+
+
 class TensorSpec(NamedTuple):
     """What all ranks must agree on. It travels packed, so that peers compare it as bytes."""
 

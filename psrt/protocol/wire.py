@@ -11,7 +11,7 @@ import msgpack
 from psrt import errors
 from psrt._native import Schema
 from psrt.errors import ProtocolError, PsrtError
-from psrt.protocol.messages import PROTOCOL_VERSION, Abort, Message, TensorSpec
+from psrt.protocol.messages import PROTOCOL_VERSION, Abort, Message, ShrinkingRanks, TensorSpec
 
 MAX_TENSOR_HEADER_BYTES = 1 << 18
 MAX_HEADER_BYTES = 32 << 20
@@ -66,14 +66,16 @@ def unpack(frame: bytes | memoryview) -> Message:
 
 
 def pack_tensor(tensor: TensorSpec) -> bytes:
-    return _packing.pack(tensor)
+    return _packing.pack((*tensor, isinstance(tensor.ranks, ShrinkingRanks)))
 
 
 def unpack_tensor(packed: bytes) -> TensorSpec:
     if len(packed) > MAX_TENSOR_HEADER_BYTES:
         raise ProtocolError("a tensor's description is too long")
     try:
-        return typing.cast(TensorSpec, _read_tensor(msgpack.unpackb(packed, use_list=False)))
+        *fields, may_shrink = msgpack.unpackb(packed, use_list=False)
+        tensor = typing.cast(TensorSpec, _read_tensor(tuple(fields)))
+        return tensor._replace(ranks=ShrinkingRanks(tensor.ranks)) if may_shrink else tensor
     except _MALFORMED as error:
         raise ProtocolError(f"malformed tensor description ({str(error)[:200]})") from None
 

@@ -71,6 +71,8 @@ class RunningJob:
     def receive(self, peer: bytes, message: Message, now: float) -> list[Action]:
         member = self.members.by_peer.get(peer)
         if member is None:
+            if isinstance(message, StoreRequest):  # a newcomer's ranks meet there
+                return [Send(*answer) for answer in self._store.handle(peer, message)]
             if not isinstance(message, Ready):
                 return self.lose(peer)
             self.waitlist.mark_ready(peer)

@@ -3,6 +3,7 @@
 # torch's stubs do not describe what it keeps private.
 # mypy: disable-error-code="override, assignment"
 
+import copy
 import datetime
 import functools
 import importlib
@@ -401,6 +402,104 @@ class Ddp(torch.nn.parallel.DistributedDataParallel):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_hooked": False, "_comm_hooks": []})
+
+
+# Sharded models
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    """Without importing the class, which takes long."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's own memory on this rank, or any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _fsdp_groups(model: torch.nn.Module) -> Iterator[Any]:
+    for state in (module._get_fsdp_state() for module in cast(Any, model).modules() if is_fully_sharded(module)):
+        groups = getattr(state, "_fsdp_param_groups", None)
+        yield from filter(None, [state._fsdp_param_group] if groups is None else groups)
+
+
+def is_fully_sharded(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
+def fsdp_parameters(model: torch.nn.Module) -> set[torch.Tensor]:
+    """As the optimizer holds them. The model has these again afterwards, in place of any that were gathered."""
+    groups = list(_fsdp_groups(model))
+    for group in groups:
+        group.reshard()
+        for parameter in group.fsdp_params:
+            parameter.reset_sharded_param()
+    return {parameter.sharded_param for group in groups for parameter in group.fsdp_params}
+
+
+def replicate_groups(model: torch.nn.Module) -> list[Any]:
+    """For each of FSDP's groups of parameters, its replicas' process group or None."""
+    return [getattr(group.mesh_info, "replicate_process_group", None) for group in _fsdp_groups(model)]
+
+
+def replace_replicate_groups(model: torch.nn.Module, stand_in_for: Callable[[Any], Any]) -> None:
+    """FSDP's own hook for the all-reduce between replicas runs only after that has been paid for."""
+    for group in _fsdp_groups(model):
+        if (replicas := getattr(group.mesh_info, "replicate_process_group", None)) is not None:
+            group.mesh_info = copy.copy(group.mesh_info)
+            group.mesh_info.replicate_process_group = stand_in_for(replicas)
+
+
+def before_fsdp_reduces(model: torch.nn.Module, follow: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Passes each shard's parameter as it was the last time and as it is, since loading may replace it."""
+
+    def watch(group: Any) -> None:
+        known, post_backward = [each.sharded_param for each in group.fsdp_params], group.post_backward
+
+        def after_following(*args: Any) -> Any:
+            for index, each in enumerate(group.fsdp_params):
+                follow(known[index], each.sharded_param)
+                known[index] = each.sharded_param
+            return post_backward(*args)
+
+        group.post_backward = after_following
+
+    for group in _fsdp_groups(model):
+        watch(group)
+
+
+@functools.cache
+def after_fsdp_reduces_outside_backward(callback: Callable[[], None]) -> None:
+    """As torch's pipeline schedules make it do, once all microbatches are through."""
+    state_class = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_state").FSDPState
+    finish = state_class._root_post_backward_final_callback
+
+    @functools.wraps(finish)
+    def finish_and_call(self: Any) -> None:
+        finish(self)
+        if backward_pass_number() == -1:
+            callback()
+
+    state_class._root_post_backward_final_callback = finish_and_call
+
+
+def dtensor_of(local: torch.Tensor, mesh: Any, placements: Any, shape: Any, stride: Any) -> torch.Tensor:
+    """Around that very memory, which `DTensor.from_local` may copy to the mesh's device."""
+    specs = importlib.import_module("torch.distributed.tensor._dtensor_spec")
+    spec = specs.DTensorSpec(mesh, placements, specs.TensorMeta(shape, stride, local.dtype))
+    dtensor_class = importlib.import_module("torch.distributed.tensor").DTensor
+    return cast(torch.Tensor, dtensor_class(local, spec, requires_grad=False))
+
+
+def ddp_of_replicate(module: torch.nn.Module) -> torch.nn.parallel.DistributedDataParallel | None:
+    """The wrapper that the composable `replicate()` keeps, if it was applied to this module."""
+    composable: Any = sys.modules.get("torch.distributed._composable.replicate")
+    if composable is None or "replicate" not in (composable._get_registry(module) or {}):
+        return None
+    state = composable.replicate.state(module)
+    if not state.has_initialized:
+        state.lazy_init()
+    return cast(torch.nn.parallel.DistributedDataParallel, state._ddp)
 
 
 # Optimizers

@@ -5,8 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from psrt.errors import PeerLostError, PsrtError, SetupError
+from psrt.torch import _compat
 from psrt.torch._c10d.broadcasts import copy_object
 from psrt.torch._c10d.collectives import Group
 from psrt.torch._c10d.gathers import allgather_object
@@ -16,12 +19,25 @@ from psrt.torch._ddp.hook import refuse_newcomer
 from psrt.torch._gradients.gradients import Gradients
 from psrt.torch._optim.averager import in_layout_of
 from psrt.torch._relaxed.paced_optimizer import Paced
-from psrt.torch._runtime import lifecycle, sessions
+from psrt.torch._runtime import lifecycle, residents, sessions
 from psrt.torch.parallel import DistributedDataParallel
 
-__all__ = ["Sampler", "State"]
+__all__ = ["Sampler", "State", "machine_mesh"]
 
 Batch = TypeVar("Batch")
+
+
+def machine_mesh(device_type: str) -> DeviceMesh:
+    """This machine's ranks, for `fully_shard`. They become torch's default group, which outlives other machines."""
+    session = sessions.start()
+    lifecycle.drop_default_group()
+    if dist.is_initialized():
+        raise SetupError(
+            "machine_mesh() makes torch's default process group, so call it in place of init_process_group"
+        )
+    backend, store = dist.get_default_backend_for_device(device_type), residents.machine_store(session.engine, "mesh")
+    dist.init_process_group(backend, store=store, rank=session.local_rank, world_size=session.local_size)
+    return init_device_mesh(device_type, (session.local_size,), mesh_dim_names=("shard",))
 
 
 class Sampler(torch.utils.data.Sampler[list[int]]):
@@ -133,18 +149,30 @@ class State:
     def _share(self) -> None:
         session = sessions.current()
         engine = session.engine
-        places = allgather_object((self._has_synced, self._is_newcomer), "sync()")
-        root = next((rank for rank, (synced, _) in enumerate(places) if synced), 0)
-        if places[root] == (False, True):
+        # A shard comes from a rank that holds it.
+        own = sorted({g.shard + g.group.series for g in session.wrappers.values() if g.shard})
+        places = allgather_object((self._has_synced, self._is_newcomer, own), "sync()")
+        first = next((rank for rank, (synced, *_) in enumerate(places) if synced), 0)
+        if places[first][:2] == (False, True):
             raise PsrtError("every worker that had the training state has died: restart from a checkpoint")
-        group = Group(engine, tuple(rank for rank, (synced, _) in enumerate(places) if rank == root or not synced))
+        sources = (
+            rank for rank, (synced, _, place) in enumerate(places) if place == own and synced == places[first][0]
+        )
+        if (root := next(sources, None)) is None:
+            raise SetupError(
+                f"the replicas are sharded differently: this rank holds {', '.join(own) or 'a whole model'}, which no "
+                "worker of the job does. Give every machine the same number of ranks, and the same model"
+            )
+        lacking = (rank for rank, (synced, _, place) in enumerate(places) if not synced and place == own)
+        group = Group(engine, tuple(sorted({root, *lacking})))
         if engine.rank in group.members and len(group.members) > 1:
             wrappers = {prefix: gradients.settled() for prefix, gradients in session.wrappers.items()}
 
             def of_root() -> tuple[dict[str, Any], dict[str, Any]]:
                 return self.state_dict(), {prefix: _kept_by(gradients) for prefix, gradients in wrappers.items()}
 
-            members, kept = copy_object(of_root, group, root, f"sync() for {group.tag}")
+            parameters = (parameter for gradients in wrappers.values() for parameter in gradients.names)
+            members, kept = copy_object(of_root, group, root, f"sync() for {group.tag}", parameters)
             if engine.rank != root:
                 self.load_state_dict(members)
                 for prefix in kept.keys() & wrappers.keys() if self._is_newcomer else ():
@@ -179,7 +207,7 @@ def _kept_by(gradients: Gradients) -> dict[str, Any]:
     return {
         "codecs": saved_state.save(gradients, own_machine_only=True),
         "lineages": {name: gradients.lineages[parameter] for name, parameter in named.items()},
-        "gradients": {name: parameter.grad for name, parameter in named.items()},
+        "gradients": {name: p.grad if p.grad is None else _compat.local_part(p.grad) for name, p in named.items()},
         "accumulation": gradients.accumulation and gradients.accumulation.state_dict(),
     }
 

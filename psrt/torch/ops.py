@@ -4,9 +4,11 @@ import math
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from psrt.compression.rules import applied_spec
-from psrt.torch._c10d.collectives import Group, Plan
+from psrt.torch._c10d.backend import group_of
+from psrt.torch._c10d.collectives import Plan
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._codecs.choice import choose
 from psrt.torch._runtime import sessions
@@ -33,7 +35,13 @@ __all__ = [
 
 
 def _start(
-    tensor: torch.Tensor, out: torch.Tensor, average: bool, name: str | None, priority: int, compression: Any
+    tensor: torch.Tensor,
+    out: torch.Tensor,
+    average: bool,
+    name: str | None,
+    priority: int,
+    compression: Any,
+    process_group: dist.ProcessGroup | None,
 ) -> Handle[torch.Tensor]:
     session = sessions.current()
     choice = choose(Compression.none if compression is None else compression)
@@ -44,10 +52,10 @@ def _start(
         declare(name)
     source, context = choice.compressor.compress(tensor.detach()) if choice.compressor else (tensor, None)
     target = torch.empty_like(source, memory_format=torch.contiguous_format) if choice.compressor else out
-    group = Group.everyone(session.engine)
+    group = group_of(process_group)
     plans = [
         group.reduce(
-            session.next_name("unnamed push_pull") if name is None else name,
+            session.next_name(f"unnamed push_pull{group.series}") if name is None else name + group.series,
             source,
             target,
             "mean" if average else "sum",
@@ -80,9 +88,9 @@ class _PushPull(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        average, name, priority, compression = ctx.arguments
+        average, name, priority, compression, group = ctx.arguments
         name = None if name is None else f"{name} (gradient)"
-        return _PushPull.apply(gradient, average, name, priority, compression), None, None, None, None
+        return _PushPull.apply(gradient, average, name, priority, compression, group), None, None, None, None, None
 
 
 def push_pull(
@@ -92,13 +100,15 @@ def push_pull(
     version: int = 0,
     priority: int = 0,
     compression: Any = Compression.none,
+    *,
+    group: dist.ProcessGroup | None = None,
 ) -> torch.Tensor:
-    """The average or sum of `tensor` over all ranks, as a new tensor. Differentiable.
+    """The average or sum of `tensor` over all ranks or those of `group`, as a new tensor. Differentiable.
 
     Calls without a name match in order. An integer average is floor division. A higher priority travels
     first. `version` has no effect.
     """
-    result: torch.Tensor = _PushPull.apply(tensor, average, name, priority, compression)
+    result: torch.Tensor = _PushPull.apply(tensor, average, name, priority, compression, group)
     return result
 
 
@@ -109,10 +119,12 @@ def push_pull_async(
     version: int = 0,
     priority: int = 0,
     compression: Any = Compression.none,
+    *,
+    group: dist.ProcessGroup | None = None,
 ) -> Handle[torch.Tensor]:
     """Starts a `push_pull` of the tensor's present values."""
     out = check_dense(tensor).clone(memory_format=torch.contiguous_format)
-    return _start(out, out, average, name, priority, compression)
+    return _start(out, out, average, name, priority, compression, group)
 
 
 def push_pull_async_inplace(
@@ -122,9 +134,11 @@ def push_pull_async_inplace(
     version: int = 0,
     priority: int = 0,
     compression: Any = Compression.none,
+    *,
+    group: dist.ProcessGroup | None = None,
 ) -> Handle[torch.Tensor]:
     """Starts a `push_pull` into `tensor`. Leave the tensor alone until the handle is done."""
-    return _start(tensor, tensor, average, name, priority, compression)
+    return _start(tensor, tensor, average, name, priority, compression, group)
 
 
 byteps_push_pull = push_pull_async_inplace
@@ -137,9 +151,11 @@ def push_pull_inplace(
     version: int = 0,
     priority: int = 0,
     compression: Any = Compression.none,
+    *,
+    group: dist.ProcessGroup | None = None,
 ) -> torch.Tensor:
     """A `push_pull` into `tensor`, which it returns."""
-    return _start(tensor, tensor, average, name, priority, compression).wait()
+    return _start(tensor, tensor, average, name, priority, compression, group).wait()
 
 
 def poll(handle: Handle[torch.Tensor]) -> bool:

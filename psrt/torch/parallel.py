@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from psrt.errors import SetupError
 from psrt.torch import _compat
 from psrt.torch._c10d.backend import psrt_group_for
 from psrt.torch._codecs.choice import choose_for_gradients, choose_for_model
@@ -16,6 +17,7 @@ from psrt.torch._ddp.hook import HookState, gradients_of, install, refuse_join
 from psrt.torch._gradients.gradients import Gradients
 from psrt.torch._gradients.summary import log_unused_compression
 from psrt.torch._runtime import lifecycle, sessions
+from psrt.torch._sharded.fsdp import is_sharded
 
 __all__ = ["DistributedDataParallel"]
 
@@ -45,6 +47,8 @@ class DistributedDataParallel(_compat.Ddp, CompressionControl):
         if len(args) > 1 and isinstance(args[1], bool):  # BytePS's order: device_ids, broadcast_buffers, compression
             kwargs["broadcast_buffers"] = args[1]
             args, compression = args[:1], args[2] if len(args) > 2 else compression
+        if is_sharded(module):
+            raise SetupError("fully_shard takes the place of DDP: call register_hook(model) on the sharded model")
         if compression is not None:
             choose_for_model(compression)  # fail before waiting for the other ranks
         lifecycle.init()

@@ -10,7 +10,18 @@ from psrt.config import Config
 from psrt.errors import PeerLostError, PsrtError, SetupError
 from psrt.log import logger
 from psrt.protocol import wire
-from psrt.protocol.messages import Abort, Goodbye, Message, Missing, Notice, Ping, Roster, Waitlisted
+from psrt.protocol.messages import (
+    Abort,
+    Goodbye,
+    Message,
+    Missing,
+    Notice,
+    Ping,
+    Roster,
+    StoreAnswer,
+    StoreRequest,
+    Waitlisted,
+)
 from psrt.protocol.numbering import HEAL_SECONDS, Numbering
 from psrt.transport import sockets
 from psrt.transport.access import Handshake
@@ -105,6 +116,17 @@ class Control:
             if now >= reminder:
                 logger.warning("waiting for %s", awaited)
                 reminder = now + REMINDER_SECONDS
+
+    def ask_store(self, request: StoreRequest, seconds: float) -> bytes | None:
+        """While a newcomer waits, and nothing else reads this socket. None if `seconds` passed first."""
+        deadline = time.monotonic() + seconds
+        self.send(request)
+        while time.monotonic() < deadline:
+            zmq.select([self.socket], [], [], LOOK_SECONDS)
+            for message in self.receive():
+                if isinstance(message, StoreAnswer):
+                    return message.value
+        return None
 
     def close(self, error: PsrtError | None = None) -> None:
         """Passes on `error`, unless the scheduler knows of the failure already."""

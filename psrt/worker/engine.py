@@ -149,6 +149,8 @@ class Engine:
 
     def ask_store(self, request: StoreRequest, seconds: float) -> bytes | None:
         """None if `seconds` passed first."""
+        if self.waitlisted and self._membership:
+            return self._membership.control.ask_store(request, seconds)
         if self._runner is None:
             raise PsrtError("a job of one has no scheduler")
         answer = self._runner.loop.ask_store(request, self._runner.call_soon)

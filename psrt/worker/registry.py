@@ -5,7 +5,7 @@ from psrt.compression.arrays import encoded
 from psrt.compression.codec import DENSE
 from psrt.compression.layout import Layout, layout_of
 from psrt.protocol import wire
-from psrt.protocol.messages import TensorSpec
+from psrt.protocol.messages import ShrinkingRanks, TensorSpec
 
 # No rounds: the scheduler says when every rank has come.
 BARRIER = TensorSpec("barrier()", "bytes", (0,), "copy")
@@ -46,7 +46,8 @@ def _declare(
     summed: _native.Declaration | None = None,
 ) -> _native.Declaration:
     names = encoded(tensor.name), len(encoded(tensor.owner)), encoded(f"{tensor.codec} {tensor.label}")
-    return _native.Declaration(wire.pack_tensor(tensor), *names, tensor.ranks, layout.native, ranges, summed)
+    ranks = tensor.ranks, isinstance(tensor.ranks, ShrinkingRanks)
+    return _native.Declaration(wire.pack_tensor(tensor), *names, *ranks, layout.native, ranges, summed)
 
 
 def _with_stages(tensor: TensorSpec, layout: Layout) -> _native.Declaration:

@@ -1,6 +1,7 @@
 """Every pair of features gives one process's weights on all ranks, or is refused before the first step."""
 
 import contextlib
+import itertools
 import multiprocessing
 import time
 
@@ -18,8 +19,13 @@ UNBIASED = ("rotate", "thc", "auto")
 @pytest.fixture(scope="module")
 def forks():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["psrt.torch", "torch._dynamo", "torch.distributed.checkpoint.state_dict"])
+    slow_imports = "torch._dynamo", "torch.distributed.checkpoint.state_dict", "torch.distributed.fsdp"
+    context.set_forkserver_preload(["psrt.torch", *slow_imports])
     return context
+
+
+def ranks_of(case, machines):
+    return list(itertools.product(machines, range(run.SHARDS if case["sharded"] else 1)))
 
 
 @contextlib.contextmanager
@@ -32,13 +38,15 @@ def started(case, folder, forks):
         server, *_ = (cluster.start(role) for role in ("server", "server", "scheduler"))
         workers = {}
         try:
-            for machine in (*run.FOUNDERS, *[run.NEWCOMER] * case["newcomer"]):
+            for machine, rank in ranks_of(case, (*run.FOUNDERS, *[run.NEWCOMER] * case["newcomer"])):
                 own = {"DMLC_ROLE": "worker", "DMLC_WORKER_ID": machine, "DMLC_NUM_WORKER": max(3, machine + 1)}
+                if case["sharded"]:
+                    own |= {"BYTEPS_LOCAL_RANK": rank, "BYTEPS_LOCAL_SIZE": run.SHARDS}
                 texts = {name: str(value) for name, value in (cluster.variables | own).items()}
-                workers[machine] = forks.Process(
+                workers[machine, rank] = forks.Process(
                     target=run.work, args=(case, machine, folder, server.process.pid, texts)
                 )
-                workers[machine].start()
+                workers[machine, rank].start()
             yield workers
         finally:
             for worker in workers.values():
@@ -66,13 +74,13 @@ def allowed_error(case):
     "case", [pytest.param(case, marks=[pytest.mark.slow] * bool(i)) for i, case in enumerate(CASES)], ids=name_of
 )
 def test_a_combination_matches_one_process(case, tmp_path, forks):
-    survivors = run.members_at(case, run.STEPS)
+    survivors = ranks_of(case, run.members_at(case, run.STEPS))
     with started(case, tmp_path, forks) as workers:
         deadline = time.monotonic() + 100
-        for machine in survivors:
-            workers[machine].join(max(0, deadline - time.monotonic()))
-            assert workers[machine].exitcode == 0, logs_in(tmp_path)
-    weights, *others = (torch.load(tmp_path / f"{machine}.pt") for machine in survivors)
+        for survivor in survivors:
+            workers[survivor].join(max(0, deadline - time.monotonic()))
+            assert workers[survivor].exitcode == 0, logs_in(tmp_path)
+    weights, *others = (torch.load(tmp_path / f"{machine}.{rank}.pt") for machine, rank in survivors)
     torch.testing.assert_close(others, [weights] * len(others), rtol=0, atol=0)
     start, (in_all, along) = run.Model(case["parameters"]).state_dict(), allowed_error(case)
     for name, expected in run.reference(case).items():
@@ -92,12 +100,12 @@ def test_a_combination_matches_one_process(case, tmp_path, forks):
 )
 def test_a_combination_is_refused_with_the_reason(case, error, tmp_path, forks):
     is_late = case["attach"] == "hook" and case["newcomer"]
-    refused = run.NEWCOMER if is_late else 0
+    refused = run.NEWCOMER if is_late else 0, 0
     with started(case, tmp_path, forks) as workers:
         workers[refused].join(30)
         assert workers[refused].exitcode == 1, logs_in(tmp_path)
-        assert not is_late or all(workers[machine].is_alive() for machine in run.FOUNDERS)
-    assert error in logs_in(tmp_path)
+        assert not is_late or all(workers[machine, 0].is_alive() for machine in run.FOUNDERS)
+    assert any(error in log.read_text() for log in tmp_path.glob("*.log")), logs_in(tmp_path)
 
 
 def test_the_cases_cover_every_pair_that_is_not_refused():

@@ -30,3 +30,9 @@ def test_an_example_learns_with_compressed_gradients(example, arguments, codec, 
     done = psrt_run([sys.executable, EXAMPLES / example, *arguments], PSRT_COMPRESSION="topk")
     assert_both_ranks_learn_alike(done, factor)
     assert re.search(rf"compressing [1-9]\d* of \d+ gradients with {codec}", done.stdout + done.stderr)
+
+
+def test_the_sharded_example_learns():
+    done = psrt_run([sys.executable, EXAMPLES / "sharded.py", "--steps", "4"], 2, 2, local_size=2)
+    assert_both_ranks_learn_alike(done, 1.0)
+    assert re.search(r"compressing [1-9]\d* of \d+ gradients with rotate", done.stdout + done.stderr)

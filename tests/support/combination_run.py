@@ -11,6 +11,8 @@ import signal
 import torch
 from processes import eventually
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import psrt.torch as ps
 from psrt.torch import elastic
@@ -19,6 +21,7 @@ FOUNDERS, VICTIM, SHORT, NEWCOMER = (0, 1, 2), 1, 2, 3  # machines
 OVERFLOW, SAVED, REPLAYED, SERVER_DEATH, WORKER_DEATH, REGROUPING, JOIN, LAST = 2, 4, 6, 7, 8, 10, 12, 14  # steps
 STEPS, RATE, DECAY, MAX_NORM = 16, 0.5, 0.05, 3.0
 SHAPES = {"bias": (400,), "matrix": (64, 96), "rare": (64, 64), "rare_bias": (30,), "never": (5,)}
+SHARDS = 2
 SPECS = {"topk": "topk:ratio=0.25"}
 
 
@@ -120,11 +123,21 @@ class Run:
     def __init__(self, case, machine, folder, server):
         self.case, self.machine, self.folder, self.server = case, machine, folder, server
         self.network = self.model = Model(case["parameters"])
+        if case["sharded"]:
+            self._shard()
         self.optimizer = self.control = sgd(self.network, case)
         self.scaler = torch.amp.GradScaler("cpu", init_scale=16.0, enabled=case["scaler"])
         self._wrap()
         self.control.attach(self.optimizer, self.scaler)
         self.state = elastic.State(model=self.model, optimizer=self.optimizer, scaler=self.scaler)
+
+    def _shard(self):
+        """Both ranks of a machine have its batch."""
+        if self.case["attach"] == "hook" and not (self.case["worker_death"] or self.case["newcomer"]):
+            mesh = init_device_mesh("cpu", (len(FOUNDERS), SHARDS), mesh_dim_names=("replicate", "shard"))
+        else:
+            mesh = elastic.machine_mesh("cpu")
+        fully_shard(self.network, mesh=mesh)
 
     def _wrap(self):
         case, passes = self.case, 1 + self.case["accumulation"]
@@ -134,6 +147,8 @@ class Run:
             self.model = self.control = ps.DistributedDataParallel(
                 self.network, compression=compression, **finds_unused
             )
+        elif case["attach"] == "hook" and case["sharded"]:
+            self.control = ps.register_hook(self.network, compression)
         elif case["attach"] == "hook":
             self.model = nn.parallel.DistributedDataParallel(self.network, **finds_unused)
             self.control = ps.register_hook(self.model, compression)
@@ -149,6 +164,8 @@ class Run:
         is_poisoned = case["scaler"] and step in overflows(case) and (case["pace"] or self.machine == SHORT)
         self.optimizer.zero_grad()
         for part in range(1 + case["accumulation"]):
+            if case["sharded"] and case["attach"] == "hook":
+                self.network.set_requires_gradient_sync(part == case["accumulation"])
             with self.model.no_sync() if is_ddp and part < case["accumulation"] else contextlib.nullcontext():
                 loss = self.model(self.machine, step, part) * (torch.inf if is_poisoned else 1)
                 self.scaler.scale(loss).backward()
@@ -166,7 +183,8 @@ class Run:
     def weights(self):
         if self.case["pace"]:
             self.optimizer.finish()
-        return {name: value.clone() for name, value in self.network.state_dict().items()}
+        state = self.network.state_dict().items()
+        return {name: value.full_tensor() if self.case["sharded"] else value.clone() for name, value in state}
 
     def replay(self):
         """Saves, goes on, loads, and must go the same way again."""
@@ -187,7 +205,7 @@ class Run:
         self.steps(0, SAVED)
         self.replay() if case["resume"] else self.steps(SAVED, REPLAYED)
         self.steps(REPLAYED, SERVER_DEATH)
-        if case["server_death"] and self.machine == 0:
+        if case["server_death"] and ps.rank() == 0:
             os.kill(self.server, signal.SIGKILL)
         self.steps(SERVER_DEATH, WORKER_DEATH)
         if case["worker_death"]:
@@ -200,7 +218,7 @@ class Run:
     def regroup(self):
         self.weights()
         (self.folder / "come").touch()
-        expected = len(members_at(self.case, REGROUPING))
+        expected = len(members_at(self.case, REGROUPING)) * ps.local_size()
         eventually(lambda: [self.state.sync(), ps.size()][1] == expected)
 
     def uneven_steps(self):
@@ -227,11 +245,11 @@ class Run:
 def work(case, machine, folder, server, variables):
     """A worker's process, which is forked from one that has imported torch."""
     os.environ.update(variables)
-    log = os.open(folder / f"worker{machine}.log", os.O_WRONLY | os.O_CREAT)
+    log = os.open(folder / f"worker{machine}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1), os.dup2(log, 2)
     torch.set_num_threads(1)
     if machine == NEWCOMER:
         eventually((folder / "come").exists)
     ps.init()
-    torch.save(Run(case, machine, folder, server).train(), folder / f"{machine}.pt")
+    torch.save(Run(case, machine, folder, server).train(), folder / f"{machine}.{ps.local_rank()}.pt")
     ps.shutdown()

@@ -19,6 +19,7 @@ FEATURES = {
         "hook": "`register_hook`",
         "cross_barrier": "`CrossBarrier`",
     },
+    "sharded": {False: None, True: "a sharded model"},
     "pace": {None: None, "first_k": "`FirstK`", "async": "`Async`", "local_steps": "`LocalSteps`"},
     "codec": {
         "none": "no compression",
@@ -71,6 +72,24 @@ REFUSALS = [
         "An optimizer has one wrapper, and paces belong to `DistributedOptimizer`.",
     ),
     Refusal(
+        {"attach": ("ddp",), "sharded": (True,)},
+        "takes the place of DDP",
+        "`fully_shard` takes the place of DDP. Use `register_hook`, or an optimizer wrapper.",
+    ),
+    Refusal(
+        {"sharded": (True,), "pace": PACES}, "needs the whole model", "A pace needs the whole model on every rank."
+    ),
+    Refusal(
+        {"attach": ("hook",), "sharded": (True,), "parameters": ("sparse",)},
+        "FSDP cannot reduce sparse gradients",
+        "",
+    ),
+    Refusal(
+        {"sharded": (True,), "parameters": ("sparse",)},
+        "'SparseCPU' backend",
+        "FSDP has no sparse gradients. With an optimizer wrapper, it is torch that raises, in backward.",
+    ),
+    Refusal(
         {"pace": ("async",), "codec": ("thc", "powersgd")},
         "several rounds of all workers",
         "These codecs take several rounds of all workers.",
@@ -78,12 +97,12 @@ REFUSALS = [
     Refusal({"pace": PACES, "codec": ("auto",)}, "needs a named codec", "`auto` plans for steps in lockstep."),
     Refusal({"pace": PACES, "codec": ("object",)}, "not as a compressor object", "A pace takes a spec."),
     Refusal(
-        {"attach": ("hook",), "newcomer": (True,)},
+        {"attach": ("hook",), "sharded": (False,), "newcomer": (True,)},
         "cannot enter a job that is running",
         "torch's DDP is tied to the ranks that built it. The newcomer is refused, and the job goes on.",
     ),
     Refusal(
-        {"attach": ("ddp", "hook"), "join": (True,), "worker_death": (True,)},
+        {"attach": ("ddp", "hook"), "sharded": (False,), "join": (True,), "worker_death": (True,)},
         _FIXED_RANKS,
         "DDP's `join()` needs a fixed set of ranks, so it is refused where workers may die or arrive.",
     ),
@@ -124,11 +143,12 @@ def name_of(case):
 
 
 def table():
-    columns = [(f, choice, name) for f in ("attach", "pace") for choice, name in FEATURES[f].items() if name]
+    columns = [(f, choice, name) for f in ("attach", "sharded", "pace") for choice, name in FEATURES[f].items() if name]
     rows = [(f, choice, name) for f in list(FEATURES)[1:] for choice, name in FEATURES[f].items() if name]
     explained = [refusal for refusal in REFUSALS if refusal.reason]
 
     def cell(case):
+        case = {"sharded": False, **case}
         for number, refusal in enumerate(explained, 1):
             if refusal.covers(case):
                 return f"no ({number})"

@@ -50,7 +50,9 @@ def epoch_of(header):
 
 def declaration(tensor):
     name, layout = encoded(tensor.name), layout_for(tensor).native
-    return _native.Declaration(wire.pack_tensor(tensor), name, len(name), b"", tensor.ranks, layout, None, None).bytes
+    return _native.Declaration(
+        wire.pack_tensor(tensor), name, len(name), b"", tensor.ranks, False, layout, None, None
+    ).bytes
 
 
 def push(pushed=(), announced=(), epoch=0):

@@ -289,7 +289,7 @@ void ServerCore::fold_next(OpenRound& round, ChunkSet& complete) {
   }
   // Ranks that are named must all be there. Among everyone, only a broadcast has one that it cannot do without.
   const bool lacks_root = topology_.has_absent() && layout.copies && length && fold.contributions.empty();
-  fold.span.whole = size_t(round.ranks) >= round.tensor->ranks.size() && !lacks_root;
+  fold.span.whole = (round.tensor->may_shrink || size_t(round.ranks) >= round.tensor->ranks.size()) && !lacks_root;
 
   const auto suits = [&](const ReplyPtr& reply) { return reply->receivers == receivers && reply->uses_plugins == layout.uses_plugin(); };
   auto reply = std::find_if(replies_.begin() + first_reply_of_push_, replies_.end(), suits);

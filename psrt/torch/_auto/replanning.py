@@ -55,25 +55,27 @@ class Auto:
     def on_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
         self._clock.on_gradients(parameters)
         if self._ballot is None:
-            group = self._gradients.group
+            group = self._gradients.holders
             # Under DDP's join(), a rank without batches runs the hook outside backward and never ends the step.
-            present = self._gradients.kind != "model" or _compat.backward_pass_number() != -1
+            is_ddp = self._gradients.kind == "model" and not self._gradients.shard
+            present = not is_ddp or _compat.backward_pass_number() != -1
             votes = torch.tensor([present, self._wants_survey()], dtype=torch.int32, device="cpu")
-            ballot = group.reduce(f"{self._gradients.prefix}/(auto)", votes, votes, "sum", priority=_FIRST_PRIORITY)
+            name = f"{self._gradients.holders_prefix}/(auto)"
+            ballot = group.reduce(name, votes, votes, "sum", priority=_FIRST_PRIORITY)
             self._ballot = group.start([ballot], votes)
 
     def _wants_survey(self) -> bool:
         durations, engine = self._clock.durations(), self._gradients.group.engine
         if self.plan is None or engine.observer.roster is not self._roster:
             return len(durations) >= STEPS_KEPT - 1  # and the step that is under way
-        if len(durations) < STEPS_KEPT or self._gradients.group.position:
+        if len(durations) < STEPS_KEPT or self._gradients.holders.position:
             return False
         drifted = _differs(statistics.median(durations), self._usual_step, _STEP_DRIFT)
         patience = _PATIENCE_AFTER_DRIFT if drifted else _PATIENCE
         return time.monotonic() - self._surveyed_at > patience * self._probe_seconds
 
     def on_step(self) -> None:
-        ballot, self._ballot, group = self._ballot, None, self._gradients.group
+        ballot, self._ballot, group = self._ballot, None, self._gradients.holders
         self._clock.on_step()
         self._steps += 1
         if self._steps == _WARM_UP_STEPS:
@@ -99,7 +101,7 @@ class Auto:
         gradients, started = self._gradients, time.monotonic()
         cluster, hardware = survey.network()
         self._probe_seconds = time.monotonic() - started
-        reason, leads = self._reason_to_plan(cluster), gradients.group.position == 0
+        reason, leads = self._reason_to_plan(cluster), gradients.holders.position == 0
         due, lacks_speeds = survey.reduce("decision", [bool(reason), not self._codecs])
         if not due:
             return
@@ -135,7 +137,7 @@ class Auto:
         return without_stalls(measured, self._goal, in_use, progress)
 
     def _publish(self, profile: Profile, plan: Plan, reason: str) -> None:
-        prefix, step, dense = self._gradients.prefix, plan.predicted_seconds, plan.dense_seconds
+        prefix, step, dense = self._gradients.holders_prefix, plan.predicted_seconds, plan.dense_seconds
         assert step is not None and dense is not None
         gain = f", against {duration(dense)} dense ({dense / step:.2f}x)" if step < dense else ""
         logger.warning(

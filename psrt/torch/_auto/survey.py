@@ -33,11 +33,11 @@ _GPU_SAMPLE_SHAPE = 4096, 1024
 
 class Survey:
     def __init__(self, gradients: Gradients) -> None:
-        self._gradients, self._group = gradients, gradients.group
+        self._gradients, self._group = gradients, gradients.holders
         self._engine = gradients.group.engine
 
     def _exchange(self, what: str, tensors: Sequence[torch.Tensor], op: str) -> None:
-        prefix, group = f"{self._gradients.prefix}/(auto: {what}", self._group
+        prefix, group = f"{self._gradients.holders_prefix}/(auto: {what}", self._group
         group.start([group.reduce(f"{prefix} {i})", t, t, op) for i, t in enumerate(tensors)], None).wait()
 
     def reduce(self, what: str, values: Any, op: str = "max") -> NDArray[np.float64]:
@@ -134,5 +134,7 @@ class Survey:
             if len(sent := of_steps[of_steps[:, 0] > 0]):
                 name, (_, dtype, shape, *_) = self._gradients.own_name(parameter), self._gradients.tensor(parameter)
                 ready, progress[name] = np.median(sent, axis=0).tolist()
+                if self._gradients.shard:  # a machine's shards share its link
+                    shape = tuple(parameter.shape)
                 found.append(Gradient(name, shape, ready, dtype))
         return found, progress

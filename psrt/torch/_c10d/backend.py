@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from psrt.errors import SetupError
 from psrt.torch import _compat
+from psrt.torch._c10d.collectives import Group
 from psrt.torch._c10d.process_group import BACKEND, ProcessGroup
 from psrt.torch._runtime import sessions
 
@@ -34,6 +35,15 @@ def psrt_group_for(group: dist.ProcessGroup | None) -> ProcessGroup:
     twin = ProcessGroup(f"beside {group.group_name}", dist.get_process_group_ranks(group))
     _compat.list_ranks(twin, dist.get_process_group_ranks(group))
     return twin
+
+
+def group_of(group: dist.ProcessGroup | None) -> Group:
+    """For an argument that users give."""
+    if group is None:
+        return Group.everyone(sessions.current().engine)
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"expected a torch.distributed process group that this rank is in, not {group!r}")
+    return Group(sessions.current().engine, tuple(sorted(psrt_group_for(group).group.members)))
 
 
 def _create(options: Any, backend_options: object) -> ProcessGroup:

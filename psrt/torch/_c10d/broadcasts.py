@@ -5,12 +5,15 @@ import operator
 import pickle
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from psrt.errors import SetupError
+from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Group
 from psrt.torch._runtime import sessions
+from psrt.torch._sharded.replicas import find_shard
 
 
 class _Copying(threading.local):
@@ -33,6 +36,15 @@ def _everyone_and(root_rank: int) -> tuple[Group, int]:
     return Group.everyone(engine), root
 
 
+def _replicas_and(root_rank: int, shards: Mapping[str, torch.Tensor]) -> tuple[Group, int]:
+    """Each shard comes from the root's copy of the model."""
+    everyone, root = _everyone_and(root_rank)
+    if not shards or everyone.engine.waitlisted:
+        return everyone, root
+    replicas = find_shard(shards, needs_replicas=False).replicas
+    return replicas, replicas.members[broadcast_object(replicas.position, root)]
+
+
 def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int, prefix: str = "Parameter.") -> None:
     """Overwrites tensors with the root's, all in one exchange.
 
@@ -43,13 +55,22 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
         params = [params]
     if not isinstance(params, Iterable):
         raise TypeError(f"params must be a state_dict(), tensors, or (name, tensor) pairs, not {type(params).__name__}")
-    plans = []
+    plans, shards = [], {}
     for index, entry in enumerate(params.items() if isinstance(params, Mapping) else params):
         name, tensor = entry if isinstance(entry, tuple | list) else (index, entry)
+        if _compat.is_dtensor(tensor):
+            shards[f"{prefix}{name}"] = tensor
         # A state_dict may also hold a module's extra state, which cannot be overwritten in place.
-        if isinstance(tensor, torch.Tensor) or not isinstance(params, Mapping):
+        elif isinstance(tensor, torch.Tensor) or not isinstance(params, Mapping):
             plans.append(group.broadcast(f"{prefix}{name}", tensor, root))
+    replicas, holder = _replicas_and(root, shards)
+    plans += [replicas.broadcast(name + replicas.series, _compat.local_part(t), holder) for name, t in shards.items()]
     group.start(plans, None).wait()
+
+
+def _outline(mesh: Any) -> tuple[Any, ...]:
+    """What a mesh has in common with its like on another machine."""
+    return tuple(mesh.shape), mesh.mesh_dim_names
 
 
 class _Shell(pickle.Pickler):
@@ -60,6 +81,9 @@ class _Shell(pickle.Pickler):
         self.tensors: dict[int, torch.Tensor] = {}
 
     def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
+        if isinstance(obj, torch.Tensor) and _compat.is_dtensor(obj):
+            shard, local = cast(Any, obj), _compat.local_part(obj).detach()
+            return None, local, _outline(shard.device_mesh), shard.placements, shard.shape, shard.stride()
         if type(obj) is not torch.Tensor or obj.layout != torch.strided or obj.is_quantized or obj.is_meta:
             return None
         self.tensors.setdefault(id(obj), obj)
@@ -67,11 +91,19 @@ class _Shell(pickle.Pickler):
 
 
 class _Filling(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, own: Iterable[Any]) -> None:
         super().__init__(file)
+        self._meshes = {
+            _outline(tensor.device_mesh): tensor.device_mesh for tensor in own if _compat.is_dtensor(tensor)
+        }
         self.tensors: dict[int, torch.Tensor] = {}
 
     def persistent_load(self, pid: Any) -> torch.Tensor:
+        if pid[0] is None:
+            _, local, outline, *layout = pid
+            if outline not in self._meshes:
+                raise SetupError("a sharded model's state cannot be copied before psrt has wrapped the model")
+            return _compat.dtensor_of(local, self._meshes[outline], *layout)
         key, shape, dtype, device, requires_grad = pid
         if key not in self.tensors:
             self.tensors[key] = torch.empty(shape, dtype=dtype, device=device, requires_grad=requires_grad)
@@ -102,8 +134,8 @@ def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> A
     return obj if group.engine.rank == root else pickle.loads(data)
 
 
-def copy_object(make: Callable[[], Any], group: Group, root: int, name: str) -> Any:
-    """What `make` returns on the root."""
+def copy_object(make: Callable[[], Any], group: Group, root: int, name: str, own: Iterable[torch.Tensor] = ()) -> Any:
+    """What `make` returns on the root. Its shards arrive on the meshes of this rank's `own` tensors."""
     file, made = io.BytesIO(), []
     shell = _Shell(file)
 
@@ -116,7 +148,7 @@ def copy_object(make: Callable[[], Any], group: Group, root: int, name: str) -> 
             _copying.depth -= 1
         return file.getvalue()
 
-    filling = _Filling(io.BytesIO(_broadcast_bytes(pickled, group, root, name)))
+    filling = _Filling(io.BytesIO(_broadcast_bytes(pickled, group, root, name)), own)
     result, tensors = (made[0], shell.tensors) if made else (filling.load(), filling.tensors)
     group.start([group.broadcast(f"{name}{i}", tensor, root) for i, tensor in enumerate(tensors.values())], None).wait()
     return result
@@ -124,7 +156,8 @@ def copy_object(make: Callable[[], Any], group: Group, root: int, name: str) -> 
 
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, prefix: str = "Parameter.") -> None:
     """Gives the optimizer the root's state and hyperparameters, whatever it had. Takes no step."""
-    group, root = _everyone_and(root_rank)
-    state = copy_object(optimizer.state_dict, group, root, f"{prefix}(optimizer state)")
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    group, root = _replicas_and(root_rank, {str(i): p for i, p in enumerate(parameters) if _compat.is_dtensor(p)})
+    state = copy_object(optimizer.state_dict, group, root, f"{prefix}(optimizer state){group.series}", parameters)
     if group.engine.rank != root:
         optimizer.load_state_dict(state)

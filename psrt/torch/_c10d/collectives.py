@@ -64,6 +64,11 @@ class Group:
         """Tells this subgroup's names from those of others."""
         return f"ranks {hashlib.blake2b(repr(self.ranks).encode(), digest_size=4).hexdigest()}"
 
+    @property
+    def series(self) -> str:
+        """What its wrappers are numbered under, and what their names end with."""
+        return f" of {self.tag}" if self.ranks else ""
+
     def start(self, plans: Sequence[Plan], result: T) -> Handle[T]:
         def finish() -> T:
             for plan in plans:

@@ -69,6 +69,13 @@ def unpacked(gradients: Gradients, carried: Any) -> Mapping[str, Any] | None:
     return carried or None
 
 
+def own_among(gradients: Gradients, saved: Mapping[str, Any], key: str) -> Any:
+    """What was saved under `key` for this rank's shard."""
+    if (own := saved.get(gradients.state_key(key))) is None and any(str(other).startswith(key) for other in saved):
+        gradients.log("the codecs' state in the checkpoint is unused, since the model was sharded in another way")
+    return own
+
+
 def _mark(state: Mapping[str, Any]) -> int:
     facts = sorted((name, e["codec"], e["step"], list(e["sent_as"])) for name, e in state["tensors"].items())
     return 1 + zlib.crc32(ascii(facts).encode())

@@ -13,6 +13,7 @@ from psrt.compression.codec import RESIDUAL
 from psrt.errors import SetupError
 from psrt.planner.plan import Plan, PlannedTensor
 from psrt.planner.profile import Profile
+from psrt.torch import _compat
 from psrt.torch._auto.replanning import Auto
 from psrt.torch._codecs import carried_state, distributed_checkpoints, saved_state
 from psrt.torch._codecs.choice import Choice, choose_for_gradients
@@ -113,7 +114,7 @@ class CompressionControl:
                 if len(share):
                     owed = math.sqrt(np.einsum("i,i", share, share, dtype=np.float64) * len(residual) / len(share))
                     ratios[gradients.own_name(parameter)] = (
-                        float(owed / parameter.grad.double().norm()) if owed else 0.0
+                        float(owed / _compat.local_part(parameter.grad).double().norm()) if owed else 0.0
                     )
         return ratios
 

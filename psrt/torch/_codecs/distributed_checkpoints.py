@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from psrt.errors import SetupError
+from psrt.log import logger
 from psrt.torch import _compat
 from psrt.torch._c10d.broadcasts import copy_object
 from psrt.torch._c10d.collectives import Group
@@ -37,13 +38,20 @@ def _models_of(optimizers: Optimizers) -> list[Gradients]:
     return sorted(models, key=lambda gradients: gradients.serial)
 
 
+def _shards_of(optimizers: Optimizers) -> str:
+    """Ranks with other shards have other states, and a checkpoint keeps one rank's value for each key."""
+    owners = {owner_of(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+    return ", ".join(sorted({owner.shard for owner in owners if owner and owner.shard}))
+
+
 def _after_get(model: torch.nn.Module, optimizers: Optimizers, state: dict[str, Any]) -> None:
     own = [optimizer._own_state() if isinstance(optimizer, HasOwnState) else {} for optimizer in optimizers]
     models = [Carrier(gradients, gradients.settled) for gradients in _models_of(optimizers)]
     if any(own) or models:
         file = io.BytesIO()  # one value of a type that every option passes on as it is
         torch.save({"version": _VERSION, "optimizers": own, "models": models}, file)
-        state[KEY] = file.getvalue()
+        shards = _shards_of(optimizers)
+        state[KEY] = {shards: file.getvalue()} if shards else file.getvalue()
 
 
 def _around_set(
@@ -57,6 +65,9 @@ def _around_set(
     if from_rank_0 and (models or any(isinstance(optimizer, HasOwnState) for optimizer in optimizers)):
         session = sessions.current()
         saved = copy_object(lambda: state.get(KEY), Group.everyone(session.engine), 0, session.next_name("checkpoint"))
+    shards = _shards_of(optimizers)
+    if saved and not (saved := (saved if isinstance(saved, Mapping) else {"": saved}).get(shards)):
+        logger.warning("the codecs' state in the checkpoint is unused: it holds none for %s", shards or "a whole model")
     own = torch.load(io.BytesIO(saved), "cpu", weights_only=True) if saved else {"optimizers": [], "models": []}
     if saved and own["version"] != _VERSION:
         raise SetupError(f"psrt's part of the checkpoint has version {own['version']!r}; this psrt reads {_VERSION}")
@@ -79,8 +90,12 @@ def _make_room(template: Any, stored: list[tuple[Any, ...]]) -> None:
         for key, inner in template.items():
             _make_room(inner, [path[1:] for path in stored if str(path[0]) == str(key)])
         return
+    wanted = set(template[KEY]) if isinstance(template.get(KEY), Mapping) else set()
+    of_others = [path for path in stored if len(path) > 2 and "shard " in str(path[1]) and path[1] not in wanted]
+    if not any("shard " in str(path[1]) and path[1] in wanted for path in stored):
+        del of_others[:1]  # so that loading can say why nothing fits
     template.update({key: {} for key in (KEY, PACE_KEY) if key in template})
-    for *keys, room in stored:
+    for *keys, room in (path for path in stored if not any(path is other for other in of_others)):
         if keys[0] in (KEY, PACE_KEY):
             functools.reduce(lambda parent, key: parent.setdefault(key, {}), keys[:-1], template)[keys[-1]] = room
 

@@ -96,6 +96,8 @@ def save(gradients: Gradients, own_machine_only: bool = False) -> dict[str, Any]
                 raise
     state: dict[str, Any] = {"format": FORMAT, "version": VERSION, "compression": gradients.choice.rules.text}
     state |= {"local_sizes": [len(ranks) for ranks in machines], "op": gradients.op, "tensors": entries}
+    if gradients.shard:
+        state["shard"] = gradients.shard
     return {**state, "checksum": _checksum(state)}
 
 
@@ -118,6 +120,9 @@ def saved_codecs(state: Mapping[str, Any]) -> dict[str, str]:
 
 def _check(gradients: Gradients, state: Mapping[str, Any]) -> None:
     saved_codecs(state)
+    if state.get("shard", "") != gradients.shard:
+        of_state, of_rank = (shard or "the whole model" for shard in (state.get("shard"), gradients.shard))
+        raise SetupError(f"the compression state is of {of_state}, but this rank holds {of_rank}")
     saved, own = state["tensors"], {gradients.own_name(parameter): parameter for parameter in gradients.names}
     for name in sorted(set(saved) ^ set(own)):
         raise SetupError(f"the compression state {'lacks' if name in own else 'has an unknown tensor,'} {name!r}")

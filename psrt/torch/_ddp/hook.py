@@ -22,6 +22,7 @@ from psrt.torch._optim.averager import Averager, stop_averaging
 from psrt.torch._relaxed.paces import refuse_async
 from psrt.torch._runtime import residents, sessions
 from psrt.torch._runtime.buffers import bytes_of, in_memory_order, on_host, write_back
+from psrt.torch._sharded import fsdp
 from psrt.worker.interrupts import interruptible
 from psrt.worker.operation import Bucket
 from psrt.worker.resident import Resident
@@ -146,31 +147,48 @@ def refuse_newcomer() -> SetupError:
     )
 
 
-def gradients_of(model: torch.nn.parallel.DistributedDataParallel, compression: Any) -> Gradients:
+def gradients_of(
+    model: torch.nn.parallel.DistributedDataParallel, compression: Any, module: torch.nn.Module | None = None
+) -> Gradients:
     refuse_async("DistributedDataParallel")
     choice = choose_for_gradients(compression)
     gradients = Gradients(psrt_group_for(model.process_group).group, "model", choice)
-    gradients.add(model.module.named_parameters())
+    module = model.module if module is None else module
+    gradients.add(module.named_parameters())
     gradients.claim(_compat.reduced_parameters(model))
     for parameter in _compat.reduced_parameters(model):
         stop_averaging(parameter)
     wrapper = weakref.ref(model)
-    gradients.module = weakref.ref(model.module)
+    gradients.module = weakref.ref(module)
     gradients.is_dropped = lambda: wrapper() is None
     gradients.is_joined = lambda: (alive := wrapper()) is not None and _compat.has_been_joined(alive)
     return steer(gradients)
 
 
-def register_hook(model: torch.nn.parallel.DistributedDataParallel, compression: Any = None) -> HookControl:
-    """Sends a stock DDP model's gradients through psrt, whatever its own backend. Call it before training.
+def register_hook(model: torch.nn.Module, compression: Any = None) -> HookControl:
+    """Sends a model's gradients through psrt, whatever its own backend. Call it before training.
 
-    The result has `set_compression`, `attach` and the other methods that psrt's own wrapper adds.
+    The model is torch's DDP, or one to which `fully_shard` or `replicate` was applied. The result has
+    `set_compression`, `attach` and the other methods that psrt's own wrapper adds.
     """
-    if not isinstance(model, torch.nn.parallel.DistributedDataParallel):
-        raise TypeError(f"register_hook needs a DistributedDataParallel model, not a {type(model).__name__}")
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        return _register_with_ddp(model, compression, model.module)
+    if fsdp.is_sharded(model):
+        return HookControl(fsdp.average_shards(model, compression))
+    if isinstance(model, torch.nn.Module) and (wrapper := _compat.ddp_of_replicate(model)) is not None:
+        return _register_with_ddp(wrapper, compression, model)
+    raise TypeError(
+        "register_hook needs a DistributedDataParallel model, or one that fully_shard or replicate was applied to, "
+        f"not a {type(model).__name__}"
+    )
+
+
+def _register_with_ddp(
+    model: torch.nn.parallel.DistributedDataParallel, compression: Any, module: torch.nn.Module
+) -> HookControl:
     if sessions.start().engine.waitlisted:
         raise refuse_newcomer()
-    gradients = gradients_of(model, compression)
+    gradients = gradients_of(model, compression, module)
     install(model, HookState(gradients))
     if (engine := gradients.group.engine).config.min_workers:
         vars(model)["join_hook"] = functools.partial(_join_hook_while_ranks_last, model, engine.generation)

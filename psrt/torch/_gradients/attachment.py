@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from psrt.compression.state import UNKNOWN_SCALE
+from psrt.torch._c10d.handle import Handle
 from psrt.torch._runtime.kept_steps import Counts, KeptSteps
 from psrt.worker.operation import Request
 
@@ -27,20 +28,27 @@ class Ledger:
         self._kept_steps = kept_steps
         self._finished: dict[str, list[Sent]] = {}  # by wrapper
         self._overflowed = self.shared = False
+        self._of_other_shards: list[Handle[list[int]]] = []
 
     def begin(self, wrapper: str) -> None:
         if wrapper in self._finished:
             self.settle()
 
-    def finish(self, wrapper: str, sent: list[Sent], overflowed: bool) -> None:
+    def finish(
+        self, wrapper: str, sent: list[Sent], overflowed: bool, of_other_shards: Handle[list[int]] | None
+    ) -> None:
         self._finished[wrapper] = sent
         self._overflowed |= overflowed
-        if not self.shared:
+        if of_other_shards:
+            self._of_other_shards.append(of_other_shards)
+        elif not self.shared:
             self.settle()
 
     def settle(self) -> None:
         sent = [one for of_wrapper in self._finished.values() for one in of_wrapper]
         overflowed, self._finished, self._overflowed = self._overflowed, {}, False
+        votes, self._of_other_shards = self._of_other_shards, []
+        overflowed |= any(vote.wait()[0] for vote in votes)
         if not overflowed and all(request.finite for request, _ in sent):
             for slots, steps in (counted for _, counted in sent if counted):
                 self._kept_steps.raise_to(slots, steps + 1)

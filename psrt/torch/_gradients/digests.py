@@ -32,6 +32,7 @@ def digest_with_torch(memory: torch.Tensor) -> torch.Tensor:
 
 
 def _digest(tensor: torch.Tensor) -> int | torch.Tensor:
+    tensor = _compat.local_part(tensor)
     if (
         torch.nn.parameter.is_lazy(tensor)
         or tensor.is_meta

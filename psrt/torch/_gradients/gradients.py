@@ -18,13 +18,16 @@ from psrt.compression.state import Snapshot
 from psrt.errors import SetupError
 from psrt.log import logger
 from psrt.protocol.messages import Release, TensorSpec
+from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Group, Plan
+from psrt.torch._c10d.handle import Handle
 from psrt.torch._codecs.choice import Choice
 from psrt.torch._gradients.attachment import Attachment, Sent
 from psrt.torch._gradients.replica_check import ReplicaCheck
 from psrt.torch._runtime import residents, sessions
 from psrt.torch._runtime.buffers import bytes_of, dtype_name, in_memory_order, on_host, write_back
 from psrt.torch._runtime.kept_steps import Counts
+from psrt.torch._sharded.replicas import Shard
 from psrt.worker.operation import Bucket, Operation, TensorList
 from psrt.worker.resident import Resident
 
@@ -37,6 +40,10 @@ _owners: "weakref.WeakValueDictionary[int, Gradients]" = weakref.WeakValueDictio
 def owner_of(parameter: torch.Tensor) -> "Gradients | None":
     owner = _owners.get(id(parameter))
     return None if owner is None or owner.is_dropped() else owner
+
+
+def _release(group: Group, prefix: str) -> None:
+    group.engine.releases.add(Release(prefix, tuple(group.ranks)))
 
 
 class StepWatcher(Protocol):
@@ -65,14 +72,21 @@ class _KnownBucket:
 class Gradients:
     _serials = itertools.count()
 
-    def __init__(self, group: Group, kind: str, choice: Choice, in_lockstep: bool = True) -> None:
+    def __init__(
+        self, group: Group, kind: str, choice: Choice, in_lockstep: bool = True, shard: Shard | None = None
+    ) -> None:
         """`kind` is "model" or "optimizer". Each is numbered in the order of construction."""
         session = sessions.current()
         self.group, self.kind, self.choice = group, kind, choice
-        self.number = session.next_number(f"{group.ranks} {kind}")
-        self.prefix = f"{kind} {self.number}"
-        if group.ranks:
-            self.prefix += f" of {group.tag}"
+        self.number = session.next_number(f"({group.series}) {kind}")
+        self.prefix = f"{kind} {self.number}{group.series}"
+        self.sharding, self.shard = shard, shard.label if shard else ""
+        self._siblings = shard.siblings if shard and len(shard.siblings.members) > 1 else None
+        # The ranks that hold any part of the model, and what their common names start with.
+        self.holders, self.holders_prefix = shard.holders if shard else group, self.prefix
+        if shard:
+            series = self.holders.series
+            self.holders_prefix = f"sharded {kind} {session.next_number(f'(shards{series}) {kind}')}{series}"
         self.serial = next(self._serials)
         self.names: dict[torch.Tensor, str] = {}
         self.kept_steps = session.kept_steps
@@ -80,13 +94,14 @@ class Gradients:
         self.sent_as: dict[torch.Tensor, tuple[str, tuple[int, ...]]] = {}  # dtype, and shape in memory order
         self._attachment = Attachment(session.kept_steps)
         self._tensors: dict[torch.Tensor, TensorSpec] = {}
+        self._generation = group.engine.generation
         # Where members change, a newcomer cannot know whether a codec was ever used.
         self._counts_steps = choice.rules.text != "none" or bool(group.engine.config.min_workers)
         self.may_have_state = self._counts_steps or bool(choice.goal)  # the same on all ranks
         self._sparse_overflow = False
         self._earlier = weakref.WeakSet(session.wrappers.values())
         session.wrappers[self.prefix], session.has_wrapped = self, True
-        weakref.finalize(self, group.engine.releases.add, Release(self.prefix, group.ranks)).atexit = False
+        weakref.finalize(self, _release, group, self.prefix).atexit = False
         self._replica_check = ReplicaCheck(group, self.prefix) if in_lockstep else None
         self._in_name_order: list[torch.Tensor] = []
         self._in_step = False
@@ -108,6 +123,14 @@ class Gradients:
         for name, parameter in named_parameters:
             self.names.setdefault(parameter, f"{self.prefix}/{name}")
 
+    def replace(self, old: torch.Tensor, new: torch.Tensor) -> None:
+        self.names = {new if parameter is old else parameter: name for parameter, name in self.names.items()}
+        self.lineages[new], self._in_name_order = self.lineages.pop(old, 0), []
+        if old in self.sent_as:
+            self.sent_as[new] = self.sent_as.pop(old)
+        _owners.pop(id(old), None)
+        self.claim([new])
+
     def claim(self, parameters: Iterable[torch.Tensor]) -> None:
         _owners.update((id(parameter), self) for parameter in parameters)
 
@@ -116,6 +139,10 @@ class Gradients:
         if len(self._in_name_order) != len(self.names):
             self._in_name_order = sorted(self.names, key=self.names.__getitem__)
         return self._in_name_order
+
+    def state_key(self, key: str) -> str:
+        """A distributed checkpoint keeps one rank's value for each key."""
+        return f"{key} of {self.shard}" if self.shard else key
 
     def own_name(self, parameter: torch.Tensor) -> str:
         return self.names[parameter].removeprefix(f"{self.prefix}/")
@@ -130,6 +157,8 @@ class Gradients:
 
     def _usual_shape(self, parameter: torch.Tensor) -> tuple[int, ...]:
         """DDP's buckets hold a gradient in its parameter's memory order, if that has no gaps."""
+        if self.shard:
+            return tuple(_compat.local_part(parameter).shape)
         ordered = in_memory_order(parameter)
         return tuple((ordered if self.kind == "model" and ordered.is_contiguous() else parameter).shape)
 
@@ -138,7 +167,9 @@ class Gradients:
         dtype, shape = self.sent_as.get(parameter) or (dtype_name(parameter), self._usual_shape(parameter))
         config, lineage = self.group.engine.config, self.lineages[parameter]
         least = config.min_compress_bytes if config.uses_servers and parameter.dim() > 1 else math.inf
-        spec = applied_spec(self.codec_of(parameter), dtype, math.prod(shape), least)
+        # A shard is compressed if its whole parameter would be.
+        length = parameter.numel() if self.shard and all(shape) else math.prod(shape)
+        spec = applied_spec(self.codec_of(parameter), dtype, length, least)
         return TensorSpec(
             self.names[parameter], dtype, shape, self.op, spec, self.group.ranks, f"state {lineage}" if lineage else ""
         )
@@ -185,6 +216,9 @@ class Gradients:
         """Before its first gradient leaves. A rank that `has_joined` takes no steps, so its weights are behind."""
         if self._in_step:
             return
+        if self._generation != self.group.engine.generation:  # a shard's replicas have new ranks
+            self._generation = self.group.engine.generation
+            self._tensors.clear()
         if self._earlier:
             self._collect_earlier()
         if self._replica_check:
@@ -309,12 +343,19 @@ class Gradients:
         self.group.engine.wait([request for request, _ in sent])
         if sent:
             self.group.engine.count_step()
-            self._attachment.ledger.finish(self.prefix, sent, self._sparse_overflow)
+            self._attachment.ledger.finish(self.prefix, sent, self._sparse_overflow, self._overflow_vote(sent))
             self._sparse_overflow, self._last_sent = False, sent if self.unused and self._counts_steps else []
             if self.auto:
                 self.auto.on_step()
         if self._replica_check:
             self._replica_check.end()
+
+    def _overflow_vote(self, sent: list[Sent]) -> Handle[list[int]] | None:
+        """A loss scaler skips the step on every shard if one of them has overflowed."""
+        if not (self._siblings and self._counts_steps):
+            return None
+        overflowed = not all(request.finite for request, _ in sent)
+        return self._siblings.vote(f"{self.holders_prefix}/(overflow){self._siblings.series}", [overflowed])
 
     def log(self, line: str) -> None:
         """Once for all ranks."""

@@ -92,6 +92,8 @@ class Averager:
         self._label = 0, ""
         gradients.accumulation = self
         _compat.run_callbacks_after_compiled_backward()
+        if gradients.shard:
+            _compat.after_fsdp_reduces_outside_backward(_on_backward_end)
 
     def watch(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
         """A DDP wrapper keeps its parameters. An earlier optimizer gives them up."""
@@ -104,6 +106,13 @@ class Averager:
                 stop_averaging(parameter)
                 _Hooks(self, parameter).give_to(parameter)
 
+    def follow(self, old: torch.Tensor, new: torch.Tensor) -> None:
+        """`load_state_dict(assign=True)` replaces a parameter, and `to_empty` swaps its hooks away."""
+        if old in self.gradients.names and (new is not old or not _Hooks.of(new)):
+            stop_averaging(old)
+            self.gradients.replace(old, new)
+            _Hooks(self, new).give_to(new)
+
     def _owns(self, parameter: torch.Tensor) -> bool:
         return owner_of(parameter) is self.gradients
 
@@ -114,7 +123,8 @@ class Averager:
             if self._passes and self not in _in_backward and self._was_cleared():
                 self.forget_passes()
             _in_backward.add(self)
-            _backward_end.request()
+            if not self.gradients.shard or _compat.backward_pass_number() != -1:
+                _backward_end.request()
             if parameter in self._means:
                 self._uses[parameter] = _Use.GREW
                 self._grows_late.add(parameter)
@@ -133,9 +143,9 @@ class Averager:
         self.before_sending()
         # A copy, since autograd may yet add to the gradient.
         if parameter.grad is None:
-            mean = torch.zeros_like(parameter, memory_format=torch.contiguous_format)
+            mean = torch.zeros_like(_compat.local_part(parameter), memory_format=torch.contiguous_format)
         else:
-            mean = parameter.grad.detach().to_dense().clone(memory_format=torch.contiguous_format)
+            mean = _compat.local_part(parameter.grad).detach().to_dense().clone(memory_format=torch.contiguous_format)
         self._means[parameter] = self.gradients.group.start([self.gradients.average(parameter, mean)], mean)
 
     @property
@@ -157,7 +167,7 @@ class Averager:
         if self._label[0] != len(parameters):
             checksum = zlib.crc32(ascii([self.gradients.own_name(p) for p in parameters]).encode())
             self._label = len(parameters), f"{len(parameters)} parameters whose names have the checksum {checksum:08x}"
-        return self._label[1] + self.listed_as
+        return self.gradients.state_key(self._label[1]) + self.listed_as
 
     def _next_exchange(self) -> int:
         """Its wrapper's number and its own, which are the same on all ranks."""
@@ -179,7 +189,9 @@ class Averager:
         assert self._consensus is not None
         tally = self._consensus.wait()
         for exchange in filter(None, tally[:_SLOTS]):
-            wrapper = sessions.current().wrappers.get(f"optimizer {(exchange >> 40) - 1}")
+            wrapper = sessions.current().wrappers.get(
+                f"{self.gradients.kind} {(exchange >> 40) - 1}{self.gradients.group.series}"
+            )
             if wrapper and wrapper.accumulation._next_exchange() == exchange:
                 _awaited.add(wrapper.accumulation)
         for parameter, use in zip(self.gradients.in_name_order(), tally[_SLOTS:], strict=True):
@@ -204,7 +216,7 @@ class Averager:
             if parameter.grad is None or mean.is_sparse:
                 parameter.grad = in_layout_of(parameter, mean)
             else:
-                parameter.grad.detach().copy_(mean)
+                _compat.local_part(parameter.grad).detach().copy_(mean)
 
     def synchronize(self) -> None:
         """Exchanges what backward has not: too few passes, or gradients that were set by hand."""
@@ -235,7 +247,11 @@ class Averager:
 
 def in_layout_of(parameter: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
     """Fused optimizers need a gradient to have its parameter's strides."""
-    return mean if mean.is_sparse or parameter.is_contiguous() else torch.empty_like(parameter).copy_(mean)
+    if mean.is_sparse or (parameter.is_contiguous() and not _compat.is_dtensor(parameter)):
+        return mean
+    gradient = torch.empty_like(parameter)
+    _compat.local_part(gradient).copy_(mean)
+    return gradient
 
 
 def no_rows(parameter: torch.Tensor) -> torch.Tensor:
@@ -246,11 +262,13 @@ def no_rows(parameter: torch.Tensor) -> torch.Tensor:
 
 def _exchange(due: Iterable[Averager]) -> None:
     # In one order on every rank, and each stage for all, so that no optimizer waits on what another holds back.
-    due, beside = sorted(due, key=lambda averager: averager.gradients.serial), [0] * _SLOTS
-    for averager in (averager for averager in due if averager.gradients.kind == "optimizer"):
-        beside[averager.gradients.number % _SLOTS] = averager._next_exchange()
-    for averager in due:
-        averager.begin_exchange(beside)
+    due = sorted(due, key=lambda averager: averager.gradients.serial)
+    series = [(averager.gradients.kind, averager.gradients.group.ranks) for averager in due]  # each has its own numbers
+    beside = {key: [0] * _SLOTS for key in series}
+    for averager, key in zip(due, series, strict=True):
+        beside[key][averager.gradients.number % _SLOTS] = averager._next_exchange()
+    for averager, key in zip(due, series, strict=True):
+        averager.begin_exchange(beside[key])
     for finish in [functools.partial(averager.on_sent, averager.finish_sending()) for averager in due]:
         finish()
 

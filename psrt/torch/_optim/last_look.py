@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from psrt.torch import _compat
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._gradients.digests import ballot, digest_of_all, digests, disputed
 from psrt.torch._gradients.gradients import owner_of
@@ -25,7 +26,7 @@ class LastLook:
 
     def _is_for_all_ranks(self, parameter: torch.Tensor) -> bool:
         owner = owner_of(parameter)
-        return owner is None or not (owner.group.ranks or owner.is_joined())
+        return owner is None or (owner.group.ranks == self._group.ranks and not owner.is_joined())
 
     def _vote(self, numbers: list[int]) -> Handle[list[int]]:
         if unread := self._unread:
@@ -71,9 +72,8 @@ class LastLook:
         for parameter, is_dense_somewhere in differing:
             name, gradient = f"{gradients.names[parameter]} (at the step)", parameter.grad
             if is_dense_somewhere:
-                mean = (
-                    parameter.new_zeros(parameter.shape) if gradient is None else gradient.detach().to_dense().clone()
-                )
+                own_part = _compat.local_part(parameter if gradient is None else gradient).detach()
+                mean = torch.zeros_like(own_part) if gradient is None else own_part.to_dense().clone()
                 handles[parameter] = group.start([group.reduce(name, mean, mean, "mean")], mean)
             else:
                 total, ranks = group.sum_sparse(name, no_rows(parameter) if gradient is None else gradient)

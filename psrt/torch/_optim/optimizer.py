@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 
+from psrt.errors import SetupError
 from psrt.torch import _compat
-from psrt.torch._c10d.collectives import Group
+from psrt.torch._c10d.backend import group_of
 from psrt.torch._codecs import carried_state
 from psrt.torch._codecs.choice import choose_for_gradients
 from psrt.torch._codecs.control import steer
-from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._gradients.gradients import Gradients, owner_of
 from psrt.torch._gradients.summary import log_summary, log_unused_compression
 from psrt.torch._optim.averager import Averager, belongs_to_ddp
 from psrt.torch._optim.last_look import LastLook
@@ -27,8 +29,8 @@ from psrt.torch._optim.wrapping import (
 )
 from psrt.torch._relaxed.paced_optimizer import keep_pace
 from psrt.torch._relaxed.paces import Async, Pace, async_by_default
-from psrt.torch._runtime import lifecycle, sessions
-from psrt.torch.ops import push_pull
+from psrt.torch._runtime import lifecycle
+from psrt.torch._sharded.replicas import Shard, find_shard, shard_among, spans_its_replicas
 
 
 class Distributed(Wrapper):
@@ -54,6 +56,8 @@ class Distributed(Wrapper):
 
     def _watch_new_parameters(self) -> None:
         if new := self._new_parameters(self._gradients):
+            if not self._gradients.shard and any(_compat.is_dtensor(parameter) for _, parameter in new):
+                raise SetupError("this optimizer holds whole parameters: give sharded ones an optimizer of their own")
             self._averager.watch(new)
             # torch's own names cannot become psrt's, since stored states and rules know these by their positions.
             listed = (zip(g["params"], g.get("param_names", ()), strict=False) for g in self.param_groups)
@@ -130,12 +134,39 @@ class Distributed(Wrapper):
             self._make_final(in_step=True)
             if isinstance(own, torch.Tensor | float):
                 name = f"{self._averager.gradients.prefix}/(loss)"
-                losses.append((own, push_pull(torch.as_tensor(own).detach(), name=name)))
+                group, mean = self._gradients.group, torch.as_tensor(own).detach().clone()
+                losses.append((own, group.start([group.reduce(name, mean, mean, "mean")], mean).wait()))
                 return losses[-1][1]
             return own
 
         returned = self._plain_step(evaluate, *args, **kwargs)
         return next((own for own, mean in losses if mean is returned), returned)
+
+
+def _shard_of(
+    optimizer: torch.optim.Optimizer, names: dict[torch.Tensor, str], process_group: dist.ProcessGroup | None
+) -> Shard | None:
+    """None if every rank holds these parameters whole."""
+    parameters = dict.fromkeys(p for group in optimizer.param_groups for p in group["params"])
+    named = {names.get(parameter, f"parameter {index}"): parameter for index, parameter in enumerate(parameters)}
+    plain, replicas = [name for name, p in named.items() if not _compat.is_dtensor(p)], group_of(process_group)
+    if len(plain) == len(named) and not replicas.ranks:
+        return None
+    if plain and process_group is None:
+        raise SetupError(
+            f"{plain[0]!r} is a plain tensor among sharded ones, so psrt cannot tell which ranks hold it. With tensor "
+            "parallelism, pass the replicas' process_group=; if FSDP ignores it, give it an optimizer of its own"
+        )
+    for owner in filter(None, map(owner_of, filter(belongs_to_ddp, parameters))):
+        if owner.sharding:
+            return owner.sharding
+    shard = find_shard(named) if process_group is None else shard_among(replicas, named)
+    if any(spans_its_replicas(parameter, shard.replicas) for parameter in parameters):
+        raise SetupError(
+            "the mesh has a replicate dimension, so FSDP sends gradients uncompressed before an optimizer sees them: "
+            'call register_hook(model) instead, or shard on mesh["shard"] alone'
+        )
+    return shard
 
 
 def distribute(
@@ -144,13 +175,15 @@ def distribute(
     named_parameters: NamedParameters | None,
     compression: Any,
     passes: int,
+    process_group: dist.ProcessGroup | None = None,
 ) -> OptimizerType:
     check_plain(optimizer)
     names, passes = names_by_parameter(named_parameters), checked_passes(passes)
     choice = choose_for_gradients(compression)
     lifecycle.init()
+    shard = _shard_of(optimizer, names, process_group)
     mix_in(mixin, optimizer)
-    gradients = Gradients(Group.everyone(sessions.current().engine), "optimizer", choice)
+    gradients = Gradients(shard.replicas if shard else group_of(None), "optimizer", choice, shard=shard)
     cast(Distributed, optimizer)._distribute(names, Averager(gradients, passes))
     return optimizer
 
@@ -162,6 +195,7 @@ def DistributedOptimizer(
     backward_passes_per_step: int = 1,
     *,
     pace: Pace | None = None,
+    process_group: dist.ProcessGroup | None = None,
 ) -> OptimizerType:
     """Returns `optimizer`, made to average its gradients over all ranks before `backward()` returns.
 
@@ -169,10 +203,17 @@ def DistributedOptimizer(
     `PSRT_COMPRESSION`. With several passes for a step, gradients add up locally and travel in the last. Weights are
     not broadcast.
 
+    Shards are averaged among the ranks that hold the same ones. `process_group` names those where the parameters
+    do not, as in a pipeline's stage.
+
     With a `pace`, or `BYTEPS_ENABLE_ASYNC`, workers leave lockstep, and `step()` does the exchanging instead.
     """
     if pace is None and async_by_default():
         pace = Async()
     if pace is not None:
+        check_plain(optimizer)
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        if process_group is not None or any(map(_compat.is_dtensor, parameters)):
+            raise SetupError("a pace needs the whole model on every rank, so it takes no shards and no process_group")
         return keep_pace(pace, optimizer, named_parameters, compression, backward_passes_per_step)
-    return distribute(Distributed, optimizer, named_parameters, compression, backward_passes_per_step)
+    return distribute(Distributed, optimizer, named_parameters, compression, backward_passes_per_step, process_group)

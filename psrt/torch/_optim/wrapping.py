@@ -9,7 +9,7 @@ import torch
 
 from psrt.errors import SetupError
 from psrt.torch import _compat
-from psrt.torch._codecs.carried_state import KEY, PACE_KEY, Carrier, unpacked
+from psrt.torch._codecs.carried_state import KEY, PACE_KEY, Carrier, own_among, unpacked
 from psrt.torch._codecs.control import CompressionControl
 from psrt.torch._codecs.distributed_checkpoints import HasOwnState
 from psrt.torch._gradients.gradients import Gradients
@@ -83,11 +83,13 @@ class Wrapper(CompressionControl, HasOwnState, _compat.ScaledOptimizer):
     def _own_state(self) -> dict[str, Any]:
         own = {"version": _STATE_VERSION, "names": self._names_by_group()}
         if self._gradients.may_have_state or self._gradients.loaded:
-            own["compression"] = Carrier(self._gradients, self._idle_gradients)
+            own[self._gradients.state_key("compression")] = Carrier(self._gradients, self._idle_gradients)
         return {KEY: own}
 
     def _load_own_state(self, state: Mapping[str, Any]) -> None:
-        self._gradients.loaded = unpacked(self._gradients, state.get(KEY, {}).get("compression"))
+        self._gradients.loaded = unpacked(
+            self._gradients, own_among(self._gradients, state.get(KEY, {}), "compression")
+        )
 
     def _saved_order(self, state: Mapping[str, Any]) -> list[list[torch.Tensor]] | None:
         """This optimizer's parameters as the saved one listed them, if it had the same names in the same groups."""
@@ -109,7 +111,8 @@ class Wrapper(CompressionControl, HasOwnState, _compat.ScaledOptimizer):
             raise SetupError(
                 f"psrt's part of the state_dict has version {own.get('version')!r}; this psrt reads {_STATE_VERSION}"
             )
-        own = {**own, "compression": unpacked(self._gradients, own.get("compression"))}
+        if (key := self._gradients.state_key("compression")) in own:
+            own = {**own, key: unpacked(self._gradients, own[key]) or {}}
         plain = {key: value for key, value in state_dict.items() if key not in (KEY, PACE_KEY)}
         if (order := self._saved_order({KEY: own})) and tuple(map(tuple, own["names"])) != self._names_by_group():
             plain["param_groups"] = _reordered(plain["param_groups"], order, self.param_groups)

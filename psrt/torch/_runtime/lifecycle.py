@@ -36,17 +36,17 @@ def shutdown() -> None:
     try:
         sessions.stop()
     finally:
-        _drop_default_group()
+        drop_default_group()
 
 
-def _drop_default_group() -> None:
+def drop_default_group() -> None:
     if dist.is_initialized() and dist.get_backend() == process_group.BACKEND:
         dist.destroy_process_group()
 
 
 def follow_regrouping() -> None:
     """The ranks have been numbered afresh, so calls that match by order start again, as they do on a newcomer."""
-    _drop_default_group()
+    drop_default_group()
     sessions.current().restart_sequences()
     init()
 
@@ -54,7 +54,7 @@ def follow_regrouping() -> None:
 def suspend() -> None:
     """Leaves the job, but keeps wrappers and their state. The scheduler and servers wait for `resume`."""
     sessions.current().engine.suspend()
-    _drop_default_group()
+    drop_default_group()
 
 
 def resume(num_workers: int, num_servers: int, global_rank: int | None = None, context: Any = None) -> None:

@@ -46,12 +46,12 @@ def open_device(device: torch.device) -> Device | None:
         return None
 
 
-def machine_store(engine: Engine) -> dist.Store:
+def machine_store(engine: Engine, purpose: str = "GPUs") -> dist.Store:
     """In an anonymous file. NCCL's threads poll their store until the process ends, so it cannot be one in Python."""
-    config, scheduler = engine.config, SchedulerStore(engine, f"GPUs {engine.generation}")
-    keys = [f"GPU store of machine {config.machine} for {local_rank}" for local_rank in range(config.local_size)]
+    config, scheduler = engine.config, SchedulerStore(engine, f"{purpose} {engine.generation}")
+    keys = [f"store of machine {config.machine} for {local_rank}" for local_rank in range(config.local_size)]
     if config.local_rank == 0:
-        descriptor = _native.anonymous_file("psrt-gpu-store")
+        descriptor = _native.anonymous_file("psrt-machine-store")
         for key in keys[1:]:
             scheduler.set(key, f"/proc/{os.getpid()}/fd/{descriptor}")
     else:

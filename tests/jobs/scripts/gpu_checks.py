@@ -15,6 +15,8 @@ import torch.distributed as dist
 from checks import run_checks
 from models import Layers, assert_same_on_all_ranks, batch, loss_of
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import psrt.torch as ps
@@ -203,6 +205,29 @@ def check_the_optimizer_trains_as_through_the_host_and_its_state_is_saved():
             (resumed := wrapped(twin)).load_compression_state_dict(state)
             assert_equal_to_rounding(train(twin, resumed, range(2, 5)), losses[name])
     assert_equal_to_rounding(losses["device"], losses["host"])
+
+
+def check_shards_train_as_through_the_host_and_only_payloads_leave_the_device():
+    machines, results = ENGINE.topology.machines_of(()), {}
+    if len({len(ranks) for ranks in machines.values()}) > 1:
+        return
+    mesh = init_device_mesh(RIG.place.type, (len(machines), ps.local_size()), mesh_dim_names=("replicate", "shard"))
+    own_pipeline()
+    for name, path in PATHS.items():
+        with path():
+            model = network()
+            for module in (model[2], model):
+                fully_shard(module, mesh=mesh)
+            ps.register_hook(model, "onebit")
+            counts = RIG.device.counts if RIG.simulated else {}
+            before = dict(counts)
+            results[name] = train(model, torch.optim.SGD(model.parameters(), 0.02), range(6))
+            grown = {key: counts[key] - before.get(key, 0) for key in list(counts)}
+        if RIG.simulated and name == "device" and len(machines) > 1:
+            assert 0 < grown["bytes down"] < 6 * sum(p.to_local().nbytes for p in model.parameters()) / 8
+            assert not grown.get("collectives")
+    assert_equal_to_rounding(results["device"], results["host"])
+    assert results["device"][-2:].sum() < 0.7 * results["device"][:2].sum()
 
 
 def check_a_rank_that_has_joined_is_stood_in_for():

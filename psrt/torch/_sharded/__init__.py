@@ -1,0 +1,1 @@
+"""Models whose ranks hold different parts: FSDP2, tensor parallelism and pipeline stages."""

@@ -1,0 +1,76 @@
+"""FSDP2's replicate dimension through psrt. FSDP calls each shard's hooks once it has reduced inside the machine."""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from psrt.errors import SetupError
+from psrt.torch import _compat
+from psrt.torch._c10d.process_group import ProcessGroup
+from psrt.torch._c10d.work import Work
+from psrt.torch._codecs.choice import choose_for_gradients
+from psrt.torch._codecs.control import steer
+from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._gradients.summary import log_summary
+from psrt.torch._optim.averager import Averager, belongs_to_ddp
+from psrt.torch._relaxed.paces import refuse_async
+from psrt.torch._runtime import sessions
+from psrt.torch._sharded.replicas import find_shard, job_ranks
+
+
+class _LeftToPsrt(ProcessGroup):
+    """Takes the place of the replicas' group, and sends nothing. FSDP still divides by its size."""
+
+    def __init__(self, replicas: dist.ProcessGroup) -> None:
+        super().__init__(f"in place of {replicas.group_name}", job_ranks(dist.get_process_group_ranks(replicas)))
+
+    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:  # type: ignore[override]
+        if opts.reduceOp != dist.ReduceOp.AVG:  # psrt takes a mean later
+            tensors[0].mul_(self.size())
+        return self._start([], tensors)
+
+
+def is_sharded(model: object) -> bool:
+    return isinstance(model, torch.nn.Module) and any(map(_compat.is_fully_sharded, model.modules()))
+
+
+def _replicas_in_mesh(model: torch.nn.Module) -> tuple[int, ...]:
+    """Empty if the mesh has no replicate dimension."""
+    groups = _compat.replicate_groups(model)
+    found = {() if group is None else tuple(job_ranks(dist.get_process_group_ranks(group))) for group in groups}
+    if len(found) > 1:
+        raise SetupError(
+            f"parts of this model are replicated over different ranks, {sorted(map(list, found))}: "
+            "give all of them the same replicate dimension"
+        )
+    return next(iter(found), ())
+
+
+def _check_hookable(model: torch.nn.Module, parameters: set[torch.Tensor]) -> None:
+    if any(map(belongs_to_ddp, parameters)):
+        raise SetupError("register_hook has been called for this model already: use set_compression to change codecs")
+    for name, module in model.named_modules():
+        is_sparse = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
+        if is_sparse and any(p in parameters and p.requires_grad for p in module.parameters()):
+            raise SetupError(f"FSDP cannot reduce sparse gradients: give {name!r} sparse=False")
+
+
+def average_shards(model: torch.nn.Module, compression: Any) -> Gradients:
+    refuse_async("register_hook")
+    choice, parameters = choose_for_gradients(compression), _compat.fsdp_parameters(model)
+    _check_hookable(model, parameters)
+    sessions.start()
+    named = {name: parameter for name, parameter in model.named_parameters() if parameter in parameters}
+    shard = find_shard(named, _replicas_in_mesh(model))
+    gradients = Gradients(shard.replicas, "model", choice, shard=shard)
+    gradients.module = weakref.ref(model)
+    averager = Averager(gradients, 1)
+    averager.watch(named.items())
+    _compat.replace_replicate_groups(model, _LeftToPsrt)
+    _compat.before_fsdp_reduces(model, averager.follow)
+    log_summary(steer(gradients))
+    if outside := [name for name, p in model.named_parameters() if p.requires_grad and p not in parameters]:
+        gradients.log(f"{len(outside)} parameters, such as {outside[0]!r}, are outside FSDP, so nothing averages them")
+    return gradients
