@@ -5,7 +5,7 @@ from processes import run, script
 from verdicts import Verdicts, checks_in, on_machines_of_2_and_1
 
 
-@pytest.fixture(scope="module", params=["alone", "machines of 2 and 1"])
+@pytest.fixture(scope="module", params=[pytest.param("alone", marks=pytest.mark.slow), "machines of 2 and 1"])
 def verdicts(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     command = script("api_checks.py", folder)

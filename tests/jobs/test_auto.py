@@ -28,6 +28,7 @@ def test_in_a_job(verdicts, check):
     verdicts.assert_passed(check)
 
 
+@pytest.mark.slow
 def test_the_plan_is_logged_with_its_gain(verdicts):
     assert re.search(r"model 0: auto chose 1 with rotate, 5 exact .* predicts .* dense \([\d.]+x\)", verdicts.output)
 

@@ -42,6 +42,7 @@ def inputs(name, step):
     return [gradient(name, rank, step) for rank in range(WORKERS)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", SPECS)
 def test_the_final_gradient_is_the_reference_though_every_other_step_overflows(job, spec):
     for name in ("matrix", "bias"):
@@ -52,6 +53,7 @@ def test_the_final_gradient_is_the_reference_though_every_other_step_overflows(j
                 assert reference.agrees(job[0][spec, wrapper]["steps"][step][name], expected), (name, step, wrapper)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", SPECS)
 def test_replicas_are_identical_and_all_see_an_overflow(job, spec):
     for rank in job:
@@ -61,12 +63,14 @@ def test_replicas_are_identical_and_all_see_an_overflow(job, spec):
                 assert all(torch.equal(mine[name], first[name]) for name in SHAPES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", BITS)
 def test_payloads_weigh_what_the_table_says(job, spec):
     elements = math.prod(SHAPES["matrix"]) + math.prod(SHAPES["table"])
     assert 8 * job[1][spec, "ddp"]["sent"] / elements == pytest.approx(BITS[spec], rel=0.05)
 
 
+@pytest.mark.slow
 def test_variable_payloads_weigh_what_their_content_needs(job):
     def weight(spec):
         return job[1][spec, "ddp"]["sent"]
@@ -79,6 +83,7 @@ def test_variable_payloads_weigh_what_their_content_needs(job):
     assert weight("sparse:block=8") == pytest.approx(4 * np.count_nonzero(x), rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [spec for spec in SPECS if spec != "sketch"])
 def test_unused_rows_come_back_zero(job, spec):
     for wrapper in WRAPPERS:
@@ -91,6 +96,7 @@ def owes_everything(spec):
     return codec.worker_feedback and loses_nothing_else and codec.exact_spec == "none"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", list(filter(owes_everything, SPECS)))
 def test_what_arrived_and_what_is_owed_add_up_to_the_input(job, spec):
     outcome = job[0][spec, "ddp"]
@@ -137,6 +143,7 @@ def control(tmp_path_factory):
         return folder, Verdicts(folder, 3, output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", checks_in("compression_checks.py"))
 def test_control(control, check):
     control[1].assert_passed(check)
@@ -151,6 +158,7 @@ def test_a_new_job_with_other_servers_resumes_bit_for_bit(control, tmp_path):
         assert [role.wait() for role in cluster.roles] == [0] * 6, "".join(role.output for role in cluster.roles)
 
 
+@pytest.mark.slow
 def test_a_job_of_another_size_resumes_and_says_what_it_did(control):
     done = run(script("resume.py", control[0], "other"))
     assert "machines with [2, 1] ranks, and this job's have [1]; every machine starts from the mean" in done.stderr

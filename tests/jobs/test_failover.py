@@ -119,7 +119,7 @@ def test_dropped_connections_heal_with_nothing_lost_or_doubled(tmp_path, secured
         assert "has reconnected to server 0" in others[0].output
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
 def test_the_rest_go_on_without_a_worker_and_it_does_no_harm_if_it_wakes(tmp_path, how):
     with Cluster(tmp_path, workers=3, PSRT_MIN_WORKERS=2, CODECS="none") as cluster:
         (*workers, victim), servers, scheduler = start(cluster, workers=3, servers=1)

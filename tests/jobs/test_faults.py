@@ -49,13 +49,14 @@ def test_a_job_restarts_at_once_on_the_port_of_a_killed_scheduler(tmp_path):
         assert [role.wait() for role in start_job(cluster, ONCE).values()] == [0] * 4
 
 
+@pytest.mark.slow
 def test_shutdown_repeats_and_leaves_no_process_thread_memory_or_descriptor():
     first, *later = run(script("start_and_stop.py"), BYTEPS_FORCE_DISTRIBUTED=1).stdout.splitlines()
     assert first.startswith("0 0 0 ") and later == [first] * 2
 
 
 @pytest.mark.parametrize("victim", ["rank 1", "server 0", "the scheduler"])
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
 def test_survivors_name_the_dead_within_10_seconds(tmp_path, victim, how):
     with Cluster(tmp_path) as cluster:
         roles = start_job(cluster)
@@ -66,6 +67,7 @@ def test_survivors_name_the_dead_within_10_seconds(tmp_path, victim, how):
         assert time.monotonic() - struck < 10
 
 
+@pytest.mark.slow
 def test_a_forked_child_that_holds_the_sockets_does_not_hide_a_death(tmp_path):
     with Cluster(tmp_path) as cluster:
         # The shell outlives the worker, or the launcher would end the forked child with it.
@@ -182,6 +184,7 @@ def test_a_bad_default_codec_stops_the_launcher():
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and "PSRT_COMPRESSION='rotate:bits=9'" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_exception_on_one_rank_is_raised_from_backward_on_the_other():
     done = psrt_run(script("crash.py"), check=False)
     assert done.returncode == 1

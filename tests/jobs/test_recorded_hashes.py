@@ -35,7 +35,10 @@ def hashes_of(job, folder):
     return first
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(
+    "job",
+    [pytest.param(job, marks=[] if job == "3 machines, small partitions" else [pytest.mark.slow]) for job in JOBS],
+)
 def test_results_are_those_recorded(job, tmp_path):
     column = list(JOBS).index(job)
     recorded = {name: row[column] for name, row in json.loads(RECORDED.read_text()).items() if row[column]}

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from processes import BIN, Role, eventually, free_port, is_gone, run, script
 
-pytestmark = pytest.mark.skipif(not daemons.program("sshd"), reason="needs OpenSSH's server")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not daemons.program("sshd"), reason="needs OpenSSH's server")]
 
 # Prints its own id, its launcher's and a child's.
 STAY = "import os, signal, subprocess, time; {}; print('pids', os.getpid(), os.getppid(), {}); time.sleep(99)"
@@ -87,7 +87,6 @@ def test_ctrl_c_reaches_the_workers_and_leaves_nothing(launch, tmp_path):
     eventually(lambda: all(map(is_gone, pids)), 10)
 
 
-@pytest.mark.slow
 def test_a_killed_launcher_leaves_not_even_workers_that_ignore_signals(launch, tmp_path):
     role, pids = start(launch, tmp_path, "[signal.signal(n, signal.SIG_IGN) for n in (1, 2, 15)]")
     role.process.kill()
@@ -95,7 +94,6 @@ def test_a_killed_launcher_leaves_not_even_workers_that_ignore_signals(launch, t
     eventually(lambda: all(map(is_gone, pids)), 20)
 
 
-@pytest.mark.slow
 def test_workers_stay_while_heartbeats_come_and_end_when_the_connection_goes_silent(launch, tmp_path):
     role, pids = start(launch, tmp_path, "time.sleep(4)", [""], PS_HEARTBEAT_INTERVAL=0.1, PS_HEARTBEAT_TIMEOUT=0.25)
     ssh = role.child()

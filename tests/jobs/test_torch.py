@@ -16,7 +16,7 @@ SCRIPTS = {
     "machines of 2 and 1, for state": ["state_checks.py"],
     "a machine of 2": EVERYWHERE,
 }
-QUICK = ("2 machines, for priorities", "machines of 2 and 1")
+QUICK = "machines of 2 and 1"
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def verdicts_of(tmp_path_factory):
 @pytest.mark.parametrize(
     ("shape", "check"),
     [
-        pytest.param(shape, check, marks=[] if shape in QUICK else [pytest.mark.slow])
+        pytest.param(shape, check, marks=[] if shape == QUICK else [pytest.mark.slow])
         for shape, names in SCRIPTS.items()
         for name in names
         for check in checks_in(name)
