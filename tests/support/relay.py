@@ -34,10 +34,11 @@ class Relay:
                 except OSError:
                     near.close()
                     continue
-                self._connections += near, far
                 for ends in ((near, far), (far, near)):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
+                # Last, since an error from a socket that was dropped meanwhile would end this loop.
+                self._connections += near, far
 
     def _pump(self, source, sink):
         with contextlib.suppress(OSError):
