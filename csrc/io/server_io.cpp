@@ -74,7 +74,12 @@ void ServerIo::fold(const ReplyPtr& reply, const Reply::PluginFinder& find_plugi
   Sends sends;
   try {
     const double started = reply->traced ? monotonic() : 0;
-    reply->run(find_plugins);
+    try {
+      reply->run(find_plugins);
+    } catch (const Error& error) {
+      if (error.kind != "ProtocolError") throw;
+      throw protocol_error("server " + std::to_string(number_) + " refused a round: " + error.what());
+    }
     const Fold& first = reply->folds[0];
     if (reply->traced) events.trace({"fold", started, monotonic(), 0, 0, 0, first.tensor, first.span.round, first.span.chunks.first});
     lock.lock();

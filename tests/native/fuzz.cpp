@@ -67,7 +67,7 @@ void fold_declared(std::string_view input, uint8_t choice) {
   for (const int64_t step : {0, 1})  // the second reads the first's residual
     for (const uint8_t rank : {0, 2}) {
       const bool gives = !(choice & (rank ? 4 : 8));
-      const Offer offer{step * kRoundsPerOperation, step, 1, 1, chunks, 0, gives ? int32_t(payload.size) : -1};
+      const Offer offer{step * kRoundsPerOperation, step, 1, chunks, 0, gives ? int32_t(payload.size) : -1};
       FrameWriter push(FrameKind::push, server.core.epoch());
       server.handle(rank, push.put(PushHead{0, 0, 1, 0}).put(offer).put_text(declaration).frame(), gives ? payload : Bytes());
     }

@@ -30,7 +30,7 @@ def portable(tmp_path_factory):
 
 @pytest.mark.skipif("avx2" not in _native.simd_levels(), reason="needs AVX2")
 def test_avx2_is_clean_under_the_sanitizers_and_gives_the_portable_bits(portable, tmp_path):
-    assert digests(tmp_path, "avx2", "-mavx2", "-mf16c", *SANITIZERS) == portable
+    assert digests(tmp_path, "avx2", "-mavx2", "-mf16c", "-mfma", *SANITIZERS) == portable
 
 
 @pytest.mark.skipif(
