@@ -10,7 +10,7 @@ import importlib
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -48,6 +48,12 @@ def after_backward(callback: Callable[[], Any]) -> None:
     if compiled_autograd.in_compiled_autograd_region:
         return _after_compiled_backward.append(callback)
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def last_after_backward(callback: Callable[[], Any]) -> None:
+    """Behind the callbacks that the rest of the pass queues, in which FSDP reduces its last gradients."""
+    is_compiled = compiled_autograd.in_compiled_autograd_region
+    after_backward(callback if is_compiled else lambda: after_backward(callback))
 
 
 @functools.cache
@@ -417,10 +423,14 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def _fsdp_groups(model: torch.nn.Module) -> Iterator[Any]:
-    for state in (module._get_fsdp_state() for module in cast(Any, model).modules() if is_fully_sharded(module)):
+def _groups_in(states: Iterable[Any]) -> Iterator[Any]:
+    for state in states:
         groups = getattr(state, "_fsdp_param_groups", None)
         yield from filter(None, [state._fsdp_param_group] if groups is None else groups)
+
+
+def _fsdp_groups(model: Any) -> Iterator[Any]:
+    return _groups_in(module._get_fsdp_state() for module in model.modules() if is_fully_sharded(module))
 
 
 def is_fully_sharded(module: torch.nn.Module) -> bool:
@@ -450,35 +460,33 @@ def replace_replicate_groups(model: torch.nn.Module, stand_in_for: Callable[[Any
             group.mesh_info.replicate_process_group = stand_in_for(replicas)
 
 
-def before_fsdp_reduces(model: torch.nn.Module, follow: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-    """Passes each shard's parameter as it was the last time and as it is, since loading may replace it."""
+@functools.cache
+def after_fsdp_resets_parameter(follow: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Passes a shard's parameter as it was and as it is, since loading and `to()` may replace it."""
+    parameter_class = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_param").FSDPParam
+    reset = parameter_class.reset_sharded_param
 
-    def watch(group: Any) -> None:
-        known, post_backward = [each.sharded_param for each in group.fsdp_params], group.post_backward
+    @functools.wraps(reset)
+    def reset_and_follow(self: Any) -> None:
+        old = self.sharded_param
+        reset(self)
+        follow(old, self.sharded_param)
 
-        def after_following(*args: Any) -> Any:
-            for index, each in enumerate(group.fsdp_params):
-                follow(known[index], each.sharded_param)
-                known[index] = each.sharded_param
-            return post_backward(*args)
-
-        group.post_backward = after_following
-
-    for group in _fsdp_groups(model):
-        watch(group)
+    parameter_class.reset_sharded_param = reset_and_follow
 
 
 @functools.cache
-def after_fsdp_reduces_outside_backward(callback: Callable[[], None]) -> None:
-    """As torch's pipeline schedules make it do, once all microbatches are through."""
+def after_fsdp_backward(callback: Callable[[list[torch.Tensor]], None]) -> None:
+    """Passes the parameters whose gradients FSDP has not reduced. Pipeline schedules get here outside backward too."""
     state_class = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_state").FSDPState
     finish = state_class._root_post_backward_final_callback
 
     @functools.wraps(finish)
     def finish_and_call(self: Any) -> None:
         finish(self)
-        if backward_pass_number() == -1:
-            callback()
+        groups = _groups_in(self._state_ctx.all_states)
+        holding = (group for group in groups if not (group.reduce_grads and group.all_reduce_grads))
+        callback([each.sharded_param for group in holding for each in group.fsdp_params])
 
     state_class._root_post_backward_final_callback = finish_and_call
 

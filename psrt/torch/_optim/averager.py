@@ -7,14 +7,16 @@ and settle what that early start could not know: gradients that some ranks lack,
 import enum
 import functools
 import gc
+import itertools
 import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from psrt.errors import SetupError
 from psrt.torch import _compat
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._gradients.gradients import Gradients, owner_of
@@ -82,7 +84,9 @@ class Averager:
         self.before_sending: Callable[[], None] = lambda: None
         self.on_sent: Callable[[Means], None] = self.store
         self.exchanged = False
-        self._passes = 0
+        self._passes, self._last_pass = 0, -1
+        self._has_lost_pass = False  # so gradients that have left may no longer exist
+        self._streams: set[torch.cuda.Stream] = set()  # on which FSDP has written gradients
         self._uses: dict[torch.Tensor, _Use] = {}
         self._held: dict[torch.Tensor, weakref.ref[torch.Tensor]] = {}
         self._means: Means = {}
@@ -93,7 +97,8 @@ class Averager:
         gradients.accumulation = self
         _compat.run_callbacks_after_compiled_backward()
         if gradients.shard:
-            _compat.after_fsdp_reduces_outside_backward(_on_backward_end)
+            _compat.after_fsdp_backward(_on_fsdp_backward_end)
+            _compat.after_fsdp_resets_parameter(_follow)
 
     def watch(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
         """A DDP wrapper keeps its parameters. An earlier optimizer gives them up."""
@@ -108,7 +113,8 @@ class Averager:
 
     def follow(self, old: torch.Tensor, new: torch.Tensor) -> None:
         """`load_state_dict(assign=True)` replaces a parameter, and `to_empty` swaps its hooks away."""
-        if old in self.gradients.names and (new is not old or not _Hooks.of(new)):
+        # An optimizer goes on holding the old one.
+        if (not _Hooks.of(new)) if new is old else self.gradients.kind == "model":
             stop_averaging(old)
             self.gradients.replace(old, new)
             _Hooks(self, new).give_to(new)
@@ -120,11 +126,15 @@ class Averager:
         if not self._owns(parameter):
             return
         with _lock:
-            if self._passes and self not in _in_backward and self._was_cleared():
+            last_pass, self._last_pass = self._last_pass, _compat.backward_pass_number()
+            is_first = self not in _in_backward or last_pass != self._last_pass
+            if self._passes and is_first and self._was_cleared():
                 self.forget_passes()
             _in_backward.add(self)
-            if not self.gradients.shard or _compat.backward_pass_number() != -1:
+            if not self.gradients.shard or self._last_pass != -1:
                 _backward_end.request()
+            if self.gradients.shard and parameter.is_cuda:
+                self._streams.add(torch.cuda.current_stream(parameter.device))
             if parameter in self._means:
                 self._uses[parameter] = _Use.GREW
                 self._grows_late.add(parameter)
@@ -133,6 +143,12 @@ class Averager:
                 may_leave = self._passes + 1 >= self.passes_per_step and self.gradients.loaded is None
                 if may_leave and not parameter.grad.is_sparse and parameter not in self._grows_late:
                     self._send(parameter)
+            elif self._is_fsdps:
+                self._uses[parameter] = _Use.DENSE  # another hook has taken it
+
+    @property
+    def _is_fsdps(self) -> bool:
+        return self.gradients.kind == "model" and bool(self.gradients.shard)
 
     def _was_cleared(self) -> bool:
         """Whether the gradients of the passes so far are gone, as after a model's own `zero_grad()`."""
@@ -155,11 +171,20 @@ class Averager:
 
     def count_pass(self) -> bool:
         """Whether the gradients are due."""
+        if self._is_fsdps and not self._has_lost_pass and (gone := [p for p in self._uses if p.grad is None]):
+            raise SetupError(
+                f"a hook took the gradient of {self.gradients.own_name(gone[0])!r} during backward, when it was only "
+                "this machine's: step the optimizer after backward() returns"
+            )
         self._passes += 1
         if self._passes < self.passes_per_step:  # autograd adds to a dense gradient in place
             dense = (parameter for parameter, use in self._uses.items() if use == _Use.DENSE)
             self._held = {parameter: weakref.ref(parameter.grad) for parameter in dense if parameter.grad is not None}
         return self._passes >= self.passes_per_step
+
+    def count_unreduced_pass(self) -> None:
+        """FSDP has kept its gradients, so it cannot be the last."""
+        self._passes = min(self._passes + 1, self.passes_per_step - 1)
 
     def label(self) -> str:
         """Ranks whose parameters have other names fail on it, instead of waiting for each other's."""
@@ -170,8 +195,9 @@ class Averager:
         return self.gradients.state_key(self._label[1]) + self.listed_as
 
     def _next_exchange(self) -> int:
-        """Its wrapper's number and its own, which are the same on all ranks."""
-        return (self.gradients.number + 1 << 40) + sessions.current().counters[f"{self.gradients.prefix} exchanges"]
+        """A checksum of its wrapper's name, and its own number. Both are the same on all ranks."""
+        prefix = self.gradients.prefix
+        return (zlib.crc32(prefix.encode()) + 1 << 30) + sessions.current().counters[f"{prefix} exchanges"] % (1 << 30)
 
     def begin_exchange(self, beside: list[int]) -> None:
         """`beside` tells the other ranks which exchanges this one waits for meanwhile."""
@@ -181,20 +207,21 @@ class Averager:
             self._use_all_gradients()
         _awaited.discard(self)
         sessions.current().next_number(f"{gradients.prefix} exchanges")
-        uses = [*beside, *(self._uses.get(parameter, _Use.NONE) for parameter in gradients.in_name_order())]
+        while self._streams:  # FSDP itself does not wait under set_is_last_backward(False)
+            stream = self._streams.pop()
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
+        own_uses = (self._uses.get(parameter, _Use.NONE) for parameter in gradients.in_name_order())
+        uses = [*beside, self._has_lost_pass, *own_uses]
         self._consensus = gradients.group.vote(f"{gradients.prefix}/(parameters in use)", uses, label=self.label())
         gradients.begin_step()
 
     def finish_sending(self) -> Means:
         assert self._consensus is not None
         tally = self._consensus.wait()
-        for exchange in filter(None, tally[:_SLOTS]):
-            wrapper = sessions.current().wrappers.get(
-                f"{self.gradients.kind} {(exchange >> 40) - 1}{self.gradients.group.series}"
-            )
-            if wrapper and wrapper.accumulation._next_exchange() == exchange:
-                _awaited.add(wrapper.accumulation)
-        for parameter, use in zip(self.gradients.in_name_order(), tally[_SLOTS:], strict=True):
+        any_lost_pass, *uses = tally[_SLOTS:]
+        others = (cast(Averager | None, wrapper.accumulation) for wrapper in list(sessions.current().wrappers.values()))
+        _awaited.update(other for other in others if other and other._next_exchange() in tally[:_SLOTS])
+        for parameter, use in zip(self.gradients.in_name_order(), uses, strict=True):
             if use == _Use.SPARSE:
                 gradient = parameter.grad if parameter.grad is not None else no_rows(parameter)
                 mean = self.gradients.average_sparse(parameter, gradient)
@@ -205,8 +232,15 @@ class Averager:
                 self._grows_late.add(parameter)
                 self._send(parameter)
         means, self._means, self._uses = self._means, {}, {}
-        self._passes, self.exchanged = 0, True
-        return means
+        self._passes, self._held, self.exchanged, self._has_lost_pass = 0, {}, True, False
+        return self._without_lost(means) if any_lost_pass else means
+
+    def _without_lost(self, means: Means) -> Means:
+        """A parameter that only a failed pass reached has no gradient, which is not the same as zeros."""
+        self._grows_late.clear()
+        parameters, name = self.gradients.in_name_order(), f"{self.gradients.prefix}/(gradients left)"
+        left = self.gradients.group.vote(name, [parameter.grad is not None for parameter in parameters]).wait()
+        return {parameter: means[parameter] for parameter in itertools.compress(parameters, left) if parameter in means}
 
     def store(self, means: Means) -> None:
         """Waits for the means, and makes them the parameters' gradients."""
@@ -222,6 +256,9 @@ class Averager:
         """Exchanges what backward has not: too few passes, or gradients that were set by hand."""
         if (self.exchanged and not self.has_passes) or not any(map(self._owns, self.gradients.names)):
             return
+        if _compat.backward_pass_number() == -1:
+            _notice_failed_pass()
+            _in_backward.discard(self)
         self._use_all_gradients()
         _exchange([self])
 
@@ -232,8 +269,14 @@ class Averager:
                 self._uses.setdefault(parameter, _use_of(parameter.grad))
 
     def forget_passes(self) -> None:
-        self._passes, self.exchanged = 0, False
-        self._uses = dict.fromkeys(self._means, _Use.GREW)
+        self._passes, self._held, self.exchanged, self._uses = 0, {}, False, {}
+        if self._means:
+            self.distrust_sent()
+
+    def distrust_sent(self) -> None:
+        """What a failed pass has sent may have been cleared since."""
+        self._uses.update(dict.fromkeys(self._means, _Use.GREW))
+        self._has_lost_pass = True
 
     def state_dict(self) -> dict[str, Any]:
         uses = {self.gradients.own_name(parameter): int(use) for parameter, use in self._uses.items()}
@@ -263,12 +306,13 @@ def no_rows(parameter: torch.Tensor) -> torch.Tensor:
 def _exchange(due: Iterable[Averager]) -> None:
     # In one order on every rank, and each stage for all, so that no optimizer waits on what another holds back.
     due = sorted(due, key=lambda averager: averager.gradients.serial)
-    series = [(averager.gradients.kind, averager.gradients.group.ranks) for averager in due]  # each has its own numbers
-    beside = {key: [0] * _SLOTS for key in series}
-    for averager, key in zip(due, series, strict=True):
-        beside[key][averager.gradients.number % _SLOTS] = averager._next_exchange()
-    for averager, key in zip(due, series, strict=True):
-        averager.begin_exchange(beside[key])
+    beside = [0] * _SLOTS
+    # The vote keeps each slot's highest number, so that one goes first where two wrappers want the same slot.
+    for averager in sorted(due, key=Averager._next_exchange, reverse=True)[:_SLOTS]:
+        slots = ((averager.gradients.number + offset) % _SLOTS for offset in range(_SLOTS))
+        beside[next(slot for slot in slots if not beside[slot])] = averager._next_exchange()
+    for averager in due:
+        averager.begin_exchange(beside)
     for finish in [functools.partial(averager.on_sent, averager.finish_sending()) for averager in due]:
         finish()
 
@@ -281,13 +325,42 @@ def exchange_what_others_await() -> None:
         _exchange(due)
 
 
+def _notice_failed_pass() -> None:
+    if _backward_end.take_failure():
+        for averager in _in_backward:
+            averager.distrust_sent()
+
+
 def _on_backward_end() -> None:
-    due = [averager for averager in _in_backward if averager.count_pass()]
+    _notice_failed_pass()
+    reached, unreduced = list(_in_backward), _unreduced - _in_backward
     _in_backward.clear()
-    _exchange(due)
+    _unreduced.clear()
+    for averager in unreduced:
+        averager.count_unreduced_pass()
+    _exchange([averager for averager in reached if averager.count_pass()])
+
+
+def _shard_averager(parameter: torch.Tensor) -> Averager | None:
+    owner = owner_of(parameter)
+    return cast(Averager, owner.accumulation) if owner and owner.shard and parameter in owner.names else None
+
+
+def _follow(old: torch.Tensor, new: torch.Tensor) -> None:
+    if averager := _shard_averager(old):
+        averager.follow(old, new)
+
+
+def _on_fsdp_backward_end(unreduced: list[torch.Tensor]) -> None:
+    _unreduced.update(filter(None, map(_shard_averager, unreduced)))
+    if _compat.backward_pass_number() == -1:
+        _on_backward_end()
+    elif _unreduced:
+        _backward_end.request()
 
 
 _lock = threading.RLock()  # each device runs backward on a thread of its own
 _in_backward: set[Averager] = set()
+_unreduced: set[Averager] = set()  # FSDP keeps their gradients of this pass
 _awaited: "weakref.WeakSet[Averager]" = weakref.WeakSet()  # by ranks whose backward pass reached them
 _backward_end = BackwardEnd(_on_backward_end)

@@ -1,5 +1,6 @@
 """Running something when the outermost backward pass ends."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,15 +14,23 @@ class BackwardEnd:
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback
         self._requested_in: int | None = None
+        self._unfinished: set[int] = set()
 
     def request(self) -> None:
         """Call during backward. The callback may run more than once for a pass."""
         task = _compat.backward_pass_number()
         if task != self._requested_in:
             self._requested_in = task
-            _compat.after_backward(interruptible(self._on_task_end))
+            self._unfinished.add(task)
+            _compat.last_after_backward(interruptible(functools.partial(self._on_task_end, task)))
 
-    def _on_task_end(self) -> None:
+    def take_failure(self) -> bool:
+        """Whether a pass has raised since the last call. Call it in the callback, or outside backward."""
+        unfinished, self._unfinished = self._unfinished, set()
+        return bool(unfinished)
+
+    def _on_task_end(self, task: int) -> None:
+        self._unfinished.discard(task)
         self._requested_in = None
         enclosing = _compat.running_autograd_node()
         if enclosing is None:

@@ -152,6 +152,12 @@ def _shard_of(
     plain, replicas = [name for name, p in named.items() if not _compat.is_dtensor(p)], group_of(process_group)
     if len(plain) == len(named) and not replicas.ranks:
         return None
+    strangers = [name for p, name in names.items() if p not in parameters and not _compat.is_dtensor(p)]
+    if strangers and any(_compat.is_dtensor(p) and p not in names for p in parameters):
+        raise SetupError(
+            f"named_parameters has a gathered {strangers[0]!r} in place of its shard, as after a forward pass: "
+            "call reshard() on the FSDP modules first"
+        )
     if plain and process_group is None:
         raise SetupError(
             f"{plain[0]!r} is a plain tensor among sharded ones, so psrt cannot tell which ranks hold it. With tensor "

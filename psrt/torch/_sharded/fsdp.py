@@ -66,10 +66,8 @@ def average_shards(model: torch.nn.Module, compression: Any) -> Gradients:
     shard = find_shard(named, _replicas_in_mesh(model))
     gradients = Gradients(shard.replicas, "model", choice, shard=shard)
     gradients.module = weakref.ref(model)
-    averager = Averager(gradients, 1)
-    averager.watch(named.items())
+    Averager(gradients, 1).watch(named.items())
     _compat.replace_replicate_groups(model, _LeftToPsrt)
-    _compat.before_fsdp_reduces(model, averager.follow)
     log_summary(steer(gradients))
     if outside := [name for name, p in model.named_parameters() if p.requires_grad and p not in parameters]:
         gradients.log(f"{len(outside)} parameters, such as {outside[0]!r}, are outside FSDP, so nothing averages them")

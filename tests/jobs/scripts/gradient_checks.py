@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import io
+import itertools
 import random
 from types import SimpleNamespace
 
 import pytest
 import torch
 from checks import logged, run_checks
-from models import Layers, Lookup, assert_same_on_all_ranks, batch, loss_of, mlp
+from models import Layers, Lookup, assert_same_on_all_ranks, batch, failing_backward, loss_of, mlp
 from optimizer_checks import RANK, SIZE, Setting, compared, sgd
 from torch import nn, optim
 from torch.testing._internal.two_tensor import TwoTensor
@@ -39,6 +40,34 @@ def edited(edit, make_model=Layers, forward=None):
         return copy.deepcopy(model.state_dict())
 
     return scenario
+
+
+def check_a_backward_pass_that_raises_leaves_nothing_behind():
+    def scenario(setting, passes, clear):
+        model = Layers()
+        optimizer = setting.wrap(model, sgd(model.parameters()), backward_passes_per_step=passes)
+        for step in range(3):
+            for _ in range(passes - 1):
+                setting.loss(model, 70).backward()
+            if step == 1:
+                with failing_backward(model.layers[0]):
+                    setting.loss(model, 77).backward()
+                clear(model, optimizer)
+                for _ in range(passes - 1):
+                    setting.loss(model, 70, lambda step, rank: model(batch(step, rank), (0,))).backward()
+            setting.loss(model, step, lambda step, rank: model(batch(step, rank), range(4 - step % 2))).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            optimizer.step()
+            optimizer.zero_grad()
+        return copy.deepcopy(model.state_dict())
+
+    def fill_with_zeros(model, _):
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
+
+    clearings = [lambda model, _: model.zero_grad(), lambda _, optimizer: optimizer.zero_grad()]
+    for case in (*itertools.product((1, 2), clearings), (1, fill_with_zeros)):
+        compared(lambda setting, case=case: scenario(setting, *case))()
 
 
 def check_a_gradient_that_is_assigned_after_backward():

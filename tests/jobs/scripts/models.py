@@ -1,5 +1,8 @@
 """Small models and batches that several check scripts share."""
 
+import contextlib
+
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -68,3 +71,14 @@ def assert_same_on_all_ranks(tensors):
     for tensor in tensors:
         for other in ps.allgather(tensor.detach()[None]):
             assert torch.equal(other, tensor)
+
+
+@contextlib.contextmanager
+def failing_backward(module):
+    """Backward runs out of memory as it reaches that module."""
+
+    def fail(gradient):
+        raise MemoryError
+
+    with module.register_forward_hook(lambda _, __, out: out.register_hook(fail) and None), pytest.raises(MemoryError):
+        yield

@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from checks import eventually, logged, run_checks
-from models import Lookup, batch, loss_of, mlp
+from models import Layers, Lookup, batch, failing_backward, loss_of, mlp
 from torch import nn
 from torch.distributed._composable.replicate import replicate
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -191,6 +191,93 @@ def check_parameters_that_are_replaced_after_hooking_are_still_averaged():
     torch.testing.assert_close(*results)
 
 
+def check_a_model_that_is_moved_after_wrapping_is_still_averaged_during_backward():
+    assert_as_stock_hsdp(before=lambda trainer, step: trainer.model.to("cpu"))
+
+
+def check_codec_state_follows_parameters_that_are_replaced():
+    (first := Trainer("hook", "topk")).train()
+    second = Trainer("hook", "topk")
+    second.model.load_state_dict(
+        {name: value.clone() for name, value in second.model.state_dict().items()}, assign=True
+    )
+    second.model.head.weight = second.model.table.weight
+    second.optimizer = torch.optim.SGD(second.model.parameters(), 0.1, momentum=0.5)
+    saved_and_loaded(first, second, "replaced")
+    torch.testing.assert_close(second.train(range(3, 5)), first.train(range(3, 5)), rtol=0, atol=0)
+
+
+def check_passes_that_fsdp_does_not_reduce_count():
+    def before(trainer, step):
+        getattr(trainer.optimizer, "set_backward_passes_per_step", int)(3)
+        for syncs in (step == 1, False):
+            trainer.model.set_requires_gradient_sync(syncs)
+            loss_of(trainer.model(batch(50 + step + 10 * syncs))).backward()
+        trainer.model.set_requires_gradient_sync(True)
+
+    assert_as_stock_hsdp(before=before, ways=["optimizer"])
+
+
+def check_a_divide_factor_is_for_the_ranks_of_the_mesh():
+    def results(way, factor):
+        model = fully_shard(mlp(), mesh=mesh_for(way))
+        (getattr(model, "set_gradient_divide_factor", None) or model.set_reduce_scatter_divide_factor)(factor)
+        wrap(way, model, optimizer := torch.optim.SGD(model.parameters(), 0.1))
+        return trained(model, optimizer, [RANK])
+
+    expected = trained(model := mlp(), torch.optim.SGD(model.parameters(), 0.1), range(4), 4)
+    torch.testing.assert_close([results("hook", 4.0), results("optimizer", 2.0)], [expected] * 2)
+
+
+def check_several_roots_and_a_parameter_outside_fsdp_make_one_exchange():
+    """Machine 1 leaves the last layer and the scale out."""
+    for way in WAYS:
+        model, scale = Layers(), nn.Parameter(torch.ones(1))
+        for layer in model.layers:
+            fully_shard(layer, mesh=MESH["shard"])
+        wrap(way, model, optimizer := torch.optim.SGD(model.parameters(), 0.1))
+        outside, whole_model = ps.DistributedOptimizer(torch.optim.SGD([scale], 0)), Layers()
+
+        def loss(model, rank, scale):
+            return loss_of(model(batch(0, rank)) * scale if rank < 2 else model(batch(0, rank), range(3)))
+
+        (sum(loss(whole_model, rank, 1) for rank in range(4)) / 4).backward()
+        before = ps.stats().steps
+        loss(model, RANK, scale).backward()
+        for got, expected in zip(model.parameters(), whole_model.parameters(), strict=True):
+            torch.testing.assert_close(whole(got.grad), expected.grad)
+        optimizer.step(), outside.step()
+        assert ps.stats().steps - before == 2
+
+
+def check_a_backward_pass_that_raises_leaves_nothing_behind():
+    for way in WAYS * hasattr(FSDPModule, "reset_iter_state"):
+        model, whole_model = Layers(), Layers()
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=mesh_for(way))
+        wrap(way, model, torch.optim.SGD(model.parameters()))
+        with failing_backward(model.layers[0]):
+            loss_of(model(batch(77))).backward()
+        model.reset_iter_state(), model.zero_grad()
+        loss_of(model(batch(0), range(3))).backward()
+        (sum(loss_of(whole_model(batch(0, rank), range(3))) for rank in range(4)) / 4).backward()
+        assert model.layers[3].weight.grad is None
+        torch.testing.assert_close(whole(model.layers[2].weight.grad), whole_model.layers[2].weight.grad)
+
+
+def check_an_optimizer_that_steps_during_backward_is_refused():
+    for is_first in (False, True):
+        model = fully_shard(mlp(), mesh=MESH)
+        steps = [
+            lambda model=model: ps.register_hook(model),
+            lambda model=model: model[0].bias.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None)),
+        ]
+        for step in steps[:: -1 if is_first else 1]:
+            step()
+        with pytest.raises(SetupError, match=r"took the gradient of '0\.bias'"):
+            loss_of(model(batch(0))).backward()
+
+
 def check_broadcasts_and_sync_copy_each_shard_from_its_holder():
     def own(seed):
         model = fully_shard(mlp(seed, 9), mesh=MESH["shard"])
@@ -249,6 +336,11 @@ def check_what_cannot_work_is_refused():
     def wrapped(model, **options):
         return ps.DistributedOptimizer(torch.optim.SGD(model.parameters()), model.named_parameters(), **options)
 
+    def wrapped_after_forward(model):
+        optimizer = torch.optim.SGD(model.parameters())
+        model(batch(0))
+        return ps.DistributedOptimizer(optimizer, model.named_parameters())
+
     everyone = init_device_mesh("cpu", (4,))
     on_one_machine = {"shard_placement_fn": lambda parameter: Shard(parameter.dim() - 1)} if RANK < 2 else {}
     for attempt, words in [
@@ -258,6 +350,7 @@ def check_what_cannot_work_is_refused():
         (lambda: wrapped(sharded(MESH)), r"call register_hook\(model\) instead"),
         (lambda: wrapped(sharded(MESH["shard"]), pace=ps.LocalSteps(2)), "needs the whole model"),
         (lambda: wrapped(nn.Sequential(sharded(MESH["shard"]), nn.Linear(2, 2))), "'1.weight' is a plain tensor"),
+        (lambda: wrapped_after_forward(sharded(MESH["shard"], reshard_after_forward=False)), "gathered '0.weight'"),
         (lambda: ps.register_hook(Trainer("hook").model), "already"),
         (lambda: ps.DistributedDataParallel(sharded(MESH)), "takes the place of DDP"),
         (lambda: ps.register_hook(fully_shard(Lookup(), mesh=MESH)), "give 'table' sparse=False"),
@@ -324,7 +417,7 @@ def check_a_schedule_of_torchs_pipelines():
         if way == "hook":
             ps.register_hook(model)
         else:
-            ps.DistributedOptimizer(optimizer, None, None, 2 if way == "plain" else 1, process_group=replicas)
+            ps.DistributedOptimizer(optimizer, None, None, 2, process_group=replicas)
         stage = PipelineStage(model, RANK % 2, 2, torch.device("cpu"), group=stages)
         schedule = ScheduleGPipe(stage, 2, lambda output, _: loss_of(output))
         for step in range(3):
