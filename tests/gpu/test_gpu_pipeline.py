@@ -70,6 +70,7 @@ def test_payloads_are_sent_again_after_a_servers_death(tmp_path, shim_library):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # it compiles psrt first
 def test_gpu_check_runs_on_the_simulated_device(shim_library):
     """On a Python that has this one's packages, but not its editable psrt."""
     command = ["make", "gpu-check", f"PYTHON={Path(sys.executable).resolve()}", f"OPTIONS=--library {shim_library}"]
