@@ -18,12 +18,13 @@ test-slow: .venv/psrt.stamp .venv/dev.stamp
 	$(PYTEST) -m slow
 
 # The parts that touch torch, with the oldest Python and torch that psrt supports. PyPI has only CUDA builds of that torch.
+# They run in tests/, or forked workers would import the checkout's psrt, which has no native module.
 OLDEST := build/oldest
 test-oldest:
 	test -d $(OLDEST) || micromamba create --quiet --yes --prefix $(OLDEST) --override-channels --channel conda-forge \
 		python=3.10 pytorch-cpu=2.7 pip
 	$(OLDEST)/bin/pip install --quiet . hypothesis psutil pytest pytest-timeout pytest-xdist
-	$(OLDEST)/bin/pytest -q --numprocesses=2 --dist=loadfile $(addprefix tests/jobs/test_,api.py combinations.py release.py torch.py)
+	cd tests && ../$(OLDEST)/bin/pytest -q --numprocesses=2 --dist=loadfile $(addprefix jobs/test_,api.py combinations.py release.py torch.py)
 
 # The one target without .venv: it uses what $(PYTHON) has, and the wheels in $(WHEELS). docs/gpu.md lists the needs.
 WHEELS ?= .whl
