@@ -476,19 +476,29 @@ def after_fsdp_resets_parameter(follow: Callable[[torch.Tensor, torch.Tensor], N
 
 
 @functools.cache
-def after_fsdp_backward(callback: Callable[[list[torch.Tensor]], None]) -> None:
-    """Passes the parameters whose gradients FSDP has not reduced. Pipeline schedules get here outside backward too."""
+def after_fsdp_backward(callback: Callable[[list[torch.Tensor], bool], None]) -> None:
+    """Passes the parameters that FSDP has not reduced, and whether `finalize_backward()` is yet to come.
+
+    Pipeline schedules get here outside backward too.
+    """
     state_class = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_state").FSDPState
-    finish = state_class._root_post_backward_final_callback
 
-    @functools.wraps(finish)
-    def finish_and_call(self: Any) -> None:
-        finish(self)
-        groups = _groups_in(self._state_ctx.all_states)
-        holding = (group for group in groups if not (group.reduce_grads and group.all_reduce_grads))
-        callback([each.sharded_param for group in holding for each in group.fsdp_params])
+    def call_after(method: str, is_final: bool) -> None:
+        finish = getattr(state_class, method)
 
-    state_class._root_post_backward_final_callback = finish_and_call
+        @functools.wraps(finish)
+        def finish_and_call(self: Any, **options: Any) -> None:
+            finish(self, **options)
+            goes_on = not is_final and bool(getattr(self._state_ctx, "manual_backward_finalization_active", False))
+            groups = _groups_in(self._state_ctx.all_states)
+            holding = (group for group in groups if goes_on or not (group.reduce_grads and group.all_reduce_grads))
+            callback([each.sharded_param for group in holding for each in group.fsdp_params], goes_on)
+
+        setattr(state_class, method, finish_and_call)
+
+    call_after("_root_post_backward_final_callback", is_final=False)
+    if hasattr(state_class, "finalize_backward"):
+        call_after("finalize_backward", is_final=True)
 
 
 def dtensor_of(local: torch.Tensor, mesh: Any, placements: Any, shape: Any, stride: Any) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Training whose workers come and go. docs/elasticity.md shows a whole loop."""
 
+import gc
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -149,6 +150,8 @@ class State:
     def _share(self) -> None:
         session = sessions.current()
         engine = session.engine
+        if any(gradients.shard for gradients in session.wrappers.values()):
+            gc.collect()  # or a dropped model would count on some ranks only
         # A shard comes from a rank that holds it.
         own = sorted({g.shard + g.group.series for g in session.wrappers.values() if g.shard})
         places = allgather_object((self._has_synced, self._is_newcomer, own), "sync()")

@@ -5,10 +5,8 @@ and settle what that early start could not know: gradients that some ranks lack,
 """
 
 import enum
-import functools
 import gc
 import itertools
-import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -20,11 +18,9 @@ from psrt.errors import SetupError
 from psrt.torch import _compat
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._gradients.gradients import Gradients, owner_of
-from psrt.torch._optim.backward_end import BackwardEnd
+from psrt.torch._optim import passes
 from psrt.torch._optim.keeper import Keeper
 from psrt.torch._runtime import sessions
-
-_SLOTS = 16  # for the exchanges of one backward pass
 
 Means = dict[torch.Tensor, Handle[torch.Tensor]]
 
@@ -125,14 +121,12 @@ class Averager:
     def on_gradient(self, parameter: torch.Tensor) -> None:
         if not self._owns(parameter):
             return
-        with _lock:
+        with passes.lock:
             last_pass, self._last_pass = self._last_pass, _compat.backward_pass_number()
-            is_first = self not in _in_backward or last_pass != self._last_pass
+            is_first = self not in passes.reached or last_pass != self._last_pass
             if self._passes and is_first and self._was_cleared():
                 self.forget_passes()
-            _in_backward.add(self)
-            if not self.gradients.shard or self._last_pass != -1:
-                _backward_end.request()
+            passes.on_gradient(self)
             if self.gradients.shard and parameter.is_cuda:
                 self._streams.add(torch.cuda.current_stream(parameter.device))
             if parameter in self._means:
@@ -194,7 +188,7 @@ class Averager:
             self._label = len(parameters), f"{len(parameters)} parameters whose names have the checksum {checksum:08x}"
         return self.gradients.state_key(self._label[1]) + self.listed_as
 
-    def _next_exchange(self) -> int:
+    def next_exchange(self) -> int:
         """A checksum of its wrapper's name, and its own number. Both are the same on all ranks."""
         prefix = self.gradients.prefix
         return (zlib.crc32(prefix.encode()) + 1 << 30) + sessions.current().counters[f"{prefix} exchanges"] % (1 << 30)
@@ -204,8 +198,7 @@ class Averager:
         gradients = self.gradients
         self.before_sending()
         if gradients.kind == "model":  # DDP's Python reducer says nothing of the passes under no_sync()
-            self._use_all_gradients()
-        _awaited.discard(self)
+            self.use_all_gradients()
         sessions.current().next_number(f"{gradients.prefix} exchanges")
         while self._streams:  # FSDP itself does not wait under set_is_last_backward(False)
             stream = self._streams.pop()
@@ -218,9 +211,8 @@ class Averager:
     def finish_sending(self) -> Means:
         assert self._consensus is not None
         tally = self._consensus.wait()
-        any_lost_pass, *uses = tally[_SLOTS:]
-        others = (cast(Averager | None, wrapper.accumulation) for wrapper in list(sessions.current().wrappers.values()))
-        _awaited.update(other for other in others if other and other._next_exchange() in tally[:_SLOTS])
+        any_lost_pass, *uses = tally[passes.SLOTS :]
+        passes.note_awaited(tally[: passes.SLOTS])
         for parameter, use in zip(self.gradients.in_name_order(), uses, strict=True):
             if use == _Use.SPARSE:
                 gradient = parameter.grad if parameter.grad is not None else no_rows(parameter)
@@ -256,13 +248,9 @@ class Averager:
         """Exchanges what backward has not: too few passes, or gradients that were set by hand."""
         if (self.exchanged and not self.has_passes) or not any(map(self._owns, self.gradients.names)):
             return
-        if _compat.backward_pass_number() == -1:
-            _notice_failed_pass()
-            _in_backward.discard(self)
-        self._use_all_gradients()
-        _exchange([self])
+        passes.exchange_now(self)
 
-    def _use_all_gradients(self) -> None:
+    def use_all_gradients(self) -> None:
         self.before_sending()
         for parameter in filter(self._owns, self.gradients.names):
             if parameter.grad is not None:
@@ -303,44 +291,6 @@ def no_rows(parameter: torch.Tensor) -> torch.Tensor:
     return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=True)
 
 
-def _exchange(due: Iterable[Averager]) -> None:
-    # In one order on every rank, and each stage for all, so that no optimizer waits on what another holds back.
-    due = sorted(due, key=lambda averager: averager.gradients.serial)
-    beside = [0] * _SLOTS
-    # The vote keeps each slot's highest number, so that one goes first where two wrappers want the same slot.
-    for averager in sorted(due, key=Averager._next_exchange, reverse=True)[:_SLOTS]:
-        slots = ((averager.gradients.number + offset) % _SLOTS for offset in range(_SLOTS))
-        beside[next(slot for slot in slots if not beside[slot])] = averager._next_exchange()
-    for averager in due:
-        averager.begin_exchange(beside)
-    for finish in [functools.partial(averager.on_sent, averager.finish_sending()) for averager in due]:
-        finish()
-
-
-def exchange_what_others_await() -> None:
-    """Before this rank waits for those that are still in backward."""
-    while due := list(_awaited):
-        for averager in due:
-            averager._use_all_gradients()
-        _exchange(due)
-
-
-def _notice_failed_pass() -> None:
-    if _backward_end.take_failure():
-        for averager in _in_backward:
-            averager.distrust_sent()
-
-
-def _on_backward_end() -> None:
-    _notice_failed_pass()
-    reached, unreduced = list(_in_backward), _unreduced - _in_backward
-    _in_backward.clear()
-    _unreduced.clear()
-    for averager in unreduced:
-        averager.count_unreduced_pass()
-    _exchange([averager for averager in reached if averager.count_pass()])
-
-
 def _shard_averager(parameter: torch.Tensor) -> Averager | None:
     owner = owner_of(parameter)
     return cast(Averager, owner.accumulation) if owner and owner.shard and parameter in owner.names else None
@@ -351,16 +301,5 @@ def _follow(old: torch.Tensor, new: torch.Tensor) -> None:
         averager.follow(old, new)
 
 
-def _on_fsdp_backward_end(unreduced: list[torch.Tensor]) -> None:
-    _unreduced.update(filter(None, map(_shard_averager, unreduced)))
-    if _compat.backward_pass_number() == -1:
-        _on_backward_end()
-    elif _unreduced:
-        _backward_end.request()
-
-
-_lock = threading.RLock()  # each device runs backward on a thread of its own
-_in_backward: set[Averager] = set()
-_unreduced: set[Averager] = set()  # FSDP keeps their gradients of this pass
-_awaited: "weakref.WeakSet[Averager]" = weakref.WeakSet()  # by ranks whose backward pass reached them
-_backward_end = BackwardEnd(_on_backward_end)
+def _on_fsdp_backward_end(unreduced: list[torch.Tensor], goes_on: bool) -> None:
+    passes.on_fsdp_end(set(filter(None, map(_shard_averager, unreduced))), goes_on)

@@ -13,7 +13,8 @@ from psrt.torch import _compat
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._gradients.digests import ballot, digest_of_all, digests, disputed
 from psrt.torch._gradients.gradients import owner_of
-from psrt.torch._optim.averager import Averager, exchange_what_others_await, in_layout_of, no_rows
+from psrt.torch._optim.averager import Averager, in_layout_of, no_rows
+from psrt.torch._optim.passes import exchange_what_others_await
 
 
 class LastLook:

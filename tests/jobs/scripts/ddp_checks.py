@@ -355,10 +355,10 @@ def check_ddp_repeats_bit_for_bit():
 @compared
 def check_stock_ddp_on_the_psrt_backend(wrap):
     stock = wrap if wrap is GlooDDP else nn.parallel.DistributedDataParallel
-    joining = stock(nn.Sequential(Layers(), nn.BatchNorm1d(8)))
+    joining = stock(nn.Sequential(Layers(), nn.BatchNorm1d(8)).double())  # BatchNorm magnifies a sum's rounding
     for divide in (True, False):
         with joining.join(divide_by_initial_world_size=divide):
-            train(joining, 1 + RANK)
+            train(joining, 1 + RANK, lambda step: joining(batch(step).double()))
     return train(stock(mlp(RANK))), train(stock(Lookup())), joining.state_dict()
 
 

@@ -1,5 +1,6 @@
 """Sharded models on 2 machines of 2 ranks, against stock HSDP. Each check runs for both ways in."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -218,6 +219,19 @@ def check_passes_that_fsdp_does_not_reduce_count():
     assert_as_stock_hsdp(before=before, ways=["optimizer"])
 
 
+def check_gradients_travel_once_where_backward_is_finalized_by_hand():
+    for way in WAYS * hasattr(FSDPModule, "finalize_backward"):
+        gradients = []
+        for is_manual in (False, True):
+            model = Trainer(way, "topk").model
+            model.set_manual_backward_finalization(is_manual)
+            loss_of(model(batch(0))).backward()
+            if is_manual:
+                model.finalize_backward()
+            gradients.append([p.grad.to_local() for p in model.parameters() if p.requires_grad])
+        torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
 def check_a_divide_factor_is_for_the_ranks_of_the_mesh():
     def results(way, factor):
         model = fully_shard(mlp(), mesh=mesh_for(way))
@@ -295,6 +309,9 @@ def check_broadcasts_and_sync_copy_each_shard_from_its_holder():
     ps.broadcast_optimizer_state(optimizer, 3)
     torch.testing.assert_close(shards_of(model, optimizer), shards_of(*own(1)), rtol=0, atol=0)
     model, optimizer = own(RANK // 2)
+    ps.register_hook(fully_shard(mlp(width=11), mesh=MESH))
+    if RANK == 2:
+        gc.collect()  # the others still have that dropped model
     elastic.State(model=model, optimizer=optimizer).sync()
     torch.testing.assert_close(shards_of(model, optimizer), shards_of(*own(0)), rtol=0, atol=0)
 

@@ -1,0 +1,93 @@
+"""Which averagers a backward pass has reached, and their exchange when it ends."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, cast
+
+from psrt.torch import _compat
+from psrt.torch._optim.backward_end import BackwardEnd
+from psrt.torch._runtime import sessions
+
+if TYPE_CHECKING:
+    from psrt.torch._optim.averager import Averager
+
+SLOTS = 16  # in a vote, for the exchanges of one backward pass
+
+lock = threading.RLock()  # each device runs backward on a thread of its own
+reached: "set[Averager]" = set()
+_unreduced: "set[Averager]" = set()  # FSDP keeps their gradients of this pass
+_unfinalized: "set[Averager]" = set()  # FSDP reduces the rest of theirs after backward
+_awaited: "weakref.WeakSet[Averager]" = weakref.WeakSet()  # by ranks whose backward pass reached them
+
+
+def on_gradient(averager: "Averager") -> None:
+    reached.add(averager)
+    if not averager.gradients.shard or _compat.backward_pass_number() != -1:
+        _backward_end.request()
+
+
+def on_fsdp_end(unreduced: "set[Averager]", goes_on: bool) -> None:
+    _unreduced.update(unreduced)
+    _unfinalized.update(unreduced if goes_on else ())
+    if _compat.backward_pass_number() == -1:
+        _on_end()
+    elif _unreduced:
+        _backward_end.request()
+
+
+def _notice_failure() -> None:
+    if _backward_end.take_failure():
+        for averager in reached:
+            averager.distrust_sent()
+
+
+def _on_end() -> None:
+    _notice_failure()
+    ended = reached - _unfinalized
+    for averager in _unreduced - ended:
+        averager.count_unreduced_pass()
+    reached.difference_update(ended)
+    _unreduced.clear()
+    _unfinalized.clear()
+    _exchange([averager for averager in ended if averager.count_pass()])
+
+
+def _exchange(due: "Iterable[Averager]") -> None:
+    # In one order on every rank, and each stage for all, so that no optimizer waits on what another holds back.
+    due, beside = sorted(due, key=lambda averager: averager.gradients.serial), [0] * SLOTS
+    # The vote keeps each slot's highest number, so that one goes first where two wrappers want the same slot.
+    for averager in sorted(due, key=lambda averager: -averager.next_exchange())[:SLOTS]:
+        slots = ((averager.gradients.number + offset) % SLOTS for offset in range(SLOTS))
+        beside[next(slot for slot in slots if not beside[slot])] = averager.next_exchange()
+    for averager in due:
+        _awaited.discard(averager)
+        averager.begin_exchange(beside)
+    for finish in [functools.partial(averager.on_sent, averager.finish_sending()) for averager in due]:
+        finish()
+
+
+def exchange_now(averager: "Averager") -> None:
+    if _compat.backward_pass_number() == -1:
+        _notice_failure()
+        reached.discard(averager)
+    averager.use_all_gradients()
+    _exchange([averager])
+
+
+def note_awaited(exchanges: list[int]) -> None:
+    """Other ranks are waiting in those."""
+    averagers = [cast("Averager | None", wrapper.accumulation) for wrapper in sessions.current().wrappers.values()]
+    _awaited.update(averager for averager in averagers if averager and averager.next_exchange() in exchanges)
+
+
+def exchange_what_others_await() -> None:
+    """Before this rank waits for those that are still in backward."""
+    while due := list(_awaited):
+        for averager in due:
+            averager.use_all_gradients()
+        _exchange(due)
+
+
+_backward_end = BackwardEnd(_on_end)
