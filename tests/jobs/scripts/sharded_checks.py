@@ -236,6 +236,7 @@ def check_a_divide_factor_is_for_the_ranks_of_the_mesh():
     def results(way, factor):
         model = fully_shard(mlp(), mesh=mesh_for(way))
         model.set_gradient_divide_factor(factor)
+        model.set_force_sum_reduction_for_comms(dist.get_backend() == "gloo")  # it has no PREMUL_SUM
         wrap(way, model, optimizer := torch.optim.SGD(model.parameters(), 0.1))
         return trained(model, optimizer, [RANK])
 
