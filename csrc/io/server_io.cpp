@@ -5,6 +5,12 @@ namespace {
 
 constexpr size_t kPoolWork = 2 << 20;  // less is over sooner than a hand-over to another thread
 
+// Call it in the handler of `error`. Only a peer's mistake gets the server's name.
+[[noreturn]] void rethrow_as_refusal(const Error& error, int server, const std::string& what) {
+  if (error.kind != "ProtocolError") throw;
+  throw protocol_error("server " + std::to_string(server) + " refused " + what + ": " + error.what());
+}
+
 }  // namespace
 
 void ServerIo::begin_epoch(Topology topology, uint32_t epoch, const std::vector<int64_t>& members, bool chunks_move) {
@@ -42,8 +48,7 @@ void ServerIo::on_data(const LinkPtr& link, const Bytes& header, const Bytes& pa
     push = core_.on_frame(rank, header, payload);
     broken_ = false;
   } catch (const Error& error) {
-    if (error.kind != "ProtocolError") throw;
-    throw protocol_error("server " + std::to_string(number_) + " refused a message from rank " + std::to_string(rank) + ": " + error.what());
+    rethrow_as_refusal(error, number_, "a message from rank " + std::to_string(rank));
   }
   std::vector<ReplyPtr> replies;
   for (ReplyPtr& reply : core_.take_folds()) {
@@ -77,8 +82,7 @@ void ServerIo::fold(const ReplyPtr& reply, const Reply::PluginFinder& find_plugi
     try {
       reply->run(find_plugins);
     } catch (const Error& error) {
-      if (error.kind != "ProtocolError") throw;
-      throw protocol_error("server " + std::to_string(number_) + " refused a round: " + error.what());
+      rethrow_as_refusal(error, number_, "a round");
     }
     const Fold& first = reply->folds[0];
     if (reply->traced) events.trace({"fold", started, monotonic(), 0, 0, 0, first.tensor, first.span.round, first.span.chunks.first});

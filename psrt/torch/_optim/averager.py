@@ -109,8 +109,9 @@ class Averager:
 
     def follow(self, old: torch.Tensor, new: torch.Tensor) -> None:
         """`load_state_dict(assign=True)` replaces a parameter, and `to_empty` swaps its hooks away."""
-        # An optimizer goes on holding the old one.
-        if (not _Hooks.of(new)) if new is old else self.gradients.kind == "model":
+        has_lost_hooks = new is old and not _Hooks.of(new)
+        is_replaced = new is not old and self._is_fsdps  # an optimizer goes on holding the old one
+        if has_lost_hooks or is_replaced:
             stop_averaging(old)
             self.gradients.replace(old, new)
             _Hooks(self, new).give_to(new)
