@@ -2,6 +2,7 @@
 
 import json
 import re
+import unittest
 
 from processes import SCRIPTS, Cluster
 
@@ -17,6 +18,8 @@ class Verdicts:
         self.by_rank = [json.loads(path.read_text()) if path.exists() else {} for path in paths]
 
     def assert_passed(self, check):
+        if not self.job_failed and all(verdicts.get(check, "").startswith("skipped") for verdicts in self.by_rank):
+            raise unittest.SkipTest(self.by_rank[0][check])
         for rank, verdicts in enumerate(self.by_rank):
             assert verdicts.get(check) == "passed", f"rank {rank}: {verdicts.get(check) or self.output}"
         assert not self.job_failed, self.output

@@ -7,6 +7,7 @@ import logging
 import sys
 import time
 import traceback
+import unittest
 from pathlib import Path
 
 
@@ -29,6 +30,11 @@ def eventually(condition):
         time.sleep(0.02)
 
 
+def needs(owner, attribute):
+    if not hasattr(owner, attribute):
+        raise unittest.SkipTest(f"this torch has no {attribute}")
+
+
 def run_checks(namespace, rank):
     verdicts = {}
     for name, check in list(namespace.items()):
@@ -37,6 +43,8 @@ def run_checks(namespace, rank):
             try:
                 check()
                 verdicts[name] = "passed"
+            except unittest.SkipTest as reason:
+                verdicts[name] = f"skipped: {reason}"
             except Exception:
                 verdicts[name] = traceback.format_exc()
             Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(verdicts))

@@ -2,7 +2,6 @@
 
 import contextlib
 
-import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -80,5 +79,9 @@ def failing_backward(module):
     def fail(gradient):
         raise MemoryError
 
-    with module.register_forward_hook(lambda _, __, out: out.register_hook(fail) and None), pytest.raises(MemoryError):
+    with (
+        module.register_forward_hook(lambda _, __, out: out.register_hook(fail) and None),
+        contextlib.suppress(MemoryError),
+    ):
         yield
+        raise AssertionError("backward did not fail")

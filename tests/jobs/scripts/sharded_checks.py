@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from checks import eventually, logged, run_checks
+from checks import eventually, logged, needs, run_checks
 from models import Layers, Lookup, batch, failing_backward, loss_of, mlp
 from torch import nn
 from torch.distributed._composable.replicate import replicate
@@ -220,7 +220,8 @@ def check_passes_that_fsdp_does_not_reduce_count():
 
 
 def check_gradients_travel_once_where_backward_is_finalized_by_hand():
-    for way in WAYS * hasattr(FSDPModule, "finalize_backward"):
+    needs(FSDPModule, "finalize_backward")
+    for way in WAYS:
         gradients = []
         for is_manual in (False, True):
             model = Trainer(way, "topk").model
@@ -233,6 +234,8 @@ def check_gradients_travel_once_where_backward_is_finalized_by_hand():
 
 
 def check_a_divide_factor_is_for_the_ranks_of_the_mesh():
+    needs(FSDPModule, "set_gradient_divide_factor")
+
     def results(way, factor):
         model = fully_shard(mlp(), mesh=mesh_for(way))
         model.set_gradient_divide_factor(factor)
@@ -241,8 +244,7 @@ def check_a_divide_factor_is_for_the_ranks_of_the_mesh():
         return trained(model, optimizer, [RANK])
 
     expected = trained(model := mlp(), torch.optim.SGD(model.parameters(), 0.1), range(4), 4)
-    if hasattr(FSDPModule, "set_gradient_divide_factor"):  # torch 2.7 lacks it
-        torch.testing.assert_close([results("hook", 4.0), results("optimizer", 2.0)], [expected] * 2)
+    torch.testing.assert_close([results("hook", 4.0), results("optimizer", 2.0)], [expected] * 2)
 
 
 def check_several_roots_and_a_parameter_outside_fsdp_make_one_exchange():
@@ -267,7 +269,8 @@ def check_several_roots_and_a_parameter_outside_fsdp_make_one_exchange():
 
 
 def check_a_backward_pass_that_raises_leaves_nothing_behind():
-    for way in WAYS * hasattr(FSDPModule, "reset_iter_state"):
+    needs(FSDPModule, "reset_iter_state")
+    for way in WAYS:
         model, whole_model = Layers(), Layers()
         for module in (*model.layers, model):
             fully_shard(module, mesh=mesh_for(way))
@@ -428,7 +431,7 @@ def check_a_schedule_of_torchs_pipelines():
         return nn.Sequential(nn.Linear(8, 8), nn.Tanh())
 
     expected = in_one_process(nn.Sequential(part(0), part(1)), range(2))[2 * (RANK % 2) :][:2]
-    for way in ("plain", *WAYS):
+    for way, passes in (("plain", 2), ("hook", None), ("optimizer", 1), ("optimizer", 2)):
         model = part(RANK % 2)
         if way != "plain":
             fully_shard(model, mesh=mesh["replicate", "shard"] if way == "hook" else mesh["shard"])
@@ -436,7 +439,7 @@ def check_a_schedule_of_torchs_pipelines():
         if way == "hook":
             ps.register_hook(model)
         else:
-            ps.DistributedOptimizer(optimizer, None, None, 2, process_group=replicas)
+            ps.DistributedOptimizer(optimizer, None, None, passes, process_group=replicas)
         stage = PipelineStage(model, RANK % 2, 2, torch.device("cpu"), group=stages)
         schedule = ScheduleGPipe(stage, 2, lambda output, _: loss_of(output))
         for step in range(3):
