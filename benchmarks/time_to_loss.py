@@ -73,7 +73,7 @@ def _train(contender: str, steps: int, target: float, seed: int, first_check: in
     return curve
 
 
-def _reached(curve: Curve, target: float) -> tuple[float, float] | None:
+def reached(curve: Curve, target: float) -> tuple[float, float] | None:
     """The step and the seconds, between the two readings around it."""
     for before, after in itertools.pairwise(curve):
         if after[2] <= target < before[2]:
@@ -122,7 +122,7 @@ def _run(options: argparse.Namespace, setting: cluster.Cluster, seed: int) -> di
         curves[name] = [(step, step * step_seconds, loss) for step, _, loss in dense]
     if options.plot and seed == options.seeds[0]:
         _plot(curves, target, str(setting), options.plot)
-    outcomes = {name: _reached(curve, target) or (math.inf, math.inf) for name, curve in curves.items()}
+    outcomes = {name: reached(curve, target) or (math.inf, math.inf) for name, curve in curves.items()}
     _print(f"{setting}; seed {seed}; to a held-out loss of {target:.3f}", [outcomes])
     return outcomes
 

@@ -375,6 +375,7 @@ class TaskOperation:
     loss_scale: float
     leaves_machine: bool
     ranks: int
+    place: int
     stages_run: int
     source: memoryview | None
     target: memoryview | None

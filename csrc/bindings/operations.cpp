@@ -103,6 +103,7 @@ void bind_tasks(nb::module_& module) {
       .def_prop_ro("loss_scale", [](const OperationHandle& self) { return known_or_one(self->scale); })
       .def_prop_ro("leaves_machine", [](const OperationHandle& self) { return self->transfer.seat.leaves_machine; })
       .def_prop_ro("ranks", [](const OperationHandle& self) { return self->transfer.seat.ranks; })
+      .def_prop_ro("place", [](const OperationHandle& self) { return self->transfer.seat.place; })
       .def_prop_ro("stages_run", [](const OperationHandle& self) { return self->round - self->first_round; })
       .def_prop_ro("source", [](const OperationHandle& self) { return self->source; })
       .def_prop_ro("target", [](const OperationHandle& self) { return self->target; })

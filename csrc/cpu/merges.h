@@ -50,6 +50,9 @@ inline size_t entries(const Transcoding& task, Tile tile, uint8_t* out, float* z
   uint64_t present[kMaxSparseBlock / 64];
   const size_t words = (tile.count + 63) / 64;
   std::fill_n(present, words, 0);
+  // `joined` is filled from the front, and so never ahead of the place whose weight is read.
+  float* const senders = task.format->rescaled ? joined.values : nullptr;
+  if (senders) std::fill_n(senders, tile.count, 0.0f);
   for (size_t s = 0; s < task.source_count; ++s) {
     Source& source = task.sources[s];
     const BlockReader::Block block = source.reader.next(tile.count);
@@ -57,6 +60,7 @@ inline size_t entries(const Transcoding& task, Tile tile, uint8_t* out, float* z
       return kCorrupt;
     for (size_t e = 0; e < some.count; ++e) {
       zeros[some.places[e]] += source.weight * some.values[e];
+      if (senders && some.values[e] != 0) senders[some.places[e]] += source.weight;
       present[some.places[e] / 64] |= 1ull << some.places[e] % 64;
     }
   }
@@ -64,7 +68,8 @@ inline size_t entries(const Transcoding& task, Tile tile, uint8_t* out, float* z
   for (size_t word = 0; word < words; ++word)
     for (uint64_t bits = present[word]; bits; bits &= bits - 1) {
       const size_t place = 64 * word + __builtin_ctzll(bits);
-      joined.values[joined.count] = std::exchange(zeros[place], 0.0f) / task.divisor;
+      const float divisor = senders && senders[place] != 0 ? senders[place] : task.divisor;
+      joined.values[joined.count] = std::exchange(zeros[place], 0.0f) / divisor;
       joined.places[joined.count++] = uint16_t(place);
     }
   joined.places[0] = joined.count ? joined.places[0] : 0;  // where the padding of a short selection points

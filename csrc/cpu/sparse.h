@@ -44,7 +44,7 @@ inline bool read_entries(const Format& format, BlockReader::Block block, size_t 
   const uint8_t* places = read_values(format, block, count, entries);
   if (format.kind == Kind::randomk) {
     random_places(first, count, shared_stream, entries);
-    for (size_t i = 0; format.rescaled && i < entries.count; ++i) entries.values[i] *= float(count) / float(entries.count);
+    for (size_t i = 0; format.rescaled && format.kind == Kind::randomk && i < entries.count; ++i) entries.values[i] *= float(count) / float(entries.count);
     return true;
   }
   std::memcpy(entries.places, places, 2 * entries.count);

@@ -42,6 +42,7 @@ class Codec:
     takes_downlink: ClassVar[bool] = True
     per_rank: ClassVar[bool] = False  # it takes several rounds, so each rank keeps its own state, not each machine
     clears_sent_momentum: ClassVar[bool] = False
+    only_for_means: ClassVar[bool] = False
 
     def __init__(self, given: Mapping[str, Any], downlink: "Codec | None" = None) -> None:
         """Raises ValueError for settings that are sound alone but not together."""

@@ -81,6 +81,8 @@ class Layout:
         self.counts_steps = self.codec.spec != "none"
         if self.counts_steps and not carries_floats:
             raise ValueError(f"only sums and means of real floating-point tensors can be compressed with {spec}")
+        if self.codec.only_for_means and op == "sum":
+            raise ValueError(f"{self.codec.name} averages each place over its senders, so it cannot take a sum")
         self._key, self.moves_state = (dtype, shape, op, spec), op in (FETCH, STORE)
 
         # Chunks and their owners are those of the steady phase throughout, so that no residual has to move.

@@ -14,6 +14,7 @@ _OWN: tuple[type[Codec], ...] = (
     quantizers.Natural, numpy_codecs.U8Bit, numpy_codecs.Sketch, numpy_codecs.Inceptionn,
     signs.OneBit, signs.EfSignSgd, signs.SignSgd, signs.Signum,
     sparsifiers.TopK, sparsifiers.Dgc, sparsifiers.Threshold, numpy_codecs.AdaQ, sparsifiers.RandomK, summable.PowerSgd,
+    sparsifiers.SparseLoCo,
 )  # fmt: skip
 BUILT_IN = {codec.name: codec for codec in _OWN}
 

@@ -74,9 +74,9 @@ COMMON: Mapping[str, Setting] = {
     "nesterov": switch(True),
     "clip": Setting(
         0.0,
-        lambda text: text if text == "rms" else read_real(text),
-        lambda x: x == "rms" or 0 <= x < math.inf,
-        "the largest norm for a rank's gradient, or rms",
+        lambda text: text if text in ("rms", "median") else read_real(text),
+        lambda x: x in ("rms", "median") or 0 <= x < math.inf,
+        "the largest norm for a rank's gradient, rms or median",
     ),
     "dense_warmup": whole(0, 0, 2**40),
     "seed": whole(0, 0, 2**63 - 1),

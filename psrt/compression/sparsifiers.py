@@ -1,12 +1,13 @@
 """A few elements of each block."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from psrt._native import Format, Kind
 from psrt.compression.codec import DENSE, STEADY, Codec, Use
-from psrt.compression.settings import Setting, fraction, positive, power_of_two, switch, whole
+from psrt.compression.settings import COMMON, Setting, fraction, positive, power_of_two, switch, whole
 
 _VALUES = Setting(32, int, lambda bits: 2 <= bits <= 8 or bits in (16, 32), "the bits of a value: 2 to 8, 16 or 32")
 _RAMP_PHASES, _RAMP_START = 4, 0.25
@@ -109,3 +110,37 @@ class Union(Codec):
 
     def drops_values(self, downlink: bool) -> bool:
         return bool(self.values["values"] < 32)
+
+
+class OverSenders(Union):
+    """SparseLoCo's downlink: each place is the mean over those who sent it."""
+
+    name = "senders"
+
+    def format(self, use: Use) -> Format:
+        return Format(Kind.threshold, self.block, 8, stochastic=True, rescaled=True)
+
+    def drops_values(self, downlink: bool) -> bool:
+        return False
+
+
+class SparseLoCo(TopK):
+    name = "sparseloco"
+    advice = "for LocalSteps(30, lr=1, momentum=0), on long runs"
+    settings = {
+        **TopK.settings,
+        "ratio": fraction(1 / 64),
+        "values": dataclasses.replace(_VALUES, default=2),
+        "beta": fraction(0.95),
+        "clip": dataclasses.replace(COMMON["clip"], default="median"),
+    }
+    serves_as_downlink = takes_downlink = False
+    only_for_means = True
+
+    def __init__(self, given: Mapping[str, Any], downlink: Codec | None = None) -> None:
+        super().__init__(given, None)
+        self.downlink = OverSenders({})
+        self.downlink.block = self.values["block"]
+
+    def drops_values(self, downlink: bool) -> bool:
+        return not downlink

@@ -14,7 +14,14 @@ from psrt.errors import SetupError
 
 VERSION = 1
 _Record = TypeVar("_Record")
-_NOUNS = {int: "a whole number", float: "a number", str: "a string", list: "a list", dict: "an object"}
+_NOUNS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -99,6 +106,8 @@ def to_text(record: Any, kind: str) -> str:
     """A tensor to a line, so that the file reads and compares well."""
     lines = []
     for key, value in {"format": f"psrt-{kind}", "version": VERSION, **dataclasses.asdict(record)}.items():
+        if key == "pace" and value is None:  # so that a release without paces still reads the plan
+            continue
         text = json.dumps(value)
         if key == "tensors":
             text = "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"

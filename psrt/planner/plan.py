@@ -24,10 +24,32 @@ class PlannedTensor:
 
 
 @dataclass(frozen=True)
+class PlannedPace:
+    """Plain averaging of local steps, unless it is `lockstep`."""
+
+    steps: int
+    fragments: int = 1
+    delay: int = 0
+    lockstep: bool = False
+
+    def __post_init__(self) -> None:
+        documents.require_positive(self, "steps", "fragments")
+        if self.delay > self.steps:
+            raise ValueError(f"delay is {self.delay}, but must be at most steps, which is {self.steps}")
+        if self.lockstep and (self.steps, self.fragments, self.delay) != (1, 1, 0):
+            raise ValueError("lockstep takes steps 1, fragments 1 and delay 0")
+
+    def __str__(self) -> str:
+        local = f"LocalSteps({self.steps}, lr=1, momentum=0, fragments={self.fragments}, delay={self.delay})"
+        return "lockstep" if self.lockstep else local
+
+
+@dataclass(frozen=True)
 class Plan:
     tensors: tuple[PlannedTensor, ...]
     predicted_seconds: float | None = None
     dense_seconds: float | None = None  # predicted too
+    pace: PlannedPace | None = None
 
     def __post_init__(self) -> None:
         require_distinct(tensor.name for tensor in self.tensors)

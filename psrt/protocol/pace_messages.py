@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 WORKING, BLOCKED, FINISHED = "working", "blocked", "finished"
+JOINING, WAITING, PAUSED = "joining", "waiting", "paused"  # only with local steps
 
 # Workers and the scheduler
 
@@ -55,6 +56,54 @@ class Closed(NamedTuple):
     name: str
 
 
+# Local steps. A worker pushes its rounds without asking, and the scheduler calls for those that it would hold up.
+
+
+class Offered(NamedTuple):
+    """A worker has pushed this many rounds of its own accord."""
+
+    name: str
+    run: int
+    rounds: int
+    island: int  # the first of the ranks that step as one worker
+    quorum: int  # 0 for all
+
+
+class Standing(NamedTuple):
+    """Why a worker is not stepping, or that it is again."""
+
+    name: str
+    run: int
+    activity: str
+    clock: int
+    seconds: float = 0.0  # for which it has rested without news
+    limit: float = 0.0
+
+
+class Called(NamedTuple):
+    """The receiver must push this many rounds, with zeros where it has nothing ready."""
+
+    name: str
+    run: int
+    rounds: int
+    late: bool  # it is working, and so has the grace time
+    clock: int = 0  # of those that wait for it, if it has skipped steps
+
+
+class Met(NamedTuple):
+    """Ends a rest. `together` if all had paused or all had finished, so that no round follows."""
+
+    name: str
+    together: bool
+    whole: bool = True  # no member has left without resting
+
+
+class Arriving(NamedTuple):
+    """A newcomer waits to be admitted."""
+
+    name: str
+
+
 # Workers and servers
 
 
@@ -85,16 +134,29 @@ class Change(NamedTuple):
     request: int
     ordinal: int  # among the sender's changes, from 1
     parts: tuple[Part, ...]
+    held: int  # how many changes, of all ranks, the sender's copy holds
+
+
+class Added(NamedTuple):
+    """A change as its sender encoded it."""
+
+    sender: int
+    parts: tuple[Part, ...]
+    length: int
 
 
 class Weights(NamedTuple):
+    """The payload is the shard, or the changes that the asker's copy lacks, if those are smaller."""
+
     name: str
     generation: tuple[int, ...]
     shard: int
     request: int
     counts: tuple[int, ...]
+    added: tuple[Added, ...] | None = None
 
 
 TurnRequest = Ready | Overdue | CaughtUp | Activity
-TurnAnswer = Opened | Hurry | Closed
-PaceMessage = TurnRequest | TurnAnswer | Seed | Change | Weights
+StreamRequest = Offered | Standing
+TurnAnswer = Opened | Hurry | Closed | Called | Met | Arriving
+PaceMessage = TurnRequest | StreamRequest | TurnAnswer | Seed | Change | Weights

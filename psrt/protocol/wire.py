@@ -3,7 +3,7 @@
 import threading
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgpack
@@ -12,6 +12,7 @@ from psrt import errors
 from psrt._native import Schema
 from psrt.errors import ProtocolError, PsrtError
 from psrt.protocol.messages import PROTOCOL_VERSION, Abort, Message, ShrinkingRanks, TensorSpec
+from psrt.protocol.pace_messages import Part
 
 MAX_TENSOR_HEADER_BYTES = 1 << 18
 MAX_HEADER_BYTES = 32 << 20
@@ -87,3 +88,7 @@ def abort_for(error: Exception) -> Abort:
 def error_from(abort: Abort) -> PsrtError:
     kind = vars(errors).get(abort.error)
     return kind(abort.text) if isinstance(kind, type) and issubclass(kind, PsrtError) else PsrtError(abort.text)
+
+
+def unpack_parts(parts: Iterable[Part]) -> list[tuple[TensorSpec, int, int, int]]:
+    return [(unpack_tensor(packed), step, first, end) for packed, step, first, end in parts]

@@ -28,7 +28,7 @@ from psrt.protocol.messages import (
     Waitlisted,
     WatchSends,
 )
-from psrt.protocol.pace_messages import TurnRequest
+from psrt.protocol.pace_messages import StreamRequest, TurnRequest
 from psrt.scheduler.actions import Action, Send, Warn
 from psrt.scheduler.joining import Joining
 from psrt.scheduler.lateness import Lateness
@@ -37,6 +37,7 @@ from psrt.scheduler.quorum import Quorums
 from psrt.scheduler.registration import describe
 from psrt.scheduler.releases import Releases
 from psrt.scheduler.store import Store
+from psrt.scheduler.streams import Streams
 from psrt.scheduler.waitlist import Waitlist
 
 _RESIDUALS_LOST = "any residuals that the servers held are lost"
@@ -51,7 +52,7 @@ class RunningJob:
     def _begin_generation(self) -> None:
         self.live = set(range(len(self.members.workers)))  # the ranks of the machines that are not absent
         self._lateness, self._joining = Lateness(self.live), Joining(self.live)
-        self._quorums, self._releases = Quorums(self.live), Releases(self.live)
+        self._quorums, self._streams, self._releases = Quorums(self.live), Streams(self.live), Releases(self.live)
         self._send_watchers: set[int] = set()
         self._at_barrier: dict[int, Barrier] = {}
         self._finished: set[int] = set()
@@ -101,7 +102,9 @@ class RunningJob:
         if isinstance(message, Leave):
             self._lateness.leave(member.rank, str(member), message)
             self._suspended.update([member.rank] if message.resumes else [])
-            return self.to_ranks(self._quorums.leave(member.rank))
+            return self.to_ranks(self._quorums.leave(member.rank) + self._streams.leave(member.rank))
+        if isinstance(message, StreamRequest):
+            return self.to_ranks(self._streams.handle(member.rank, message))
         if isinstance(message, TurnRequest):
             return self.to_ranks(self._quorums.handle(member.rank, message))
         if isinstance(message, Goodbye):
@@ -181,7 +184,8 @@ class RunningJob:
                     Send(sibling.peer, Goodbye() if sibling.rank in self._finished else wire.abort_for(cause))
                 )
         actions += self._announce(f"{cause}; the other {left} workers go on, without any residuals that it held")
-        actions += self.to_ranks(self._quorums.lose(sibling.rank for sibling in members.machines[member.machine]))
+        lost = [sibling.rank for sibling in members.machines[member.machine]]
+        actions += self.to_ranks(self._quorums.lose(lost) + self._streams.lose(lost))
         return actions + self.to_ranks(self._joining.release()) + self._open_barrier()
 
     def add_server(self, peer: bytes, identity: Register) -> list[Action]:
@@ -207,8 +211,11 @@ class RunningJob:
         return {member.identity.machine: str(member) for member in present}
 
     def tick(self, now: float) -> list[Action]:
-        duplicates = self.waitlist.duplicates(self.holders(), now) if self.waitlist.identities else []
-        return [action for duplicate in duplicates for action in self._turn_away(*duplicate)]
+        if not self.waitlist.identities:
+            return []
+        duplicates = self.waitlist.duplicates(self.holders(), now)
+        news = self.to_ranks(self._streams.tell_of_arrivals()) if self.waitlist.ready(self.holders()) else []
+        return news + [action for duplicate in duplicates for action in self._turn_away(*duplicate)]
 
     def _turn_away(self, worker_id: int, error: PsrtError) -> list[Action]:
         return [Warn(str(error)), *(Send(peer, wire.abort_for(error)) for peer, _ in self.waitlist.remove(worker_id))]

@@ -42,13 +42,15 @@ class Waitlist:
             del self.identities[peer]
         return arrivals
 
-    def take_ready(self, taken_ids: Collection[int]) -> list[list[Arrival]]:
-        ready = [
+    def ready(self, taken_ids: Collection[int]) -> list[int]:
+        return [
             worker_id
             for worker_id, machine in sorted(self._machines.items())
             if len(machine.ready) == machine.arrivals[0].identity.local_size and worker_id not in taken_ids
         ]
-        return list(map(self.remove, ready))
+
+    def take_ready(self, taken_ids: Collection[int]) -> list[list[Arrival]]:
+        return list(map(self.remove, self.ready(taken_ids)))
 
     def duplicates(self, holders: dict[int, str], now: float) -> list[tuple[int, SetupError]]:
         """Worker ids whose holder has shown no sign of dying."""

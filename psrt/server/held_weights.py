@@ -1,17 +1,20 @@
 """The weights of asynchronous training: workers' changes in, the current weights out."""
 
+import collections
+import itertools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from psrt.compression.layout import Run, layout_of
+from psrt.compression.changes import with_change
 from psrt.errors import ProtocolError
 from psrt.protocol import wire
-from psrt.protocol.pace_messages import Change, Seed, Weights
+from psrt.protocol.pace_messages import Added, Change, Seed, Weights
 
 MAX_SHARDS = 1 << 18
+_MOST_RECENT = 256
 
 
 class Answer(NamedTuple):
@@ -26,6 +29,16 @@ class _Shard:
     counts: list[int] = field(default_factory=list)
     values: NDArray[Any] = field(default_factory=lambda: np.empty(0))
     waiting: dict[int, tuple[Change, memoryview]] = field(default_factory=dict)
+    recent: collections.deque[tuple[Added, bytes]] = field(default_factory=collections.deque)
+
+    def remember(self, added: Added, payload: memoryview) -> None:
+        """The latest changes, as many as are smaller than the values."""
+        if added.length >= self.values.nbytes:
+            return self.recent.clear()
+        self.recent.append((added, bytes(payload)))
+        excess = sum(each.length for each, _ in self.recent) - self.values.nbytes
+        while excess >= 0 or len(self.recent) > _MOST_RECENT:
+            excess -= self.recent.popleft()[0].length
 
 
 class HeldWeights:
@@ -82,31 +95,15 @@ class HeldWeights:
             raise ProtocolError(f"rank {rank} does not train {change.name}")
         if change.parts and change.ordinal > shard.counts[rank]:
             try:
-                decoded = _decoded(change, payload, rank, shard.values)
+                # A new array, since earlier answers may still be on their way out of the old one.
+                shard.values = with_change(shard.values, wire.unpack_parts(change.parts), payload, rank)
             except ValueError as error:
                 raise ProtocolError(f"a change to {change.name} is corrupt: {error}") from None
-            with np.errstate(all="ignore"):
-                # A new array, since earlier answers may still be on their way out of the old one.
-                shard.values = np.add(shard.values, decoded, out=decoded)
             shard.counts[rank] = change.ordinal
+            shard.remember(Added(rank, change.parts, len(payload)), payload)
         weights = Weights(change.name, change.generation, change.shard, change.request, tuple(shard.counts))
-        return Answer(rank, weights, shard.values.view(np.uint8).data)
-
-
-def _decoded(change: Change, payload: memoryview, rank: int, like: NDArray[Any]) -> NDArray[Any]:
-    values = np.empty_like(like)
-    room = values.view(np.uint8).data
-    for packed, step, first, end in change.parts:
-        tensor = wire.unpack_tensor(packed)
-        layout = layout_of(like.dtype.name, tensor.shape, "sum", tensor.codec).at(step)
-        if not 0 <= first < end <= layout.chunks or layout.codec.per_rank:
-            raise ValueError(f"{tensor.name!r} has no chunks {first} to {end} that one round could carry")
-        span = layout.elements(first, end)
-        length, dense_bytes = layout.up.measure(payload, first, end), (span.stop - span.start) * like.itemsize
-        if length > len(payload) or dense_bytes > len(room):
-            raise ValueError(f"{tensor.name!r} does not fit")
-        layout.decode_push(Run(tensor.name, step, first, end), payload[:length], rank, room[:dense_bytes])
-        payload, room = payload[length:], room[dense_bytes:]
-    if len(payload) or len(room):
-        raise ValueError("its parts do not cover the shard")
-    return values
+        if not 0 <= (lacking := sum(shard.counts) - change.held) <= len(shard.recent):
+            return Answer(rank, weights, shard.values.view(np.uint8).data)
+        missed = list(itertools.islice(shard.recent, len(shard.recent) - lacking, None))
+        added, payloads = tuple(each for each, _ in missed), b"".join(its_bytes for _, its_bytes in missed)
+        return Answer(rank, weights._replace(added=added), memoryview(payloads))

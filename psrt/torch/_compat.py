@@ -536,6 +536,9 @@ class ScaledOptimizer:
     def _before_overflow_check(self) -> None:
         pass
 
+    def _after_scaler_step(self) -> None:
+        pass
+
     @property
     def _step_supports_amp_scaling(self) -> bool:
         if _is_called_by("step", "grad_scaler"):
@@ -560,6 +563,22 @@ def average_before_unscaling() -> None:
         unscale(self, optimizer)
 
     scaler_class.unscale_ = unscale_averaged
+
+
+@functools.cache
+def report_scaler_steps() -> None:
+    """An optimizer hears nothing of a step that a GradScaler skips."""
+    scaler_class: Any = torch.amp.GradScaler
+    step = scaler_class.step
+
+    @functools.wraps(step)
+    def reported_step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = step(self, optimizer, *args, **kwargs)
+        if isinstance(optimizer, ScaledOptimizer):
+            optimizer._after_scaler_step()
+        return result
+
+    scaler_class.step = reported_step
 
 
 def mark_as_wrapped(step: Callable[..., Any], earlier: Callable[..., Any] | None) -> None:

@@ -1,24 +1,24 @@
 """Training whose workers come and go. docs/elasticity.md shows a whole loop."""
 
+import collections
+import contextlib
 import gc
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from psrt.errors import PeerLostError, PsrtError, SetupError
-from psrt.torch import _compat
-from psrt.torch._c10d.broadcasts import copy_object
+from psrt.torch._c10d.broadcasts import copy_object, start_copy
 from psrt.torch._c10d.collectives import Group
 from psrt.torch._c10d.gathers import allgather_object
-from psrt.torch._codecs import saved_state
-from psrt.torch._codecs.choice import rules_by_name
 from psrt.torch._ddp.hook import refuse_newcomer
-from psrt.torch._gradients.gradients import Gradients
-from psrt.torch._optim.averager import in_layout_of
+from psrt.torch._elastic import models, wrappers
+from psrt.torch._relaxed import welcome
+from psrt.torch._relaxed.local_steps import REGROUP, LocalStepsPacer
 from psrt.torch._relaxed.paced_optimizer import Paced
 from psrt.torch._runtime import lifecycle, residents, sessions
 from psrt.torch.parallel import DistributedDataParallel
@@ -77,6 +77,17 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         self.epoch, self.position = state["epoch"], state["position"]
 
 
+class _Place(NamedTuple):
+    """What each rank tells the others at a boundary."""
+
+    has_synced: bool
+    is_newcomer: bool
+    shards: list[str]
+    clocks: list[int]  # of the runs of local steps that it is in
+    dealt: dict[str, tuple[int, int]]  # each sampler's epoch and position
+    marks: models.Marks
+
+
 class State:
     """What a newcomer needs, as attributes: anything with `state_dict()`, and plain values such as a step count."""
 
@@ -85,7 +96,7 @@ class State:
             raise ValueError(f"{reserved[0]!r} cannot name a member of a State")
         lifecycle.init()
         self._is_newcomer = self._has_synced = False
-        self._generation = -1
+        self._generation, self._batches_to_skip = -1, 0
         vars(self).update(members)
 
     def __getattr__(self, name: str) -> Any:
@@ -113,28 +124,62 @@ class State:
     def sync(self) -> bool:
         """Every rank calls it before each step. Returns True the first time, and when ranks or their number changed.
 
-        Here the dead give up their ranks, and newcomers get theirs and a copy of rank 0's state.
+        Here the dead give up their ranks, and newcomers get theirs and a copy of rank 0's state. In a run of local
+        steps it waits for the other ranks only when there is such a change to make.
         """
+        session = sessions.current()
+        for paced in session.running_paces:
+            if paced._has_free_rounds:
+                paced._check_between_runs("sync()")
+        if session.engine.size > 1 and not self._has_synced:
+            for paced in _streaming():
+                paced.finish()
+        pacers = list(map(_pacer_of, _streaming()))
+        for pacer in pacers:
+            pacer.may_regroup = True
+        if not (pacers and self._has_synced):
+            return self._meet()
+        if not any(pacer.is_due(REGROUP) for pacer in pacers):
+            return False
+        with contextlib.ExitStack() as pause:
+            for pacer in pacers:
+                pause.enter_context(pacer.at_work())
+                pacer.begin_pause()
+            have_met = [pacer.end_pause() for pacer in pacers]
+            if not all(have_met):
+                return False
+            for pacer in pacers:
+                pacer.wishes.pop(REGROUP, None)
+            return self._meet()
+
+    def _meet(self) -> bool:
         engine = sessions.current().engine
-        for paced in sessions.current().running_paces:
-            paced._check_between_runs("sync()")
         if engine.waitlisted:  # for the first time, or after it suspended alone
             self._check_admissible()
             self._is_newcomer, self._has_synced = True, False
+            for paced in _streaming():
+                _pacer_of(paced).stop()
+                sessions.current().running_paces.discard(paced)
         regrouped = engine.sync()
         if engine.generation == self._generation:
             return False
         while True:
             if regrouped:
                 lifecycle.follow_regrouping()
+            go_on = None
             try:
-                self._share()
+                go_on = self._share()
             except PeerLostError:
                 if engine.failed:
                     raise
             if not (regrouped := engine.sync()):  # nobody died meanwhile, so all have the state
                 break
         self._generation = engine.generation
+        for paced in _streaming():
+            paced._generation = engine.generation
+            _pacer_of(paced).prepare()
+        if go_on:
+            go_on()
         for member in self._members().values():
             if isinstance(member, torch.nn.parallel.DistributedDataParallel):
                 member.require_forward_param_sync = True  # as it is on a newcomer
@@ -147,44 +192,119 @@ class State:
             if is_ddp and not isinstance(module, DistributedDataParallel):
                 raise refuse_newcomer()
 
-    def _share(self) -> None:
+    def _samplers(self) -> dict[str, Sampler]:
+        return {name: member for name, member in self._members().items() if isinstance(member, Sampler)}
+
+    def _share(self) -> Callable[[], None] | None:
+        """In a run of local steps it returns the rest, which the others need not wait for."""
         session = sessions.current()
         engine = session.engine
         if any(gradients.shard for gradients in session.wrappers.values()):
             gc.collect()  # or a dropped model would count on some ranks only
         # A shard comes from a rank that holds it.
-        own = sorted({g.shard + g.group.series for g in session.wrappers.values() if g.shard})
-        places = allgather_object((self._has_synced, self._is_newcomer, own), "sync()")
-        first = next((rank for rank, (synced, *_) in enumerate(places) if synced), 0)
-        if places[first][:2] == (False, True):
+        shards = sorted({g.shard + g.group.series for g in session.wrappers.values() if g.shard})
+        clocks = [_pacer_of(paced).stream.clock for paced in _streaming()] if self._has_synced else []
+        dealt = {name: (sampler.epoch, sampler.position) for name, sampler in self._samplers().items()}
+        marks = {} if self._has_synced or engine.size == 1 else models.marks_of(self._members())
+        own = _Place(self._has_synced, self._is_newcomer, shards, clocks, dealt, marks)
+        places: list[_Place] = allgather_object(own, "sync()")
+        first = next((place for place in places if place.has_synced), places[0])
+        if first.is_newcomer and not first.has_synced:
             raise PsrtError("every worker that had the training state has died: restart from a checkpoint")
-        sources = (
-            rank for rank, (synced, _, place) in enumerate(places) if place == own and synced == places[first][0]
-        )
-        if (root := next(sources, None)) is None:
+        if clocks:
+            self._catch_up([place for place in places if place.has_synced])
+        alike = {rank: place for rank, place in enumerate(places) if place.shards == shards}
+        if (root := next((r for r, place in alike.items() if place.has_synced == first.has_synced), None)) is None:
             raise SetupError(
-                f"the replicas are sharded differently: this rank holds {', '.join(own) or 'a whole model'}, which no "
-                "worker of the job does. Give every machine the same number of ranks, and the same model"
+                f"the replicas are sharded differently: this rank holds {', '.join(shards) or 'a whole model'}, which "
+                "no worker of the job does. Give every machine the same number of ranks, and the same model"
             )
-        lacking = (rank for rank, (synced, _, place) in enumerate(places) if not synced and place == own)
+        lacking = {rank: place.marks for rank, place in alike.items() if not place.has_synced and rank != root}
         group = Group(engine, tuple(sorted({root, *lacking})))
-        if engine.rank in group.members and len(group.members) > 1:
-            wrappers = {prefix: gradients.settled() for prefix, gradients in session.wrappers.items()}
-
-            def of_root() -> tuple[dict[str, Any], dict[str, Any]]:
-                return self.state_dict(), {prefix: _kept_by(gradients) for prefix, gradients in wrappers.items()}
-
-            parameters = (parameter for gradients in wrappers.values() for parameter in gradients.names)
-            members, kept = copy_object(of_root, group, root, f"sync() for {group.tag}", parameters)
-            if engine.rank != root:
-                self.load_state_dict(members)
-                for prefix in kept.keys() & wrappers.keys() if self._is_newcomer else ():
-                    _adopt(wrappers[prefix], kept[prefix])
+        if engine.rank in group.members and lacking:
+            if first.clocks:
+                return self._share_position(group, root, list(lacking.values()))
+            self._share_all(group, root, list(lacking.values()))
         self._has_synced = True
+        return None
+
+    def _catch_up(self, places: list["_Place"]) -> None:
+        """Out of lockstep ranks have come differently far, and dealing starts again after the furthest."""
+        for index, paced in enumerate(_streaming()):
+            pacer = _pacer_of(paced)
+            pacer.stream.clock, pacer.missed_steps = max(place.clocks[index] for place in places), 0
+        for name, sampler in self._samplers().items():
+            sampler.epoch, sampler.position = max(place.dealt.get(name, (0, 0)) for place in places)
+        self._batches_to_skip = 0
+
+    def _share_all(self, group: Group, root: int, marks: list[models.Marks]) -> None:
+        held = {prefix: gradients.settled() for prefix, gradients in sessions.current().wrappers.items()}
+
+        def of_root() -> tuple[dict[str, Any], dict[str, Any]]:
+            models.leave_out(state := self.state_dict(), self._members(), marks, ())
+            return state, {prefix: wrappers.kept_by(gradients, True) for prefix, gradients in held.items()}
+
+        parameters = (parameter for gradients in held.values() for parameter in gradients.names)
+        members, kept = copy_object(of_root, group, root, f"sync() for {group.tag}", parameters)
+        if group.engine.rank != root:
+            models.fill_in(members, self._members())
+            self.load_state_dict(members)
+            for prefix in kept.keys() & held.keys() if self._is_newcomer else ():
+                wrappers.adopt(held[prefix], kept[prefix])
+
+    def _share_position(self, group: Group, root: int, marks: list[models.Marks]) -> Callable[[], None]:
+        session = sessions.current()
+        held = {prefix: gradients.settled() for prefix, gradients in session.wrappers.items()}
+
+        def of_root() -> tuple[dict[str, Any], dict[str, Any]]:
+            positions = {paced._gradients.prefix: welcome.position_of(_pacer_of(paced)) for paced in _streaming()}
+            return positions, {prefix: wrappers.kept_by(g, prefix not in positions) for prefix, g in held.items()}
+
+        parameters = [parameter for gradients in held.values() for parameter in gradients.names]
+        positions, kept = copy_object(of_root, group, root, f"sync() for {group.tag}", parameters)
+
+        def go_on() -> None:
+            if group.engine.rank != root:
+                for prefix in kept.keys() & held.keys():
+                    wrappers.adopt(held[prefix], kept[prefix])
+                for prefix, position in positions.items():
+                    if prefix not in session.paces:
+                        raise SetupError(
+                            f"the job trains {prefix} with {position['pace']}, and this worker has no pace"
+                        )
+                    session.paces[prefix]._enter_run(position)
+            self._share_weights(group, root, marks, parameters)
+
+        return go_on
+
+    def _share_weights(self, group: Group, root: int, marks: list[models.Marks], own: list[torch.Tensor]) -> None:
+        streaming = _streaming()
+        pacers = list(map(_pacer_of, streaming))
+
+        def of_root() -> tuple[dict[str, Any], list[dict[str, Any]]]:
+            members = {name: m for name, m in self._members().items() if not any(m is paced for paced in streaming)}
+            state = {name: m.state_dict() if hasattr(m, "state_dict") else m for name, m in members.items()}
+            models.leave_out(state, members, marks, {a for pacer in pacers for a in welcome.addresses_of(pacer)})
+            return state, list(map(welcome.weights_of, pacers))
+
+        try:
+            copy = start_copy(of_root, group, root, f"sync() for {group.tag} (weights)", own, in_background=True)
+        except PeerLostError:
+            if group.engine.failed or group.engine.rank != root:
+                raise
+            return
+        if group.engine.rank != root:
+            members, weights = copy.wait()
+            models.fill_in(members, self._members())
+            self.load_state_dict(members)
+            for pacer, its_weights in zip(pacers, weights, strict=True):
+                pacer.may_regroup = True
+                welcome.take_weights(pacer, its_weights)
+            self._has_synced = True
 
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """The rest of an epoch, with `sync()` before each batch. The loader draws from this State's `Sampler`."""
-        samplers = [member for member in self._members().values() if isinstance(member, Sampler)]
+        samplers = list(self._samplers().values())
         if len(samplers) != 1:
             raise ValueError(f"batches() needs a State with one elastic.Sampler, not {len(samplers)}")
         if any(isinstance(member, Paced) and member._has_free_rounds for member in self._members().values()):
@@ -194,7 +314,12 @@ class State:
             )
         sampler, remaining = samplers[0], None
         while True:
+            self._skip_missed(sampler, remaining)
+            epoch = sampler.epoch if self._has_synced and _streaming() else None
             if self.sync() or remaining is None:
+                if epoch not in (None, sampler.epoch):  # the others had begun the next one
+                    return
+                self._skip_missed(sampler, None)
                 remaining = iter(loader)  # what the old one had fetched ahead was dealt for other ranks
             if not len(sampler):
                 sampler.epoch, sampler.position = sampler.epoch + 1, 0
@@ -203,26 +328,23 @@ class State:
             sampler.position += lifecycle.size() * sampler.batch_size
             yield batch
 
+    def _skip_missed(self, sampler: Sampler, remaining: Iterator[Any] | None) -> None:
+        """A rank that the job has left behind drops the batches of the steps that it missed."""
+        for paced in _streaming()[:1]:
+            pacer = _pacer_of(paced)
+            self._batches_to_skip += pacer.missed_steps * paced.backward_passes_per_step
+            pacer.missed_steps = 0
+        count = min(self._batches_to_skip, len(sampler))
+        self._batches_to_skip -= count
+        sampler.position += count * lifecycle.size() * sampler.batch_size
+        collections.deque(itertools.islice(remaining or (), count), maxlen=0)
 
-def _kept_by(gradients: Gradients) -> dict[str, Any]:
-    """With the gradients so far, since a newcomer may arrive between the backward passes of one step."""
-    named = {gradients.own_name(parameter): parameter for parameter in gradients.names}
-    return {
-        "codecs": saved_state.save(gradients, own_machine_only=True),
-        "lineages": {name: gradients.lineages[parameter] for name, parameter in named.items()},
-        "gradients": {name: p.grad if p.grad is None else _compat.local_part(p.grad) for name, p in named.items()},
-        "accumulation": gradients.accumulation and gradients.accumulation.state_dict(),
-    }
+
+def _streaming() -> list[Paced]:
+    """The optimizers that are in a run of local steps, in the order that all ranks share."""
+    running = (paced for paced in sessions.current().running_paces if isinstance(paced._pacer, LocalStepsPacer))
+    return sorted(running, key=lambda paced: paced._gradients.holders_prefix)
 
 
-def _adopt(gradients: Gradients, kept: dict[str, Any]) -> None:
-    """The others may have changed their codecs since the start."""
-    codecs = {name: entry["codec"] for name, entry in kept["codecs"]["tensors"].items()}
-    gradients.use(gradients.choice._replace(rules=rules_by_name(codecs)))
-    saved_state.load(gradients, kept["codecs"])
-    for parameter in gradients.names:
-        name = gradients.own_name(parameter)
-        gradients.lineages[parameter], so_far = kept["lineages"][name], kept["gradients"][name]
-        parameter.grad = None if so_far is None else in_layout_of(parameter, so_far.to(parameter.device))
-    if gradients.accumulation and kept["accumulation"]:
-        gradients.accumulation.load_state_dict(kept["accumulation"])
+def _pacer_of(paced: Paced) -> LocalStepsPacer:
+    return cast(LocalStepsPacer, paced._pacer)

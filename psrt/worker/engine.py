@@ -16,7 +16,7 @@ from psrt.worker.membership import Membership
 from psrt.worker.observer import Observer
 from psrt.worker.operation import Operation, Request
 from psrt.worker.registry import BARRIER, JOIN
-from psrt.worker.relaxed.quorum_client import Pacing
+from psrt.worker.relaxed.pacing import Pacing
 from psrt.worker.releases import Releases
 from psrt.worker.runner import Runner
 from psrt.worker.sends import Sends
@@ -70,6 +70,10 @@ class Engine:
         return self.meter.read()
 
     @property
+    def has_scheduler(self) -> bool:
+        return self._runner is not None
+
+    @property
     def failed(self) -> bool:
         return self._runner is not None and self._runner.failed
 
@@ -103,9 +107,11 @@ class Engine:
                     self.pacing.wait(request.wait)
                 request.wait()
         finally:
-            seconds = time.perf_counter() - started
-            self.meter.wait_seconds += seconds
-            self.observer.on_wait(seconds)
+            self.count_wait(time.perf_counter() - started)
+
+    def count_wait(self, seconds: float) -> None:
+        self.meter.wait_seconds += seconds
+        self.observer.on_wait(seconds)
 
     def count_step(self) -> None:
         if self.waitlisted:

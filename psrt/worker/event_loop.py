@@ -36,7 +36,7 @@ from psrt.worker.membership import Membership
 from psrt.worker.observer import Observer
 from psrt.worker.placement import shares_in
 from psrt.worker.registry import BARRIER, JOIN
-from psrt.worker.relaxed.quorum_client import Pacing
+from psrt.worker.relaxed.pacing import Pacing
 from psrt.worker.releases import Releases
 from psrt.worker.sends import Sends
 from psrt.worker.state_export import answer
@@ -119,7 +119,7 @@ class EventLoop:
                     next_report = woke + _REPORT_SECONDS
                     self._report_stalls()
                     self.control.send(self._observer.progress())
-            control_is_ready = self._membership.wait(next_tick - time.monotonic())
+            control_is_ready = self._membership.wait(min(next_tick, self._pacing.alarm) - time.monotonic())
 
     def _tick(self) -> None:
         for message in (*self._servers.news(), *(() if self._leaving else self._releases.to_report())):
@@ -153,10 +153,11 @@ class EventLoop:
             self._boundary = None
         if self._leaving and self._goodbye_epoch < self.roster.epoch and self._has_finished():
             self._goodbye_epoch = self.roster.epoch
-            self.control.send(Goodbye(bool(self._states or self._pacing), self.roster.epoch))
+            self.control.send(Goodbye(bool(self._states) or self._pacing.lingers, self.roster.epoch))
 
     def _keep_pace(self) -> None:
         pacing = self._pacing
+        pacing.on_time(time.monotonic())
         if pacing.operations:
             self.core.submit(pacing.operations)
         for server, message, payload in pacing.outgoing:

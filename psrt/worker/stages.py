@@ -36,7 +36,7 @@ def stages(tensor: TensorSpec, operation: TaskOperation) -> Generator[Stage, Non
     layout, source, target = layout_in_phase(tensor, operation), operation.source, operation.target
     assert source is not None and target is not None
     if layout.codec.values["clip"]:
-        source = yield from _clipped(tensor, layout, source, operation.loss_scale)
+        source = yield from _clipped(tensor, layout, source, operation)
     if not (isinstance(layout.codec, PowerSgd) and layout.lossy):
         return source
     mean = yield from _low_rank(tensor, layout, operation, layout.widened(operation.state, source))
@@ -49,7 +49,7 @@ def _mean(tensor: TensorSpec, values: Floats, what: str, stands_for: int = 0) ->
 
 
 def _clipped(
-    tensor: TensorSpec, layout: Layout, source: memoryview, loss_scale: float
+    tensor: TensorSpec, layout: Layout, source: memoryview, operation: TaskOperation
 ) -> Generator[Stage, None, memoryview]:
     limit, x = layout.codec.values["clip"], layout.widened(None, source)
     energy = float(np.einsum("i,i", x, x, dtype=np.float64))
@@ -59,7 +59,14 @@ def _clipped(
         yield _mean(tensor, mean, "the squared norm")
         if math.isfinite(bound := math.sqrt(mean[0])):
             x.clip(-bound, bound, out=x)
-    elif (bound := limit * loss_scale) < math.sqrt(energy) < math.inf:
+    elif limit == "median":  # of the ranks that have anything to send
+        norms = np.zeros(operation.ranks, np.float32)
+        with np.errstate(over="ignore"):
+            own = norms[operation.place] = np.float32(math.sqrt(energy))
+        yield Stage(exact_stage(tensor, norms.shape, "sum", "the norms"), norms, 0.0)
+        if own and (bound := float(np.median(norms[norms != 0]))) < own < math.inf:
+            x *= np.float32(bound / own)
+    elif (bound := limit * operation.loss_scale) < math.sqrt(energy) < math.inf:
         x *= np.float32(bound / math.sqrt(energy))
     clipped = _native.new_buffer(layout.dense_bytes)
     layout.narrow(x, 1, clipped)

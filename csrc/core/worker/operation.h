@@ -32,6 +32,7 @@ struct Seat {
   int position = 0, members = 1;  // among those of its machine
   int machine = 0, ranks = 1;    // all that take part
   bool leaves_machine = false;
+  int place = 0;  // among all that take part
 };
 
 // One rank's share of one round.

@@ -5,14 +5,15 @@ namespace psrt {
 
 Seat WorkerCore::seat_of(const Operation& operation) const {
   const std::vector<int32_t>& ranks = operation.tensor->ranks;
-  if (ranks.empty()) return {topology_.local_size(machine_) > 1 ? local_rank_ : 0, topology_.local_size(machine_), machine_, topology_.size(), has_servers_};
+  if (ranks.empty()) return {topology_.local_size(machine_) > 1 ? local_rank_ : 0, topology_.local_size(machine_), machine_, topology_.size(), has_servers_, rank_};
   const bool rising = std::adjacent_find(ranks.begin(), ranks.end(), std::greater_equal()) == ranks.end();
   if (!rising || ranks[0] < 0 || ranks.back() >= topology_.size() || !std::binary_search(ranks.begin(), ranks.end(), rank_))
     throw Error("PsrtError", "the ranks of " + in_quotes(operation.tensor->name) + " are not a group of this job that holds rank " + std::to_string(rank_));
   const std::vector<int> members = topology_.members_on(machine_, ranks);
   const auto position = std::find(members.begin(), members.end(), local_rank_) - members.begin();
   const bool shared = members.size() < ranks.size() || operation.layout().move != StateMove::none;
-  return {members.size() > 1 ? int(position) : 0, int(members.size()), machine_, int(ranks.size()), shared && has_servers_};
+  return {members.size() > 1 ? int(position) : 0, int(members.size()), machine_, int(ranks.size()), shared && has_servers_,
+          int(std::lower_bound(ranks.begin(), ranks.end(), rank_) - ranks.begin())};
 }
 
 // Before work on the host. True if the operation has to wait for that.

@@ -18,11 +18,10 @@ from psrt.planner.profile import Cluster, CodecFacts, Hardware, Profile
 from psrt.tables import duration
 from psrt.torch import _compat
 from psrt.torch._auto.step_clock import STEPS_KEPT, StepClock
-from psrt.torch._auto.survey import Survey
+from psrt.torch._auto.survey import Survey, training_on
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._codecs.choice import Choice, rules_by_name
 from psrt.torch._gradients.gradients import Gradients
-from psrt.torch._runtime import residents
 
 _WARM_UP_STEPS = 2  # DDP rebuilds its buckets after the first
 _STEP_DRIFT = 1.15  # a change in the step's time that is worth a look at the network
@@ -128,9 +127,7 @@ class Auto:
         gradients, (tensors, progress) = self._gradients, survey.gradients(self._clock)
         if not tensors:
             return None
-        if self._clock.device.type != residents.DEVICE_TYPE:
-            threads, copy_rate = hardware.training_cores * torch.get_num_threads(), self._codecs["none"].cpu.decode
-            hardware = dataclasses.replace(hardware, device="cpu", training_cores=threads, local_rate=copy_rate)
+        hardware = training_on(self._clock.device, hardware, self._codecs)
         least = gradients.group.engine.config.min_compress_bytes
         measured = Profile(tuple(tensors), cluster, hardware, self._codecs, least)
         in_use = {gradients.own_name(parameter): gradients.codec_of(parameter).spec for parameter in gradients.names}

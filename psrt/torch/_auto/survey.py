@@ -7,7 +7,7 @@ import dataclasses
 import os
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,17 @@ _MAX_CORES = 4096
 _GPU_SAMPLE_SHAPE = 4096, 1024
 
 
+def training_on(device: torch.device, hardware: Hardware, codecs: Mapping[str, CodecFacts]) -> Hardware:
+    if device.type == residents.DEVICE_TYPE:
+        return hardware
+    threads, copy_rate = hardware.training_cores * torch.get_num_threads(), codecs["none"].cpu.decode
+    return dataclasses.replace(hardware, device="cpu", training_cores=threads, local_rate=copy_rate)
+
+
 class Survey:
-    def __init__(self, gradients: Gradients) -> None:
+    def __init__(self, gradients: Gradients, brief: bool = False) -> None:
+        """A `brief` one takes fewer and shorter readings, for links on which each is slow."""
+        self._brief = brief
         self._gradients, self._group = gradients, gradients.holders
         self._engine = gradients.group.engine
 
@@ -47,7 +56,8 @@ class Survey:
 
     def _timed(self, what: str, tensors: Sequence[torch.Tensor]) -> tuple[float, float]:
         """The ranks' mean seconds, and their processes' mean CPU time."""
-        self.reduce("start", [0])
+        if not self._brief:  # there, the last reading's own reduction has lined the ranks up
+            self.reduce("start", [0])
         started, cpu = time.perf_counter(), time.process_time()
         self._exchange(what, tensors, "mean")
         seconds, cpu_seconds = self.reduce("times", [time.perf_counter() - started, time.process_time() - cpu], "mean")
@@ -64,16 +74,18 @@ class Survey:
         """Times dense rounds, which grow until the link's rate is all that they show."""
         cluster = self.members()
         small = torch.zeros(_SMALL_TENSORS, _SMALL_ELEMENTS, dtype=torch.float32, device="cpu")
-        latency = min(self._timed("latency", [small[0]])[0] for _ in range(3))
-        tensor_seconds = min(self._timed("small", list(small))[1] for _ in range(3)) / _SMALL_TENSORS
-        length = _FIRST_PROBE_BYTES
+        repeats, length, enough = 3, _FIRST_PROBE_BYTES, _PROBE_SECONDS
+        latency = min(self._timed("latency", [small[0]])[0] for _ in range(repeats - self._brief))
+        if self._brief:
+            repeats, length, enough = 1, length // 2, _PROBE_SECONDS / 2 + 2 * latency
+        tensor_seconds = min(self._timed("small", list(small))[1] for _ in range(repeats)) / _SMALL_TENSORS
         while True:
             probe = [torch.zeros(length // 4, dtype=torch.float32, device="cpu")]
             timings = [self._timed("probe", probe)]
-            if timings[0][0] >= _PROBE_SECONDS or length >= _MAX_PROBE_BYTES:
+            if timings[0][0] >= enough or length >= _MAX_PROBE_BYTES:
                 break
-            length *= 4 if timings[0][0] < _PROBE_SECONDS / 3 and 4 * length <= _MAX_PROBE_BYTES else 2
-        timings += [self._timed("probe", probe) for _ in range(2)]
+            length *= 4 if timings[0][0] < enough / 3 and 4 * length <= _MAX_PROBE_BYTES else 2
+        timings += [self._timed("probe", probe) for _ in range(2 - self._brief)]
         seconds, cpu_seconds = np.min(timings, axis=0).tolist()
         load = max(float(link_bytes(cluster, np.array(1.0), np.array(1.0))), 0.5) * length
         bandwidth = 8 * load / PAYLOAD_SHARE / max(seconds - latency, seconds / 2)

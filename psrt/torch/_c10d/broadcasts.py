@@ -12,8 +12,11 @@ import torch
 from psrt.errors import SetupError
 from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Group
+from psrt.torch._c10d.handle import Handle
 from psrt.torch._runtime import sessions
 from psrt.torch._sharded.replicas import find_shard
+
+_AFTER_EVERYTHING = -(1 << 62)
 
 
 class _Copying(threading.local):
@@ -136,6 +139,13 @@ def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> A
 
 def copy_object(make: Callable[[], Any], group: Group, root: int, name: str, own: Iterable[torch.Tensor] = ()) -> Any:
     """What `make` returns on the root. Its shards arrive on the meshes of this rank's `own` tensors."""
+    return start_copy(make, group, root, name, own, in_background=False).wait()
+
+
+def start_copy(
+    make: Callable[[], Any], group: Group, root: int, name: str, own: Iterable[torch.Tensor], in_background: bool
+) -> Handle[Any]:
+    """`in_background`, the tensors give way to all other traffic, and the root may change its own meanwhile."""
     file, made = io.BytesIO(), []
     shell = _Shell(file)
 
@@ -150,8 +160,9 @@ def copy_object(make: Callable[[], Any], group: Group, root: int, name: str, own
 
     filling = _Filling(io.BytesIO(_broadcast_bytes(pickled, group, root, name)), own)
     result, tensors = (made[0], shell.tensors) if made else (filling.load(), filling.tensors)
-    group.start([group.broadcast(f"{name}{i}", tensor, root) for i, tensor in enumerate(tensors.values())], None).wait()
-    return result
+    sent = (t.detach().to("cpu", copy=True) if made and in_background else t for t in tensors.values())
+    priority = _AFTER_EVERYTHING * in_background
+    return group.start([group.broadcast(f"{name}{i}", t, root, priority=priority) for i, t in enumerate(sent)], result)
 
 
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, prefix: str = "Parameter.") -> None:

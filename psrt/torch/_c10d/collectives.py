@@ -157,19 +157,22 @@ class Group:
         target: torch.Tensor | None,
         gives: tuple[int, int] | None = None,
         ranks: tuple[int, ...] | None = None,
+        priority: int = 0,
     ) -> Operation:
         tensor = TensorSpec(name, "bytes", (length,), "copy", ranks=self.ranks if ranks is None else ranks, label=label)
         source_bytes, target_bytes = (None if values is None else bytes_of(values) for values in (source, target))
-        return Operation(tensor, source_bytes, target_bytes, gives=gives)
+        return Operation(tensor, source_bytes, target_bytes, gives=gives, priority=priority)
 
-    def broadcast(self, name: str, tensor: torch.Tensor, root: int, any_shape: bool = False) -> Plan:
+    def broadcast(self, name: str, tensor: torch.Tensor, root: int, any_shape: bool = False, priority: int = 0) -> Plan:
         """In place. `root` is a rank of the job."""
         host = on_host(tensor)
         shape = [host.numel()] if any_shape else list(host.shape)
         label = f"a copy from rank {root} of {dtype_name(host)} with shape {shape}"
         if root == self.engine.rank:
-            return Plan([self._copy(name, label, host.nbytes, host, None)], lambda: None)
-        return Plan([self._copy(name, label, host.nbytes, None, host)], lambda: write_back(host, tensor))
+            return Plan([self._copy(name, label, host.nbytes, host, None, priority=priority)], lambda: None)
+        return Plan(
+            [self._copy(name, label, host.nbytes, None, host, priority=priority)], lambda: write_back(host, tensor)
+        )
 
     def gather(
         self,

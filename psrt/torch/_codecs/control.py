@@ -22,7 +22,7 @@ from psrt.torch._gradients.gradients import Gradients, owner_of
 from psrt.torch._gradients.summary import log_summary
 
 
-def _switch(gradients: Gradients, choice: Choice) -> None:
+def switch(gradients: Gradients, choice: Choice) -> None:
     gradients.settled()
     before = {parameter: gradients.tensor(parameter) for parameter in gradients.names}
     gradients.use(choice)
@@ -52,7 +52,7 @@ def steer(gradients: Gradients) -> Gradients:
     goal, engine = gradients.choice.goal, gradients.group.engine
     _check_fit(gradients, gradients.choice)
     crosses_machines = len(engine.topology.machines_of(gradients.group.ranks)) > 1 or engine.config.min_workers
-    gradients.auto = Auto(gradients, goal, _switch) if goal and gradients.crosses_servers and crosses_machines else None
+    gradients.auto = Auto(gradients, goal, switch) if goal and gradients.crosses_servers and crosses_machines else None
     gradients.before_step = functools.partial(carried_state.take_loaded, gradients)
     if gradients.may_have_state or gradients.kind == "optimizer":
         distributed_checkpoints.install()
@@ -78,7 +78,7 @@ class CompressionControl:
         gradients = self._idle_gradients()
         choice = choose_for_gradients(compression)
         _check_fit(gradients, choice)
-        _switch(gradients, gradients.vetted(choice))
+        switch(gradients, gradients.vetted(choice))
         log_summary(steer(gradients))
 
     def save_plan(self, path: str | os.PathLike[str]) -> None:

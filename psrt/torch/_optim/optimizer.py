@@ -1,6 +1,8 @@
 """DistributedOptimizer: an optimizer that averages its gradients during backward."""
 
 import contextlib
+import functools
+import os
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -200,7 +202,7 @@ def DistributedOptimizer(
     compression: Any = None,
     backward_passes_per_step: int = 1,
     *,
-    pace: Pace | None = None,
+    pace: Pace | str | os.PathLike[str] | None = None,
     process_group: dist.ProcessGroup | None = None,
 ) -> OptimizerType:
     """Returns `optimizer`, made to average its gradients over all ranks before `backward()` returns.
@@ -217,9 +219,8 @@ def DistributedOptimizer(
     if pace is None and async_by_default():
         pace = Async()
     if pace is not None:
-        check_plain(optimizer)
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        if process_group is not None or any(map(_compat.is_dtensor, parameters)):
-            raise SetupError("a pace needs the whole model on every rank, so it takes no shards and no process_group")
-        return keep_pace(pace, optimizer, named_parameters, compression, backward_passes_per_step)
+        if process_group is not None:
+            raise SetupError("a pace needs the whole model on every worker, so it takes no process_group")
+        shard_of = functools.partial(_shard_of, optimizer, process_group=None)
+        return keep_pace(pace, optimizer, named_parameters, compression, backward_passes_per_step, shard_of)
     return distribute(Distributed, optimizer, named_parameters, compression, backward_passes_per_step, process_group)

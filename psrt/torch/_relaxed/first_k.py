@@ -1,8 +1,7 @@
 """First k of n: every replica applies every round, with the gradients of whoever was ready for it."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,26 +11,11 @@ from psrt.errors import SetupError
 from psrt.protocol.messages import TensorSpec
 from psrt.protocol.pace_messages import Ready
 from psrt.torch._optim.averager import in_layout_of
+from psrt.torch._relaxed.hyperparameters import hyperparameters, plain_numbers
 from psrt.torch._relaxed.pacer import Pacer
 from psrt.torch._relaxed.paces import FirstK
 from psrt.torch._runtime.buffers import bytes_of
 from psrt.worker.relaxed.first_k_rounds import FirstKRounds, LoggedRound
-
-
-def _numbers(value: Any) -> Any:
-    """A hyperparameter that a schedule could change, as JSON can hold it; else None."""
-    if isinstance(value, tuple | list):
-        items = [_numbers(item) for item in value if not isinstance(item, tuple | list)]
-        return items if len(items) == len(value) and None not in items else None
-    if isinstance(value, torch.Tensor | np.number | np.ndarray):
-        return value.item() if value.ndim == 0 or value.shape == (1,) else None
-    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
-
-
-def _in_form_of(own: Any, value: Any) -> Any:
-    if isinstance(own, tuple | list):
-        return tuple(map(_in_form_of, own, value))
-    return torch.full_like(own, value) if isinstance(own, torch.Tensor) else value
 
 
 class FirstKPacer(Pacer[FirstK]):
@@ -56,7 +40,7 @@ class FirstKPacer(Pacer[FirstK]):
             present = torch.tensor([p.grad is not None for p in self.parameters], dtype=torch.int32, device="cpu")
             self._turns.contribution = [*map(self._own_gradient, self.parameters), bytes_of(present)]
             groups = [
-                {key: _numbers(value) for key, value in group.items() if key != "params"}
+                {key: plain_numbers(value) for key, value in group.items() if key != "params"}
                 for group in self.optimizer.param_groups
             ]
             ready = Ready(self._turns.name, self.pace.k, self.pace.staleness, True, json.dumps(groups))
@@ -91,23 +75,6 @@ class FirstKPacer(Pacer[FirstK]):
             if count and len(memory):
                 total = torch.frombuffer(memory, dtype=parameter.dtype).view(parameter.shape)
                 parameter.grad = in_layout_of(parameter, total.div_(logged.contributors).to(parameter.device))
-        with self._hyperparameters(json.loads(logged.settings)), torch.inference_mode(False):
+        with hyperparameters(self.optimizer, json.loads(logged.settings)), torch.inference_mode(False):
             self.plain_step()
         self.rounds += 1
-
-    @contextmanager
-    def _hyperparameters(self, of_round: list[dict[str, Any]]) -> Iterator[None]:
-        """Each rank's schedule has advanced by its own steps, so replicas would drift apart on their own values."""
-        replaced = [
-            (group, key, group[key], _in_form_of(group[key], value))
-            for group, values in zip(self.optimizer.param_groups, of_round, strict=True)
-            for key, value in values.items()
-            if value is not None and key in group and value != _numbers(group[key])
-        ]
-        for group, key, _, value in replaced:
-            group[key] = value
-        try:
-            yield
-        finally:
-            for group, key, own, _ in replaced:
-                group[key] = own

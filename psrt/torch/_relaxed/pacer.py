@@ -7,7 +7,11 @@ import torch
 
 from psrt.compression.codec import Codec
 from psrt.compression.signs import SignSgd
+from psrt.compression.sparsifiers import SparseLoCo
 from psrt.errors import SetupError
+from psrt.torch import _compat
+from psrt.torch._codecs.choice import Choice
+from psrt.torch._gradients.copies import make_equal
 from psrt.torch._gradients.gradients import Gradients
 from psrt.torch._relaxed.paces import Pace
 
@@ -23,7 +27,7 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor:
 def by_parameter(saved: dict[Any, torch.Tensor], parameters: list[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
     """A distributed checkpoint makes text of the indices."""
     for index, values in saved.items():
-        own = parameters[int(index)] if int(index) < len(parameters) else None
+        own = _compat.local_part(parameters[int(index)]) if int(index) < len(parameters) else None
         if own is None or values.shape not in (own.shape, (own.numel(),)):
             raise ValueError(f"the saved outer state of parameter {index}, of shape {list(values.shape)}, fits none")
     return {parameters[int(index)]: values for index, values in saved.items()}
@@ -31,6 +35,8 @@ def by_parameter(saved: dict[Any, torch.Tensor], parameters: list[torch.Tensor])
 
 class Pacer(Generic[PaceType]):
     """A run lasts from the first `step` to `finish`. This base is that of a worker that has nobody to wait for."""
+
+    averages = False  # or it sums
 
     def __init__(self, pace: PaceType, optimizer: torch.optim.Optimizer, gradients: Gradients, plain_step: Step):
         self.pace, self.optimizer, self.gradients, self.plain_step = pace, optimizer, gradients, plain_step
@@ -42,11 +48,19 @@ class Pacer(Generic[PaceType]):
     def start(self, parameters: list[torch.Tensor]) -> None:
         self.check_codecs()
         self.parameters = parameters
+        self.begin_run()
+
+    @property
+    def job_steps(self) -> int:
+        return self.rounds
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         loss = self.plain_step(*args, **kwargs)
         self.rounds += 1
         return loss
+
+    def skip(self) -> None:
+        """In place of a step that a loss scaler has left out."""
 
     def finish(self) -> None:
         pass
@@ -58,29 +72,35 @@ class Pacer(Generic[PaceType]):
         """Its indices are into `parameters`. Raises ValueError before it changes anything."""
         self.rounds = state["rounds"]
 
-    def share(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Gives every rank the first one's values, one for each parameter. Ranks with another pace fail here."""
-        group, prefix = self.gradients.group, self.gradients.prefix
+    def begin_run(self) -> None:
+        """Ranks with another pace fail here."""
+        holders = self.gradients.holders
         specs = [self.gradients.codec_of(parameter).spec for parameter in self.parameters]
-        runs = torch.tensor([self.runs + 1], device="cpu")
-        label = f"{self.pace} of {len(specs)} parameters, {sorted(set(specs))}"
-        group.start([group.reduce(f"{prefix} (pace)", runs, runs, "max", label=label)], None).wait()
-        self.runs = int(runs)  # a newcomer has counted none
-        names = [f"{prefix} (start) {self.gradients.own_name(parameter)}" for parameter in self.parameters]
-        root = min(self.engine.pacing.ranks, default=0)
-        group.start([group.broadcast(name, t, root) for name, t in zip(names, tensors, strict=True)], None).wait()
+        label = f"{self.describe()} of {len(specs)} parameters, {sorted(set(specs))}"
+        # A newcomer has counted none.
+        [self.runs] = holders.vote(f"{self.gradients.holders_prefix} (pace)", [self.runs + 1], label=label).wait()
+
+    def describe(self) -> str:
+        return str(self.pace)
+
+    def share(self, tensors: Sequence[torch.Tensor], what: str = "start") -> None:
+        """Gives every replica the first one's values, one for each parameter."""
+        named = dict(zip(map(self.gradients.own_name, self.parameters), tensors, strict=True))
+        make_equal(self.gradients.group, f"{self.gradients.prefix} ({what})", named)
 
     def objection_to(self, codec: Codec) -> str | None:
         if isinstance(codec, SignSgd):
             return "a vote has no magnitude to add up"
+        if isinstance(codec, SparseLoCo) and not self.averages:
+            return "it is a rule for the mean of local steps"
         return "momentum belongs to the optimizer here" if codec.values["momentum"] else None
 
-    def check_codecs(self) -> None:
-        kind = type(self.pace).__name__
-        if self.gradients.choice.compressor:
+    def check_codecs(self, choice: Choice | None = None) -> None:
+        kind, choice = type(self.pace).__name__, choice or self.gradients.choice
+        if choice.compressor:
             raise SetupError(f"{kind} takes compression as a spec, not as a compressor object")
-        if self.gradients.choice.goal:
-            raise SetupError(f"auto plans for steps in lockstep, so {kind} needs a named codec")
-        for codec in map(self.gradients.codec_of, self.gradients.names):
+        if choice.goal:
+            raise SetupError(f'{kind} needs a named codec: auto picks one together with the pace, as pace="auto"')
+        for codec in (self.gradients.codec_of(parameter, choice) for parameter in self.gradients.names):
             if objection := self.objection_to(codec):
                 raise SetupError(f"{kind} cannot use {codec.spec}, since {objection}: try rotate, onebit or topk")

@@ -11,10 +11,10 @@ from psrt.errors import SetupError
 from psrt.torch._runtime import sessions
 
 
-def _count(pace: object, field: str) -> None:
+def _count(pace: object, field: str, least: int = 1) -> None:
     value = getattr(pace, field)
-    if not hasattr(value, "__index__") or value < 1:
-        raise ValueError(f"{type(pace).__name__}'s {field} is {value!r}, but must be a whole number from 1")
+    if not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{type(pace).__name__}'s {field} is {value!r}, but must be a whole number from {least}")
     object.__setattr__(pace, field, operator.index(value))
 
 
@@ -61,17 +61,37 @@ class Async:
 
 @dataclass(frozen=True)
 class LocalSteps:
-    """DiLoCo: after `steps` steps alone, the workers' mean change takes one step of SGD with Nesterov momentum."""
+    """DiLoCo: after `steps` steps alone, the workers' mean change takes one step of SGD with Nesterov momentum.
+
+    The model travels in `fragments` that take turns, and training goes on for `delay` steps while one is under way.
+    With a `quorum`, a round waits for that many workers, and then for `grace` seconds.
+    """
 
     steps: int
     _: KW_ONLY
     lr: float = 0.7
     momentum: float = 0.9
+    fragments: int = 1
+    delay: int = 0
+    quorum: int | None = None
+    grace: float = 0.0
 
     def __post_init__(self) -> None:
         _count(self, "steps")
         _amount(self, "lr")
         _amount(self, "momentum", 1)
+        _count(self, "fragments")
+        _count(self, "delay", 0)
+        _amount(self, "grace")
+        if self.quorum is not None:
+            _count(self, "quorum")
+        elif self.grace:
+            raise ValueError("LocalSteps's grace starts when a quorum is ready, so it needs quorum= too")
+        if self.delay > self.steps:
+            raise ValueError(
+                f"LocalSteps's delay is {self.delay}, but must be at most its {self.steps} steps, "
+                "since a fragment has to be back before it leaves again"
+            )
 
 
 Pace = FirstK | Async | LocalSteps

@@ -52,6 +52,7 @@ class Session:
         self.has_wrapped = False
         # The others' rounds need a rank until it has called finish(), even if its script has dropped the optimizer.
         self.running_paces: set[Any] = set()
+        self.paces: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # running or not, by prefix
         self._stores: list[dist.Store] = []  # torch holds no reference to a store that is written in Python
         self.speed_reading = time.time(), 0
 

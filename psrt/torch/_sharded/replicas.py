@@ -92,7 +92,7 @@ class _SameLocalRank(Group):
         return f" of local rank {self.engine.config.local_rank}"
 
 
-class _SameMachine(Group):
+class SameMachine(Group):
     """This machine's ranks, whatever their numbers are now."""
 
     def __init__(self, engine: Engine) -> None:
@@ -124,7 +124,7 @@ def _among_changing_machines(engine: Engine, holding: _Holding) -> Shard:
         raise SetupError("with PSRT_MIN_WORKERS a machine is one replica, so its mesh takes no replicate dimension")
     if not engine.waitlisted and len(sizes := {len(ranks) for ranks in engine.topology.machines_of(()).values()}) > 1:
         raise SetupError(f"the replicas are sharded differently: the machines have {sorted(sizes)} ranks")
-    return Shard(holding.label, _SameLocalRank(engine), _SameMachine(engine), Group.everyone(engine))
+    return Shard(holding.label, _SameLocalRank(engine), SameMachine(engine), Group.everyone(engine))
 
 
 def _check_cut_alike(holdings: list[_Holding]) -> None:

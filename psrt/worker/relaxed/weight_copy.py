@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from psrt.compression.changes import with_change
 from psrt.compression.layout import Layout, Run, layout_of
 from psrt.compression.state import UNKNOWN_SCALE, StateStore
 from psrt.errors import ProtocolError
@@ -120,9 +121,17 @@ class WeightCopy:
         current = (message.generation, message.request) == (self._generation, self._request)
         if current and message.shard in self._unanswered:
             target = self.values[self._shards[message.shard].elements]
-            if len(payload) != target.nbytes:
-                raise ProtocolError(f"a shard of {self._name} has {len(payload)} bytes, not {target.nbytes}")
-            target[:] = np.frombuffer(payload, target.dtype)
+            expected = target.nbytes if message.added is None else sum(added.length for added in message.added)
+            if len(payload) != expected:
+                raise ProtocolError(f"a shard of {self._name} has {len(payload)} bytes, not {expected}")
+            if message.added is None:
+                target[:] = np.frombuffer(payload, target.dtype)
+            for sender, parts, length in message.added or ():
+                try:
+                    target[:] = with_change(target, wire.unpack_parts(parts), payload[:length], sender)
+                    payload = payload[length:]
+                except ValueError as error:
+                    raise ProtocolError(f"a change to {self._name} is corrupt: {error}") from None
             self._counts[message.shard] = message.counts
             del self._unanswered[message.shard]
 
@@ -131,5 +140,7 @@ class WeightCopy:
 
     def _change(self, shard: int) -> Outgoing:
         parts, payload = self._unanswered[shard]
-        change = Change(self._name, self._generation, shard, self._request, self._ordinal, parts)
+        change = Change(
+            self._name, self._generation, shard, self._request, self._ordinal, parts, sum(self._counts[shard])
+        )
         return Outgoing(self._owner(shard), change, payload)

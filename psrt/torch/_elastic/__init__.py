@@ -1,0 +1,1 @@
+"""How the state of training reaches workers that arrive."""

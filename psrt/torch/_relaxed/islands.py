@@ -1,0 +1,62 @@
+"""Ranks that step together, under DDP or FSDP2, and so are one worker to a pace."""
+
+import gc
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from psrt.errors import SetupError
+from psrt.torch._c10d.collectives import Group
+from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._relaxed.outer_weights import own_part
+from psrt.torch._sharded.replicas import SameMachine, job_ranks
+
+
+def _wrappers_of(parameters: Sequence[torch.Tensor]) -> list[torch.nn.parallel.DistributedDataParallel]:
+    """torch's DDP leaves no mark on a parameter, and the optimizer is never shown the model."""
+    own, kind = set(parameters), torch.nn.parallel.DistributedDataParallel
+    wrappers = (found for found in gc.get_objects() if issubclass(type(found), kind))
+    return [wrapper for wrapper in wrappers if "reducer" in vars(wrapper) and not own.isdisjoint(wrapper.parameters())]
+
+
+def _ranks_of_ddp(parameters: Sequence[torch.Tensor]) -> set[tuple[int, ...]]:
+    if not _wrappers_of(parameters):
+        return set()
+    gc.collect()  # or a dropped wrapper would count on some ranks only
+    holders = _wrappers_of(parameters)
+    return {tuple(sorted(job_ranks(dist.get_process_group_ranks(wrapper.process_group)))) for wrapper in holders}
+
+
+class Island:
+    def __init__(self, gradients: Gradients, parameters: Sequence[torch.Tensor]) -> None:
+        engine, self._prefix = gradients.group.engine, gradients.holders_prefix
+        self._group: Group | None = gradients.sharding.siblings if gradients.sharding else None
+        self.has_copies = False  # its ranks hold the same weights
+        if self._group or engine.size == 1:
+            return
+        if len(groups := _ranks_of_ddp(parameters)) > 1:
+            raise SetupError("this optimizer's parameters are under DDP on different ranks: give each part its own")
+        if groups and len(ranks := groups.pop()) > 1:
+            self._group, self.has_copies = SameMachine(engine), True
+            if ranks != self._group.ranks:
+                if engine.config.min_workers:
+                    raise SetupError("with PSRT_MIN_WORKERS a worker is one machine: give DDP elastic.machine_mesh()")
+                self._group = Group(engine, ranks)
+
+    @property
+    def size(self) -> int:
+        return len(self._group.members) if self._group else 1
+
+    def first_rank(self, own: int) -> int:
+        return min(self._group.members) if self._group else own
+
+    def highest(self, what: str, numbers: Sequence[int]) -> Sequence[int]:
+        if self._group is None or self.size == 1:
+            return numbers
+        return self._group.vote(f"{self._prefix}/({what}){self._group.series}", numbers).wait()
+
+    def copy_from_first(self, named: Sequence[tuple[str, torch.Tensor]]) -> None:
+        assert self._group is not None
+        group, first = self._group, min(self._group.members)
+        group.start([group.broadcast(f"{n} (copy){group.series}", own_part(p), first) for n, p in named], None).wait()
