@@ -71,6 +71,38 @@ def test_a_newcomer_between_two_passes_and_a_death_beside_a_sparse_embedding(tmp
         assert [first.wait(), newcomer.wait()] == [0, 0], first.output + newcomer.output
 
 
+def local_steps(role):
+    return [json.loads(line) for line in re.findall(r"step (\[.*\]\])\n", role.output)]
+
+
+def takes_local_steps_among(role, size):
+    eventually(lambda: role.process.poll() is not None or [s[2] for s in local_steps(role)[-20:]] == [size] * 20, 90)
+    assert role.process.poll() is None, role.output[-3000:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pace", ["streaming", "quorum", "auto"])
+def test_workers_come_and_go_in_the_middle_of_a_run_of_local_steps(pace, tmp_path):
+    command = script("stream_elastic.py", tmp_path, pace)
+    with Cluster(tmp_path, PSRT_MIN_WORKERS=1, PSRT_TIMEOUT=40) as cluster:
+        first, second = cluster.worker(0, command), cluster.worker(1, command)
+        services = [cluster.start("server"), cluster.start("scheduler")]
+        takes_local_steps_among(first, 2)
+        third = cluster.worker(2, command, DMLC_NUM_WORKER=3)
+        takes_local_steps_among(third, 3)
+        first.child().kill()
+        takes_local_steps_among(third, 2)
+        fourth = cluster.worker(0, command)
+        takes_local_steps_among(fourth, 3)
+        finish(tmp_path, [second, third, fourth, *services])
+    assert len({re.search("ended (.*)", role.output)[1] for role in (second, third, fourth)}) == 1
+    history = [entry for role in (first, second, third, fourth) for entry in local_steps(role)]
+    samples = [(epoch, sample) for *_, epoch, batch in history for sample in batch]
+    assert len(set(samples)) == len(samples) and local_steps(third)[0][0] > 20
+    # Outer momentum lags, and each change of members ends a period early. No more than that is lost or added.
+    assert all(abs(counter - step) < 12 for step, counter, *_ in history), [entry[:2] for entry in history]
+
+
 @pytest.mark.slow
 def test_suspend_and_resume():
     output = psrt_run(script("suspending.py"), workers=3).stdout

@@ -7,8 +7,10 @@ import contextlib
 import io
 import os
 import signal
+import time
 
 import torch
+from combinations import STREAMING
 from processes import eventually
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -23,6 +25,14 @@ STEPS, RATE, DECAY, MAX_NORM = 16, 0.5, 0.05, 3.0
 SHAPES = {"bias": (400,), "matrix": (64, 96), "rare": (64, 64), "rare_bias": (30,), "never": (5,)}
 SHARDS = 2
 SPECS = {"topk": "topk:ratio=0.25"}
+PACES = {
+    "first_k": ps.FirstK(4),
+    "async": ps.Async(),
+    "local_steps": ps.LocalSteps(2, lr=1, momentum=0),
+    "streaming": ps.LocalSteps(2, lr=1, momentum=0, fragments=2, delay=1),
+    "quorum": ps.LocalSteps(2, lr=1, momentum=0, fragments=2, delay=1, quorum=2, grace=30),
+    "auto_pace": "auto",
+}
 
 
 class Doubling:
@@ -153,9 +163,8 @@ class Run:
             self.model = nn.parallel.DistributedDataParallel(self.network, **finds_unused)
             self.control = ps.register_hook(self.model, compression)
         if case["pace"] or case["attach"] == "optimizer":
-            pace = {"first_k": ps.FirstK(4), "async": ps.Async(), "local_steps": ps.LocalSteps(2, lr=1, momentum=0)}
             named = self.network.named_parameters()
-            ps.DistributedOptimizer(self.optimizer, named, compression, passes, pace=pace.get(case["pace"]))
+            ps.DistributedOptimizer(self.optimizer, named, compression, passes, pace=PACES.get(case["pace"]))
         if case["attach"] == "cross_barrier":
             ps.CrossBarrier(self.network, self.optimizer, None, compression, passes)
 
@@ -163,6 +172,7 @@ class Run:
         case, is_ddp = self.case, self.model is not self.network
         is_poisoned = case["scaler"] and step in overflows(case) and (case["pace"] or self.machine == SHORT)
         self.optimizer.zero_grad()
+        time.sleep(0.05 * (case["pace"] == "auto_pace"))  # so that its period is short
         for part in range(1 + case["accumulation"]):
             if case["sharded"] and case["attach"] == "hook":
                 self.network.set_requires_gradient_sync(part == case["accumulation"])
@@ -195,7 +205,7 @@ class Run:
         first = self.weights()
         self.state.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
         self.steps(SAVED, REPLAYED)
-        if self.case["pace"] != "async" and self.case["codec"] != "auto":  # those two depend on timing
+        if self.case["pace"] not in ("async", "quorum", "auto_pace") and self.case["codec"] != "auto":  # by timing
             torch.testing.assert_close(self.weights(), first, rtol=0, atol=0)
 
     def before_regrouping(self):
@@ -210,6 +220,7 @@ class Run:
         self.steps(SERVER_DEATH, WORKER_DEATH)
         if case["worker_death"]:
             self.network.state_dict()  # CrossBarrier's last step is then complete
+            self.end_period()
             ps.barrier()
             if self.machine == VICTIM:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -221,7 +232,13 @@ class Run:
         expected = len(members_at(self.case, REGROUPING)) * ps.local_size()
         eventually(lambda: [self.state.sync(), ps.size()][1] == expected)
 
+    def end_period(self):
+        """A round weighs all its steps alike, and the reference weighs each by the workers that took it."""
+        if self.case["pace"] in STREAMING:
+            self.optimizer.finish()
+
     def uneven_steps(self):
+        self.end_period()
         is_ddp = self.model is not self.network
         with self.model.join() if is_ddp else contextlib.nullcontext():
             self.steps(JOIN, LAST)

@@ -20,7 +20,15 @@ FEATURES = {
         "cross_barrier": "`CrossBarrier`",
     },
     "sharded": {False: None, True: "a sharded model"},
-    "pace": {None: None, "first_k": "`FirstK`", "async": "`Async`", "local_steps": "`LocalSteps`"},
+    "pace": {
+        None: None,
+        "first_k": "`FirstK`",
+        "async": "`Async`",
+        "local_steps": "`LocalSteps`",
+        "streaming": "streaming",
+        "quorum": "a quorum",
+        "auto_pace": '`pace="auto"`',
+    },
     "codec": {
         "none": "no compression",
         "fp16": "casts, as `fp16`",
@@ -43,7 +51,9 @@ FEATURES = {
     "newcomer": {False: None, True: "a newcomer"},
 }
 PLAIN = {feature: next(iter(choices)) for feature, choices in FEATURES.items()}
-PACES = ("first_k", "async", "local_steps")
+STREAMING = ("streaming", "quorum", "auto_pace")
+FIXED_PACES = ("first_k", "async", "local_steps", "streaming", "quorum")
+PACES = (*FIXED_PACES, "auto_pace")
 
 
 class Refusal(NamedTuple):
@@ -55,8 +65,10 @@ class Refusal(NamedTuple):
         return all(case.get(feature) in choices for feature, choices in self.choices.items())
 
     def cases(self):
+        """Streaming and a quorum are settings of `LocalSteps`, which no refusal looks at."""
         for chosen in itertools.product(*self.choices.values()):
-            yield {**PLAIN, **dict(zip(self.choices, chosen, strict=True))}
+            if not {"streaming", "quorum"} & set(chosen):
+                yield {**PLAIN, **dict(zip(self.choices, chosen, strict=True))}
 
 
 _FIXED_RANKS = "join() needs a fixed set of ranks"
@@ -64,7 +76,8 @@ REFUSALS = [
     Refusal(
         {"attach": ("ddp", "hook"), "pace": PACES},
         "averages gradients in lockstep",
-        "DDP averages gradients in every backward pass. Give a pace the bare model.",
+        "DDP averages gradients in every backward pass. Give a pace the bare model, or for local steps DDP on one "
+        "machine's ranks.",
     ),
     Refusal(
         {"attach": ("cross_barrier",), "pace": PACES},
@@ -77,7 +90,9 @@ REFUSALS = [
         "`fully_shard` takes the place of DDP. Use `register_hook`, or an optimizer wrapper.",
     ),
     Refusal(
-        {"sharded": (True,), "pace": PACES}, "needs the whole model", "A pace needs the whole model on every rank."
+        {"sharded": (True,), "pace": ("first_k", "async")},
+        "needs the whole model",
+        "These need the whole model on every rank.",
     ),
     Refusal(
         {"attach": ("hook",), "sharded": (True,), "parameters": ("sparse",)},
@@ -94,7 +109,11 @@ REFUSALS = [
         "several rounds of all workers",
         "These codecs take several rounds of all workers.",
     ),
-    Refusal({"pace": PACES, "codec": ("auto",)}, "needs a named codec", "`auto` plans for steps in lockstep."),
+    Refusal(
+        {"pace": FIXED_PACES, "codec": ("auto",)},
+        "needs a named codec",
+        '`auto` plans for steps in lockstep, or together with `pace="auto"`.',
+    ),
     Refusal({"pace": PACES, "codec": ("object",)}, "not as a compressor object", "A pace takes a spec."),
     Refusal(
         {"attach": ("hook",), "sharded": (False,), "newcomer": (True,)},

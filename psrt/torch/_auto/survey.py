@@ -26,6 +26,7 @@ from psrt.torch._runtime import residents
 
 _PROBE_SECONDS = 0.25  # a shorter round shows more of the busy CPUs and the last partition than of the link
 _FIRST_PROBE_BYTES, _MAX_PROBE_BYTES = 1 << 18, 1 << 26
+_BRIEF_SECONDS, _FIRST_BRIEF_BYTES = 0.05, 1 << 15
 _SMALL_TENSORS, _SMALL_ELEMENTS = 32, 256
 _MAX_CORES = 4096
 _GPU_SAMPLE_SHAPE = 4096, 1024
@@ -74,18 +75,11 @@ class Survey:
         """Times dense rounds, which grow until the link's rate is all that they show."""
         cluster = self.members()
         small = torch.zeros(_SMALL_TENSORS, _SMALL_ELEMENTS, dtype=torch.float32, device="cpu")
-        repeats, length, enough = 3, _FIRST_PROBE_BYTES, _PROBE_SECONDS
-        latency = min(self._timed("latency", [small[0]])[0] for _ in range(repeats - self._brief))
-        if self._brief:
-            repeats, length, enough = 1, length // 2, _PROBE_SECONDS / 2 + 2 * latency
-        tensor_seconds = min(self._timed("small", list(small))[1] for _ in range(repeats)) / _SMALL_TENSORS
-        while True:
-            probe = [torch.zeros(length // 4, dtype=torch.float32, device="cpu")]
-            timings = [self._timed("probe", probe)]
-            if timings[0][0] >= enough or length >= _MAX_PROBE_BYTES:
-                break
-            length *= 4 if timings[0][0] < enough / 3 and 4 * length <= _MAX_PROBE_BYTES else 2
-        timings += [self._timed("probe", probe) for _ in range(2 - self._brief)]
+        latency = min(self._timed("latency", [small[0]])[0] for _ in range(3 - self._brief))
+        tensor_seconds = (
+            min(self._timed("small", list(small))[1] for _ in range(1 if self._brief else 3)) / _SMALL_TENSORS
+        )
+        length, timings = self._brief_probes(latency) if self._brief else self._long_probes()
         seconds, cpu_seconds = np.min(timings, axis=0).tolist()
         load = max(float(link_bytes(cluster, np.array(1.0), np.array(1.0))), 0.5) * length
         bandwidth = 8 * load / PAYLOAD_SHARE / max(seconds - latency, seconds / 2)
@@ -95,6 +89,23 @@ class Survey:
             tensor_seconds=tensor_seconds,
         )
         return dataclasses.replace(cluster, bandwidth=bandwidth, latency=latency), hardware
+
+    def _probe(self, length: int) -> tuple[float, float]:
+        return self._timed("probe", [torch.zeros(length // 4, dtype=torch.float32, device="cpu")])
+
+    def _long_probes(self) -> tuple[int, list[tuple[float, float]]]:
+        length = _FIRST_PROBE_BYTES
+        while (first := self._probe(length))[0] < _PROBE_SECONDS and length < _MAX_PROBE_BYTES:
+            length *= 4 if first[0] < _PROBE_SECONDS / 3 and 4 * length <= _MAX_PROBE_BYTES else 2
+        return length, [first, self._probe(length), self._probe(length)]
+
+    def _brief_probes(self, latency: float) -> tuple[int, list[tuple[float, float]]]:
+        """As short as a fragment's round, since a longer burst overflows a slow link's queue and times its losses."""
+        length, enough = _FIRST_BRIEF_BYTES, max(_BRIEF_SECONDS, latency)
+        while (seconds := self._probe(length)[0] - latency) < enough and length < _MAX_PROBE_BYTES:
+            length = min(_MAX_PROBE_BYTES, int(length * 1.25 * enough / max(seconds, enough / 6)))
+        # Those so far have used up any burst that the link allows.
+        return length, [self._probe(length), self._probe(length)]
 
     def _hardware(self, gpus: int) -> Hardware:
         """Of the first rank's machine. A core counts once, however many ranks may use it."""

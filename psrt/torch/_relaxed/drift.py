@@ -4,7 +4,7 @@ import statistics
 import time
 
 _WINDOW_SECONDS, _WINDOW_ROUNDS = 2.0, 4
-_DRIFT = 1.6
+_DRIFT, _DRIFTED_WINDOWS = 1.6, 2  # one alone is often a hiccup
 # Seconds of training for each second of measuring. A faster link need not show in the rounds, so look anyway.
 _PATIENCE_AFTER_DRIFT, _PATIENCE = 5, 200
 
@@ -15,7 +15,7 @@ class Drift:
         self._rounds: list[float] = []
         self._usual: tuple[float, float] | None = None
         self._window_start = self._measured_at = time.monotonic()
-        self._cost, self._patience, self._has_drifted = 1.0, _PATIENCE_AFTER_DRIFT, False
+        self._cost, self._patience, self._drifted = 1.0, _PATIENCE_AFTER_DRIFT, 0
         self._last_step = 0.0
 
     @property
@@ -38,17 +38,18 @@ class Drift:
             self._last_step = statistics.median(self._steps)
             window = self._last_step, statistics.median(self._rounds) + self._last_step / 2
             self._usual = self._usual or window
-            self._has_drifted = any(max(pair) > _DRIFT * min(pair) for pair in zip(window, self._usual, strict=True))
+            differs = any(max(pair) > _DRIFT * min(pair) for pair in zip(window, self._usual, strict=True))
+            self._drifted = self._drifted + 1 if differs else 0
             self._steps, self._rounds, self._window_start = [], [], now
 
     @property
     def wants_survey(self) -> bool:
-        patience = self._patience if self._has_drifted else _PATIENCE
+        patience = self._patience if self._drifted >= _DRIFTED_WINDOWS else _PATIENCE
         return time.monotonic() - self._measured_at > patience * self._cost
 
     def on_survey(self, seconds: float, was_useful: bool) -> None:
         self._last_step = self.step_seconds if self.has_steps else 0.0
         self._patience = _PATIENCE_AFTER_DRIFT if was_useful else min(_PATIENCE, 3 * self._patience)
-        self._cost, self._has_drifted, self._usual = max(seconds, 0.1), False, None
+        self._cost, self._drifted, self._usual = max(seconds, 0.1), 0, None
         self._steps, self._rounds = [], []
         self._window_start = self._measured_at = time.monotonic()

@@ -73,7 +73,7 @@ class AutoPacer(LocalStepsPacer):
     def start(self, parameters: list[torch.Tensor]) -> None:
         if self.is_replay and self.planned.lockstep:
             self._check_lockstep()
-        elif self.chosen is None:
+        elif self.chosen is None and not self.is_replay:
             self.wishes[SURVEY] = self.stream.clock + _TRIAL_STEPS
         self._left_at = None
         super().start(parameters)
@@ -214,7 +214,9 @@ class AutoPacer(LocalStepsPacer):
             "step", [*own, not {*specs} <= {*self._facts}, self.stream.clock]
         )
         self.stream.clock = int(clock)
-        if not (gradients.crosses_servers and step):
+        if gradients.crosses_servers and not step:
+            return None  # no rank has timed a step yet
+        if not gradients.crosses_servers:
             return None if self.chosen else self._without_a_network(not objects)
         cluster, hardware = survey.network()
         if lacks_facts:

@@ -230,6 +230,26 @@ def check_shards_train_as_through_the_host_and_only_payloads_leave_the_device():
     assert results["device"][-2:].sum() < 0.7 * results["device"][:2].sum()
 
 
+def check_fragments_stream_as_through_the_host_and_only_payloads_leave_the_device():
+    results, pace = {}, ps.LocalSteps(4, lr=1, momentum=0, fragments=2, delay=2)
+    own_pipeline()
+    for name, path in PATHS.items():
+        with path():
+            model = network()
+            plain = torch.optim.SGD(model.parameters(), 0.02)
+            optimizer = ps.DistributedOptimizer(plain, model.named_parameters(), "onebit", pace=pace)
+            counts = RIG.device.counts if RIG.simulated else {}
+            before = dict(counts)
+            results[name] = train(model, optimizer, range(12))
+            optimizer.finish()
+            grown = {key: counts[key] - before.get(key, 0) for key in list(counts)}
+            assert_same_on_all_ranks(model.parameters())
+        if RIG.simulated and name == "device" and COMPRESSES and pipeline.SHARED_GPU not in own_pipeline()._said:
+            assert 0 < grown["bytes down"] < 3 * sum(p.nbytes for p in model.parameters()) / 8
+    assert_equal_to_rounding(results["device"], results["host"])
+    assert results["device"][-2:].sum() < 0.7 * results["device"][:2].sum()
+
+
 def check_a_rank_that_has_joined_is_stood_in_for():
     results = {}
     for name, path in PATHS.items():

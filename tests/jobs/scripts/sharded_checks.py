@@ -1,8 +1,10 @@
 """Sharded models on 2 machines of 2 ranks, against stock HSDP. Each check runs for both ways in."""
 
 import gc
+import itertools
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from checks import eventually, logged, needs, run_checks
-from models import Layers, Lookup, batch, failing_backward, loss_of, mlp
+from models import Layers, Lookup, assert_same_on_all_ranks, batch, failing_backward, loss_of, mlp
 from torch import nn
 from torch.distributed._composable.replicate import replicate
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -370,7 +372,7 @@ def check_what_cannot_work_is_refused():
         (lambda: wrapped(sharded(everyone)), "nothing to average or compress"),
         (lambda: wrapped(sharded(MESH["shard"], **on_one_machine)), "sharded differently"),
         (lambda: wrapped(sharded(MESH)), r"call register_hook\(model\) instead"),
-        (lambda: wrapped(sharded(MESH["shard"]), pace=ps.LocalSteps(2)), "needs the whole model"),
+        (lambda: wrapped(sharded(MESH["shard"]), pace=ps.FirstK(2)), "needs the whole model"),
         (lambda: wrapped(nn.Sequential(sharded(MESH["shard"]), nn.Linear(2, 2))), "'1.weight' is a plain tensor"),
         (lambda: wrapped_after_forward(sharded(MESH["shard"], reshard_after_forward=False)), "gathered '0.weight'"),
         (lambda: ps.register_hook(Trainer("hook").model), "already"),
@@ -459,6 +461,57 @@ def check_push_pull_in_a_group():
     (mean * RANK).sum().backward()
     assert own.grad.unique().tolist() == [RANK % 2 + 1]
     assert ps.push_pull_inplace(torch.tensor([RANK]), False, group=MESH.get_group("shard")) == (1, 5)[RANK // 2]
+
+
+def island(kind, pace, compression=None):
+    """Each rank of a "bare" one computes the whole machine's loss."""
+    model = network = mlp(width=131)
+    if kind == "fsdp":
+        fully_shard(network, mesh=MESH["shard"])
+    elif kind != "bare":
+        wrapper = ps.DistributedDataParallel if kind == "psrt" else nn.parallel.DistributedDataParallel
+        model = wrapper(network, process_group=MESH.get_group("shard"))
+    plain = torch.optim.SGD(network.parameters(), 0.1, momentum=0.5)
+    optimizer = ps.DistributedOptimizer(plain, network.named_parameters(), compression, pace=pace)
+
+    def step(number):
+        ranks = (RANK // 2 * 2, RANK // 2 * 2 + 1) if kind == "bare" else (RANK,)
+        (sum(loss_of(model(batch(number, rank))) for rank in ranks) / len(ranks)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def weights():
+        return torch.cat([(p.full_tensor() if kind == "fsdp" else p).detach().flatten() for p in network.parameters()])
+
+    return optimizer, step, weights
+
+
+def check_a_machine_under_ddp_or_fsdp_is_one_worker_of_local_steps():
+    found = {}
+    for kind in ("bare", "fsdp", "torch", "psrt"):
+        optimizer, step, weights = island(kind, ps.LocalSteps(4, lr=0.8, momentum=0.3, fragments=2, delay=1))
+        for number in range(9):
+            step(number)
+        under_way = weights()
+        optimizer.finish()
+        found[kind] = under_way, weights()
+        torch.testing.assert_close(found[kind], found["bare"], rtol=0, atol=1e-5)
+        assert_same_on_all_ranks([found[kind][1]])
+
+
+def check_a_slow_island_stays_whole_under_a_quorum_or_auto():
+    for kind, pace in itertools.product(("fsdp", "torch"), ("quorum", "auto")):
+        quorum = ps.LocalSteps(4, lr=1, momentum=0, fragments=2, delay=1, quorum=1)
+        optimizer, step, weights = island(kind, quorum if pace == "quorum" else pace, "rotate")
+        own_steps = 0
+        while optimizer.job_steps < 24:
+            time.sleep(0.2 * (RANK == 3 and pace == "quorum"))
+            step(own_steps := own_steps + 1)
+            dist.all_gather_object(of_machine := [None] * 2, (optimizer.job_steps, weights()), MESH.get_group("shard"))
+            torch.testing.assert_close(*of_machine, rtol=0, atol=0)
+        assert (own_steps < 24) == (RANK > 1 and pace == "quorum")
+        optimizer.finish()
+        assert_same_on_all_ranks([weights()])
 
 
 run_checks(globals(), RANK)

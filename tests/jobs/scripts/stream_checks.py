@@ -71,7 +71,9 @@ def check_fragments_take_turns_and_land_after_their_delay():
         train(model, optimizer, 13)
         names = {parameter: name for name, parameter in model.named_parameters()}
         cut = [[names[parameter] for parameter in fragment] for fragment in optimizer._pacer.fragments]
-        assert len(cut) == min(fragments, len(names)) and sorted(name for part in cut for name in part) == sorted(names.values())
+        assert len(cut) == min(fragments, len(names)) and sorted(name for part in cut for name in part) == sorted(
+            names.values()
+        )
         assert_close(model, streaming_diloco(pace, cut, 13)[RANK])
         assert optimizer.job_steps == 13
         optimizer.finish()
