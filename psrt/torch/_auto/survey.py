@@ -26,7 +26,7 @@ from psrt.torch._runtime import residents
 
 _PROBE_SECONDS = 0.25  # a shorter round shows more of the busy CPUs and the last partition than of the link
 _FIRST_PROBE_BYTES, _MAX_PROBE_BYTES = 1 << 18, 1 << 26
-_BRIEF_SECONDS, _FIRST_BRIEF_BYTES = 0.05, 1 << 15
+_BRIEF_SECONDS, _BRIEF_BYTES_PER_SERVER = 0.07, 1 << 14  # fewer would load the servers unevenly
 _SMALL_TENSORS, _SMALL_ELEMENTS = 32, 256
 _MAX_CORES = 4096
 _GPU_SAMPLE_SHAPE = 4096, 1024
@@ -55,13 +55,13 @@ class Survey:
         self._exchange(what, [torch.from_numpy(array)], op)
         return array
 
-    def _timed(self, what: str, tensors: Sequence[torch.Tensor]) -> tuple[float, float]:
-        """The ranks' mean seconds, and their processes' mean CPU time."""
+    def _timed(self, what: str, tensors: Sequence[torch.Tensor], op: str = "mean") -> tuple[float, float]:
+        """The ranks' seconds, and their processes' CPU time."""
         if not self._brief:  # there, the last reading's own reduction has lined the ranks up
             self.reduce("start", [0])
         started, cpu = time.perf_counter(), time.process_time()
         self._exchange(what, tensors, "mean")
-        seconds, cpu_seconds = self.reduce("times", [time.perf_counter() - started, time.process_time() - cpu], "mean")
+        seconds, cpu_seconds = self.reduce("times", [time.perf_counter() - started, time.process_time() - cpu], op)
         return float(seconds), float(cpu_seconds)
 
     def members(self) -> Cluster:
@@ -75,11 +75,12 @@ class Survey:
         """Times dense rounds, which grow until the link's rate is all that they show."""
         cluster = self.members()
         small = torch.zeros(_SMALL_TENSORS, _SMALL_ELEMENTS, dtype=torch.float32, device="cpu")
-        latency = min(self._timed("latency", [small[0]])[0] for _ in range(3 - self._brief))
+        slowest = "max" if self._brief else "mean"  # without lining up, only one rank may see a distant host's delay
+        latency = min(self._timed("latency", [small[0]], slowest)[0] for _ in range(3 - self._brief))
         tensor_seconds = (
             min(self._timed("small", list(small))[1] for _ in range(1 if self._brief else 3)) / _SMALL_TENSORS
         )
-        length, timings = self._brief_probes(latency) if self._brief else self._long_probes()
+        length, timings = self._brief_probes(latency, cluster.servers) if self._brief else self._long_probes()
         seconds, cpu_seconds = np.min(timings, axis=0).tolist()
         load = max(float(link_bytes(cluster, np.array(1.0), np.array(1.0))), 0.5) * length
         bandwidth = 8 * load / PAYLOAD_SHARE / max(seconds - latency, seconds / 2)
@@ -99,11 +100,11 @@ class Survey:
             length *= 4 if first[0] < _PROBE_SECONDS / 3 and 4 * length <= _MAX_PROBE_BYTES else 2
         return length, [first, self._probe(length), self._probe(length)]
 
-    def _brief_probes(self, latency: float) -> tuple[int, list[tuple[float, float]]]:
+    def _brief_probes(self, latency: float, servers: int) -> tuple[int, list[tuple[float, float]]]:
         """As short as a fragment's round, since a longer burst overflows a slow link's queue and times its losses."""
-        length, enough = _FIRST_BRIEF_BYTES, max(_BRIEF_SECONDS, latency)
-        while (seconds := self._probe(length)[0] - latency) < enough and length < _MAX_PROBE_BYTES:
-            length = min(_MAX_PROBE_BYTES, int(length * 1.25 * enough / max(seconds, enough / 6)))
+        length, enough = servers * _BRIEF_BYTES_PER_SERVER, max(_BRIEF_SECONDS, latency)
+        while (seconds := self._probe(length)[0] - latency) < 0.6 * enough and length < _MAX_PROBE_BYTES:
+            length = min(_MAX_PROBE_BYTES, int(length * enough / max(seconds, enough / 6)))
         # Those so far have used up any burst that the link allows.
         return length, [self._probe(length), self._probe(length)]
 

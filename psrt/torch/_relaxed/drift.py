@@ -20,7 +20,9 @@ class Drift:
 
     @property
     def step_seconds(self) -> float:
-        return statistics.median(self._steps) if len(self._steps) > 2 or not self._last_step else self._last_step
+        if not self._last_step:
+            return min(self._steps)  # a run's first steps are slow
+        return statistics.median(self._steps) if len(self._steps) > 2 else self._last_step
 
     @property
     def has_steps(self) -> bool:
