@@ -26,6 +26,16 @@ WORKERS = 4
 _EVERY, _FREE_STEPS = 20, 100
 
 
+def pace_and_codec(contender: str) -> tuple[Any, str]:
+    import psrt.torch as ps
+
+    arguments, _, codec = contender.partition(":")
+    if arguments == "auto":
+        return "auto", codec or "auto"
+    given = {key: json.loads(value) for key, value in (item.split("=") for item in arguments.split(","))}
+    return ps.LocalSteps(**{"lr": 1, "momentum": 0, **given}), codec or "none"
+
+
 @contextlib.contextmanager
 def _training(contender: str, network: Any, optimizer: Any) -> Iterator[Any]:
     import psrt.torch as ps
@@ -37,13 +47,11 @@ def _training(contender: str, network: Any, optimizer: Any) -> Iterator[Any]:
             yield network
     elif kind == "free":
         yield network
-    elif kind == "ddp":  # the seed has made the weights equal
-        yield ps.DistributedDataParallel(network, compression=rest, init_sync=False)
+    elif kind == "ddp":
+        yield ps.DistributedDataParallel(network, compression=rest)
     else:
-        given = {} if kind == "auto" else dict(item.split("=") for item in kind.split(","))
-        settings = {"lr": 1, "momentum": 0, **{key: json.loads(value) for key, value in given.items()}}
-        pace: Any = ps.LocalSteps(**settings) if given else "auto"
-        ps.DistributedOptimizer(optimizer, network.named_parameters(), rest or "auto", pace=pace)
+        pace, codec = pace_and_codec(contender)
+        ps.DistributedOptimizer(optimizer, network.named_parameters(), codec, pace=pace)
         yield network
         optimizer.finish()
 

@@ -53,6 +53,11 @@ class Host:
     def ignore(self, other: "Host") -> None:
         _run(f"ip -n {self.namespace} route add blackhole {other.address}/32")
 
+    def shape(self, rate: float) -> None:
+        for namespace, device in ((self.switch, self.port), (self.namespace, INTERFACE)):
+            limits = f"rate {rate:.0f}bit burst {_burst_bytes(rate)} latency 50ms"
+            _run(f"tc -n {namespace} qdisc replace dev {device} root tbf {limits}")
+
     def unplug(self) -> None:
         _run(f"ip -n {self.namespace} link set {INTERFACE} down")
 
@@ -84,9 +89,8 @@ def shaped_hosts(count: int, rate: float | None) -> Iterator[list[Host]]:
             _run(f"ip -n {host.namespace} address add {host.address}/24 dev {INTERFACE}")
             _run(f"ip -n {host.namespace} link set {INTERFACE} up")
             _run(f"ip -n {host.namespace} link set lo up")
-            for namespace, device in ((switch, port), (host.namespace, INTERFACE)) if rate else ():
-                burst = _burst_bytes(rate or 0)
-                _run(f"tc -n {namespace} qdisc add dev {device} root tbf rate {rate:.0f}bit burst {burst} latency 50ms")
+            if rate:
+                host.shape(rate)
         yield hosts
 
 

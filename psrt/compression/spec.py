@@ -44,7 +44,8 @@ def _downlink(uplink: type[Codec], name: str, texts: Mapping[str, str]) -> Codec
     if name == "same" and not texts:
         return None
     if not uplink.takes_downlink:
-        raise ValueError(f"servers combine {uplink.name}'s payloads in a way of its own, so it takes no other downlink")
+        how = "by their senders" if uplink.only_for_means else "without decoding them"
+        raise ValueError(f"servers combine {uplink.name}'s payloads {how}, so it takes no other downlink")
     if name == "same":
         raise ValueError(f"name the downlink to give it settings, as in downlink={uplink.name}")
     kind = Union if name == "union" else codec_named("none" if name == "dense" else name)

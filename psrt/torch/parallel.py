@@ -14,6 +14,7 @@ from psrt.torch._codecs.choice import choose_for_gradients, choose_for_model
 from psrt.torch._codecs.control import CompressionControl
 from psrt.torch._ddp.elastic import AnsweredLocally, copy_from_rank_0
 from psrt.torch._ddp.hook import HookState, gradients_of, install, refuse_join
+from psrt.torch._gradients.copies import is_same_everywhere
 from psrt.torch._gradients.gradients import Gradients
 from psrt.torch._gradients.summary import log_unused_compression
 from psrt.torch._runtime import lifecycle, sessions
@@ -64,6 +65,8 @@ class DistributedDataParallel(_compat.Ddp, CompressionControl):
             options["process_group"] = AnsweredLocally(bool(options.get("static_graph")))
         elif options.get("device_mesh") is None:
             options["process_group"] = psrt_group_for(options.get("process_group"))
+            if options.get("init_sync", True) and is_same_everywhere(module, options["process_group"]):
+                options["init_sync"] = False  # on a slow link, one copy of the model takes as long as many steps
         _TorchDDP.__init__(*arguments.args, **arguments.kwargs)
         self._hook_state = HookState(gradients_of(self, compression))
         if self._elastic and options.get("init_sync", True):

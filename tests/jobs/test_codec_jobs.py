@@ -27,7 +27,7 @@ BITS = {
     "dithering": 8 + 32 / 128, "terngrad": 2, "natural": 8, "u8bit": 8, "sketch": 6 + 64 * 32 / 16384,
     "onebit": 1 + 64 / 256, "efsignsgd": 1 + 32 / 256, "signsgd": 1, "signum": 1, "topk": 0.01 * 48,
     "dgc": 0.25 * 48, "adaq": 0.03 * 16, "randomk": 0.1 * 32, "topk:values=8": 0.01 * 24 + 32 / 4096,
-    "powersgd": 32 * 4 * (400 + 384 + 210 + 100) / (400 * 384 + 210 * 100),
+    "sparseloco": 18 / 64 + 32 / 4096, "powersgd": 32 * 4 * (400 + 384 + 210 + 100) / (400 * 384 + 210 * 100),
 }  # fmt: skip
 
 

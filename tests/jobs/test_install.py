@@ -33,11 +33,19 @@ def git_url(folder):
     return f"git+{repository.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel_from_sdist, git_url])
-def test_the_demo_runs(source, tmp_path):
+def test_the_demo_runs_from_a_wheel_of_the_sdist(tmp_path):
     venv = tmp_path / "venv"
     run([sys.executable, "-m", "venv", venv])
-    run([venv / "bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", source(tmp_path)])
+    run(
+        [
+            venv / "bin/pip",
+            "install",
+            "--no-compile",
+            "--constraint",
+            ROOT / "constraints.txt",
+            wheel_from_sdist(tmp_path),
+        ]
+    )
     done = run([venv / "bin/psrt", "demo", "--steps", "40"], cwd=tmp_path)
     before, after = map(float, re.search(r"held-out loss +(\S+) -> (\S+)", done.stdout).groups())
     assert after < 3 < 4 < before
@@ -48,7 +56,7 @@ def test_the_demo_runs(source, tmp_path):
 
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba")
 def test_two_machines_of_two_ranks_run_on_conda_forges_python(tmp_path):
-    """It has no os.memfd_create, and psrt shares memory both among the ranks and with the server."""
+    """Installed from a git URL. That Python has no os.memfd_create, and psrt shares memory with ranks and server."""
     python = tmp_path / "conda/bin/python"
     run(
         [

@@ -1,5 +1,6 @@
 """Jobs on separate test hosts."""
 
+import re
 import sys
 import time
 from pathlib import Path
@@ -30,6 +31,26 @@ def test_hosts_find_their_addresses_and_notice_a_pulled_cable(tmp_path):
         assert [role.wait() for role in near + far] == [1] * 5 and time.monotonic() - struck < 10
         assert all(hosts[1].address in role.output or "rank 1" in role.output for role in near)
         assert all("the scheduler at" in role.output for role in far)
+
+
+def test_an_automatic_pace_follows_a_link_that_slows_down_and_recovers(tmp_path):
+    def period():
+        assert workers[0].process.poll() is None, workers[0].output
+        chosen = re.findall(r"auto chose (?:lockstep|LocalSteps\((\d+))", workers[0].output)
+        return int(chosen[-1] or 1) if chosen else 0
+
+    with network.shaped_hosts(2, 1e9) as hosts, Cluster(tmp_path, servers=2, DMLC_PS_ROOT_URI=hosts[0].address) as job:
+        job.start("scheduler", host=hosts[0]), [job.start("server", host=host) for host in hosts]
+        workers = [job.worker(index, script("auto_pace.py", tmp_path), host=host) for index, host in enumerate(hosts)]
+        eventually(period)
+        assert period() <= 2
+        time.sleep(4)  # for it to learn how long a round takes
+        hosts[1].shape(3e6)
+        eventually(lambda: period() >= 4, 90)
+        hosts[1].shape(1e9)
+        eventually(lambda: period() <= 2, 90)
+        (tmp_path / "stop").touch()
+        assert [role.wait() for role in job.roles] == [0] * 5, workers[0].output
 
 
 def test_one_bit_puts_twenty_times_fewer_bytes_on_a_real_interface():

@@ -304,6 +304,8 @@ class Job:
     def __init__(self, spec, name, exact=False):
         self.exact = exact
         self.codec, self.settings = parse(spec)
+        if self.codec == "sparseloco":
+            self.settings = {"ratio": 1 / 64, "values": 2, "beta": 0.95, "clip": "median", **self.settings}
         self.name, self.step = name, 0
         self.residuals, self.momenta, self.right = {}, {}, None
         self.momentum = self.settings.get("momentum", 0.9 if self.codec == "signum" else 0)
@@ -342,6 +344,7 @@ class Job:
         limit, norms = self.settings.get("clip"), np.linalg.norm(inputs, axis=1)
         if limit == "rms":
             return np.clip(inputs, -(bound := np.sqrt(np.mean(norms**2))), bound)
+        limit = np.median(norms) if limit == "median" else limit
         return [x * min(1, limit / norm) for x, norm in zip(inputs, norms, strict=True)] if limit else inputs
 
     def _low_rank(self, inputs, rows):
@@ -357,6 +360,20 @@ class Job:
         self.residuals = {rank: (matrix - left @ self.right.T).ravel() for rank, matrix in enumerate(matrices)}
         return left @ self.right.T
 
+    def _over_senders(self, inputs):
+        settings, sent, chosen = self._own_settings(), [], np.zeros(len(inputs[0]), bool)
+        for machine, x in enumerate(inputs):
+            owed = (x + self.residuals.get(machine, 0) * self.settings["beta"]).astype(np.float32)
+            for start in range(0, len(x), 4096):
+                block = np.abs(owed[start : start + 4096])
+                largest = np.argsort(-block, kind="stable")[: kept_of(len(block), settings["ratio"], 4096)]
+                chosen[start + largest] = True
+            sent.append(topk(owed, Draws(0, 0, feedback=True), **settings))
+            self.residuals[machine] = owed - sent[-1]
+        mean = np.sum(sent, 0) / np.maximum(1, np.count_nonzero(sent, 0))
+        draws = draws_of(self.settings, self.name, self.step, SERVER, False)
+        return only(mean, draws, 4096, 8, lambda v, start: np.flatnonzero(chosen[start : start + len(v)]))
+
     def _exchange(self, inputs, rows):
         if self.exact or self.step < self.settings.get(
             "dense_warmup", 0 if self.codec == "dgc" else self.settings.get("warmup", 0)
@@ -365,6 +382,8 @@ class Job:
         up = down = self.codec, self._own_settings()
         if self.codec == "powersgd":
             return self._low_rank(inputs, rows)
+        if self.codec == "sparseloco":
+            return self._over_senders(inputs)
         if self.codec == "thc":
             return thc(
                 inputs, [draws_of(self.settings, self.name, self.step, m, False) for m in range(len(inputs))], **up[1]

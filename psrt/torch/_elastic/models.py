@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from psrt.torch import _compat
-from psrt.torch._gradients.digests import digests
+from psrt.torch._gradients.digests import digests, is_digestible
 
 Marks = dict[tuple[str, str], tuple[Any, ...]]  # by member and key
 
@@ -18,14 +18,7 @@ class _AsItIs:
 def _tensors_in(members: Mapping[str, Any]) -> dict[tuple[str, str], torch.Tensor]:
     modules = ((name, member) for name, member in members.items() if isinstance(member, torch.nn.Module))
     entries = (((name, key), value) for name, module in modules for key, value in module.state_dict().items())
-    return {place: value for place, value in entries if isinstance(value, torch.Tensor) and _is_digestible(value)}
-
-
-def _is_digestible(tensor: torch.Tensor) -> bool:
-    local = _compat.local_part(tensor)
-    return not (
-        torch.nn.parameter.is_lazy(local) or local.is_meta or local.is_quantized or _compat.wraps_other_tensors(local)
-    )
+    return {place: value for place, value in entries if isinstance(value, torch.Tensor) and is_digestible(value)}
 
 
 def marks_of(members: Mapping[str, Any]) -> Marks:

@@ -1,16 +1,34 @@
 """Making replicas equal, without sending what is equal already."""
 
+import zlib
 from collections.abc import Mapping
 
 import torch
+import torch.distributed as dist
 
 from psrt.torch._c10d.collectives import Group
-from psrt.torch._gradients.digests import ballot, digests, disputed
+from psrt.torch._gradients.digests import ballot, digest_of_all, digests, disputed, is_digestible
 
 
 def make_equal(group: Group, name: str, tensors: Mapping[str, torch.Tensor]) -> None:
     """Every member ends with the values of the first one that is alive."""
     differs = disputed(group.vote(f"{name} (digests)", ballot(digests(list(tensors.values())))).wait())
     root = min((rank for rank in group.engine.pacing.ranks if rank in group.members), default=group.engine.rank)
-    unequal = (item for item, is_unequal in zip(tensors.items(), differs, strict=True) if is_unequal)
+    unequal = (
+        item
+        for item, is_unequal in zip(tensors.items(), differs, strict=True)
+        if is_unequal or not is_digestible(item[1])
+    )
     group.start([group.broadcast(f"{name} {key}", tensor, root) for key, tensor in unequal], None).wait()
+
+
+def is_same_everywhere(module: torch.nn.Module, group: dist.ProcessGroup) -> bool:
+    """Whether the ranks have the same parameters and buffers: in name, shape, strides, dtype and value."""
+    named = [*module.named_parameters(), *module.named_buffers()]
+    known = [(name, t) for name, t in named if is_digestible(t) and t.layout == torch.strided]
+    outline = repr([(name, tuple(t.shape), t.stride(), t.dtype, t.requires_grad) for name, t in known])
+    digest = digest_of_all([zlib.crc32(outline.encode()), *digests([tensor for _, tensor in known])])
+    tally = torch.tensor([len(named) - len(known), *ballot([digest])], dtype=torch.int64, device="cpu")
+    dist.all_reduce(tally, dist.ReduceOp.MAX, group)
+    unknown, *votes = tally.tolist()
+    return not (unknown or any(disputed(votes)))

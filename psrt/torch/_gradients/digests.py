@@ -31,6 +31,14 @@ def digest_with_torch(memory: torch.Tensor) -> torch.Tensor:
     return functools.reduce(torch.add, sums)
 
 
+def is_digestible(tensor: torch.Tensor) -> bool:
+    """Whether equal digests speak for equal values."""
+    local = _compat.local_part(tensor)
+    return not (
+        torch.nn.parameter.is_lazy(local) or local.is_meta or local.is_quantized or _compat.wraps_other_tensors(local)
+    )
+
+
 def _digest(tensor: torch.Tensor) -> int | torch.Tensor:
     tensor = _compat.local_part(tensor)
     if (

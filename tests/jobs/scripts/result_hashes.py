@@ -39,6 +39,7 @@ OVERFLOW_STEP = 2
 kill_at = int(os.environ.get("KILL_SERVER_AT", -1))
 worker = engine.start(config.for_worker())
 specs = [spec for spec in (*BUILT_IN, *COMPOSED) if kill_at < 0 or not parse_spec(spec).server_feedback]
+specs.remove("sparseloco")  # it takes no sums, and version 0.1.0 did not have it
 tensors = [TensorSpec(f"m/{spec} {form[1]}", form[1], form[0], form[2], spec) for spec in specs for form in FORMS]
 tensors += [TensorSpec(f"{op} of {dtype}", dtype, (20_001,), op) for dtype, op in EXACT]
 digests = {tensor.name: hashlib.sha256() for tensor in tensors}

@@ -152,6 +152,7 @@ def check_a_quorum_weighs_a_late_change_by_its_work_in_the_next_round():
         return
     (weight,), optimizer, step = counters(averaging(4, quorum=2), 1)
     step()
+    ps.barrier()
     for _ in range(3 * (RANK < 2)):
         step()  # the round closes without rank 2
     ps.barrier()
@@ -231,6 +232,15 @@ def check_equal_weights_are_not_broadcast_and_unequal_ones_are():
         optimizer.finish()
         assert (ps.stats() - before).bytes_received < 0.1 * model[2].weight.nbytes
         torch.testing.assert_close(model.state_dict(), mlp(width=256).state_dict(), rtol=0, atol=0)
+
+
+def check_ddp_broadcasts_its_start_only_if_the_ranks_differ():
+    for offset in (0, RANK):
+        (network := mlp(width=256))[0].bias.data += offset
+        before = ps.stats()
+        ps.DistributedDataParallel(network)
+        assert offset or RANK == 0 or (ps.stats() - before).bytes_received < 0.1 * network[2].weight.nbytes
+        torch.testing.assert_close(network.state_dict(), mlp(width=256).state_dict(), rtol=0, atol=0)
 
 
 def check_muon_and_adamw_stream_side_by_side():
