@@ -172,6 +172,7 @@ def check_a_round_waits_out_its_grace_and_no_longer():
     for grace, pause, expected in ((20.0, 0.3, [2 / 3] * 3), (0.1, 1.5, [1, 1, 0])):
         (weight,), optimizer, step = counters(averaging(2, quorum=2, grace=grace), 1)
         step()
+        ps.barrier()
         time.sleep(pause * (RANK == 2))
         step()
         assert RANK == 2 or weight.tolist() == pytest.approx(expected)
