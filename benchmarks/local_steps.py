@@ -77,6 +77,8 @@ def _train(task: Any, contender: str, marks: list[list[int]], target: float, opt
     judged = copy.deepcopy(network)
     optimizer: Any = torch.optim.AdamW([p for p in network.parameters() if p.requires_grad], options.lr)
     least = options.step_ms / 1000 * (options.slowdown if dist.get_rank() == WORKERS - 1 else 1)
+    if least:  # after the inner step, and before any exchange
+        optimizer.register_step_post_hook(lambda *_: time.sleep(max(0.0, began + least - time.perf_counter())))
     dist.barrier()
     started, step = time.perf_counter(), 0
     with _training(contender, network, optimizer) as model:
@@ -87,7 +89,6 @@ def _train(task: Any, contender: str, marks: list[list[int]], target: float, opt
                 while getattr(optimizer, "job_steps", step) < mark:
                     began, step = time.perf_counter(), step + 1
                     next(losses).backward()
-                    time.sleep(max(0.0, began + least - time.perf_counter()))
                     for group in optimizer.param_groups if options.decay else ():
                         group["lr"] = options.lr * min(1, step / 20, 2 * (1 - (step - 1) / options.steps))
                     optimizer.step()
@@ -154,7 +155,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--decay", action="store_true", help="warm up for 20 steps, and decay over the second half")
     parser.add_argument("--final-loss", action="store_true", help="give the loss after --steps, in place of a race")
-    parser.add_argument("--step-ms", type=float, default=0, help="pad each pass to this, as if an accelerator ran it")
+    parser.add_argument("--step-ms", type=float, default=0, help="pad each step to this, as if an accelerator ran it")
     parser.add_argument("--slowdown", type=float, default=1, help="and the last worker's to this many times as long")
     parser.add_argument("--seeds", type=lambda text: list(map(int, text.split(","))), default=[0, 1, 2])
     parser.add_argument("--targets", type=lambda text: list(map(float, text.split(","))), help="by seed, if known")

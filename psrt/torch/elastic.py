@@ -102,7 +102,7 @@ class State:
         pacers = list(map(_pacer_of, _streaming()))
         for pacer in pacers:
             pacer.may_regroup = True
-        if not (pacers and self._has_synced):
+        if session.engine.waitlisted or not (pacers and self._has_synced):
             return self._meet()
         if not any(pacer.is_due(REGROUP) for pacer in pacers):
             return False

@@ -94,6 +94,8 @@ def test_workers_come_and_go_in_the_middle_of_a_run_of_local_steps(pace, tmp_pat
         takes_local_steps_among(third, 2)
         fourth = cluster.worker(0, command)
         takes_local_steps_among(fourth, 3)
+        (tmp_path / "suspend 1").touch()
+        eventually(lambda: second.output.partition("resumed")[2].count("step") > 20 or second.process.poll())
         finish(tmp_path, [second, third, fourth, *services])
     assert len({re.search("ended (.*)", role.output)[1] for role in (second, third, fourth)}) == 1
     history = [entry for role in (first, second, third, fourth) for entry in local_steps(role)]

@@ -30,7 +30,7 @@ PACES = {
     "async": ps.Async(),
     "local_steps": ps.LocalSteps(2, lr=1, momentum=0),
     "streaming": ps.LocalSteps(2, lr=1, momentum=0, fragments=2, delay=1),
-    "quorum": ps.LocalSteps(2, lr=1, momentum=0, fragments=2, delay=1, quorum=2, grace=30),
+    "quorum": ps.LocalSteps(2, lr=1, momentum=0, fragments=2, delay=1, quorum=4),
     "auto_pace": "auto",
 }
 

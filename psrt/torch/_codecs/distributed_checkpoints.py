@@ -30,6 +30,9 @@ class HasOwnState:
     def _load_own_state(self, state: Mapping[str, Any]) -> None:
         raise NotImplementedError
 
+    def _before_distributed_save(self) -> None:
+        pass
+
 
 def _models_of(optimizers: Optimizers) -> list[Gradients]:
     """A model's dictionary holds only tensors here, so its codecs' state goes with its optimizer's."""
@@ -45,6 +48,9 @@ def _shards_of(optimizers: Optimizers) -> str:
 
 
 def _after_get(model: torch.nn.Module, optimizers: Optimizers, state: dict[str, Any]) -> None:
+    for optimizer in optimizers:
+        if isinstance(optimizer, HasOwnState):
+            optimizer._before_distributed_save()
     own = [optimizer._own_state() if isinstance(optimizer, HasOwnState) else {} for optimizer in optimizers]
     models = [Carrier(gradients, gradients.settled) for gradients in _models_of(optimizers)]
     if any(own) or models:

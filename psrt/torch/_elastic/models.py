@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from psrt.torch import _compat
-from psrt.torch._gradients.digests import digests, is_digestible
+from psrt.torch._gradients.copies import fingerprints
+from psrt.torch._gradients.digests import is_digestible
 
 Marks = dict[tuple[str, str], tuple[Any, ...]]  # by member and key
 
@@ -23,7 +24,7 @@ def _tensors_in(members: Mapping[str, Any]) -> dict[tuple[str, str], torch.Tenso
 
 def marks_of(members: Mapping[str, Any]) -> Marks:
     tensors = _tensors_in(members)
-    found = zip(tensors.items(), digests(list(tensors.values())), strict=True)
+    found = zip(tensors.items(), fingerprints(list(tensors.values())), strict=True)
     return {place: (digest, str(tensor.dtype), tuple(tensor.shape)) for (place, tensor), digest in found}
 
 

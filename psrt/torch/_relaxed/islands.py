@@ -43,6 +43,10 @@ class Island:
                 if engine.config.min_workers:
                     raise SetupError("with PSRT_MIN_WORKERS a worker is one machine: give DDP elastic.machine_mesh()")
                 self._group = Group(engine, ranks)
+                if len(ranks) == engine.size:
+                    gradients.log(
+                        "DDP averages over all machines at every step, so the pace saves nothing: use the bare model"
+                    )
 
     @property
     def size(self) -> int:

@@ -10,6 +10,7 @@ import torch
 from psrt.compression.sparsifiers import SparseLoCo
 from psrt.compression.spec import parse_spec
 from psrt.protocol.pace_messages import FINISHED, JOINING, PAUSED, WORKING
+from psrt.torch._codecs.residuals import machines_of
 from psrt.torch._gradients.digests import ballot, disputed
 from psrt.torch._relaxed import stream_state
 from psrt.torch._relaxed.islands import Island
@@ -53,8 +54,10 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         self._behind_until = self._lookahead = 0  # in rounds
         self._landed: set[int] = set()  # fragments, in this step
 
-    def warn_of_momentum(self) -> None:
+    def warn_of_settings(self) -> None:
         pace = self.pace
+        if (pace.quorum or 0) > self.engine.size and not self.engine.config.min_workers:
+            self.gradients.log(f"the quorum of {pace.quorum} exceeds the job's size, so every round waits for all")
         if pace.momentum and pace.lr / (1 - pace.momentum) > _HIGH_GAIN and pace.steps < _LONG_PERIOD:
             self.gradients.log(
                 f"outer momentum {pace.momentum:g} at lr {pace.lr:g} moves the weights "
@@ -86,6 +89,7 @@ class LocalStepsPacer(Pacer[LocalSteps]):
     def start(self, parameters: list[torch.Tensor]) -> None:
         outer = self.outer
         super().start(parameters)
+        self.counted = {parameter: self.counted.get(parameter, self.steps) for parameter in parameters}
         has_progress = bool(self.work_in(parameters) or outer.bases)  # from a checkpoint
         outer.begin(parameters, has_progress)
         self._agree_on_the_next_round()
@@ -136,13 +140,18 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         self.fragments = [[self.parameters[index] for index in indices] for indices in tensors]
         stream.schedule = stream.schedule._replace(fragments=len(tensors))
         stream.island = self.island.first_rank(self.engine.rank)
-        stream.sender = self._sender = self._new_sender()
         codecs = {parameter: parse_spec(gradients.tensor(parameter).codec) for parameter in self.parameters}
         has_servers = gradients.crosses_servers
         self._over_senders = {p for p, codec in codecs.items() if isinstance(codec, SparseLoCo) and has_servers}
+        stream.sender = self._sender = self._new_sender()
 
     def _new_sender(self) -> ParcelSender:
-        return ParcelSender(self.gradients, self.fragments, 2, min(1, self.engine.config.min_workers), timed=False)
+        signals = min(1, self.engine.config.min_workers)
+        return ParcelSender(self.gradients, self.fragments, self._share_count(), signals, timed=False)
+
+    def _share_count(self) -> int:
+        """The weight, and for a codec that averages over senders, a place for each rank to say that it is one."""
+        return 1 + self.engine.size * bool(self._over_senders)
 
     @contextlib.contextmanager
     def at_work(self) -> Iterator[None]:
@@ -225,7 +234,9 @@ class LocalStepsPacer(Pacer[LocalSteps]):
                 parcel.bases[parameter] = own_part(parameter).clone()
         for buffer in parcel.buffers if weight != 1 else ():
             buffer.mul_(weight)
-        parcel.shares[0], parcel.shares[1], parcel.steps = weight, weight > 0, self.steps
+        parcel.shares[0], parcel.steps = weight, self.steps
+        if self._over_senders:
+            parcel.shares[1 + self.engine.rank] = weight > 0
         self.sign(parcel)
         return self._sender.seal(parcel)
 
@@ -253,7 +264,10 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         return 1
 
     def _apply(self, logged: Round[Parcel], keeps_base: bool) -> None:
-        weight, senders = logged.payload.shares.tolist()  # means, in which those that sent zeros count too
+        weight, *sent = logged.payload.shares.tolist()  # means, in which those that sent zeros count too
+        # A machine is one sender, so a rank without work counts if its neighbour has some.
+        machines = machines_of(self.gradients) if sent else ()
+        senders = sum(len(ranks) * max(sent[rank] for rank in ranks) for ranks in machines)
         self.outer_steps[logged.payload.fragment] += weight > 0
         for parameter, values in logged.payload.values():
             change = values.to(parameter.device)
@@ -335,10 +349,12 @@ class LocalStepsPacer(Pacer[LocalSteps]):
             self._after_last_round()
             self.stop()
             self.rewind()
+            self.steps, self.counted = 0, {}
 
     def _after_last_round(self) -> None:
-        if self.engine.config.min_workers and self.stream.all_finished:
-            self.share(list(self.outer.anchors.values()))  # a newcomer's may have been rounded differently
+        # A newcomer's anchors may have been rounded differently, and in lockstep a forward pass may change weights.
+        if (self.engine.config.min_workers or self.in_lockstep) and self.stream.all_finished:
+            self.share(list(self.outer.anchors.values()))
         self.outer.reset(self.parameters)
 
     def refresh_anchors(self) -> None:

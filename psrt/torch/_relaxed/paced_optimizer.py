@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 
 from psrt.errors import PsrtError, SetupError
+from psrt.planner.goal import is_auto
 from psrt.planner.plan import PlannedPace, is_plan_path, load_plan
 from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Group
@@ -67,6 +68,12 @@ class Paced(Wrapper):
         self._pacer.finish()
         self._running.discard(self)
 
+    def skip_step(self) -> None:
+        """In place of a `step()` that only this rank leaves out, so that all ranks exchange at the same point."""
+        self._awaits_scaled_step = False
+        self._start()
+        self._pacer.skip()
+
     def _distributed_step(self, *args: Any, **kwargs: Any) -> Any:
         if _compat.is_priming_optimizer():
             return self._plain_step(*args, **kwargs)
@@ -79,9 +86,7 @@ class Paced(Wrapper):
 
     def _after_scaler_step(self) -> None:
         if self._awaits_scaled_step and isinstance(self._pacer, LocalStepsPacer):
-            self._awaits_scaled_step = False
-            self._start()
-            self._pacer.skip()
+            self.skip_step()
 
     def _start(self) -> None:
         if self._pacer.engine.waitlisted:
@@ -162,6 +167,13 @@ class Paced(Wrapper):
         own = {"version": _STATE_VERSION, "pace": type(self._pacer.pace).__name__, **self._pacer.state_dict()}
         return {**super()._own_state(), PACE_KEY: own}
 
+    def _before_distributed_save(self) -> None:
+        if isinstance(self._pacer, LocalStepsPacer) and self in self._running and not self._pacer.in_lockstep:
+            self._gradients.log(
+                "a distributed checkpoint keeps one copy of each weight, but between the rounds of local steps every "
+                "worker has its own: call finish() on every rank first, or some of the last period's work is lost"
+            )
+
     def _check_loadable(self, state: Mapping[str, Any]) -> None:
         self._check_between_runs("loading a state")
         if (own := state.get(PACE_KEY)) and own.get("version") not in (_STATE_VERSION, STREAM_VERSION):
@@ -219,7 +231,8 @@ def _read_pace(pace: Any, compression: Any) -> tuple[Pace | PlannedPace | None, 
     if isinstance(pace, os.PathLike) or (isinstance(pace, str) and is_plan_path(pace)):
         if (planned := load_plan(os.fspath(pace).strip()).pace) is None:
             raise SetupError(f'the plan {os.fspath(pace)} holds no pace: save it from an optimizer with pace="auto"')
-        return planned, pace if compression is None else compression
+        is_chosen = compression is None or (isinstance(compression, str) and is_auto(compression))
+        return planned, pace if is_chosen else compression
     raise TypeError(
         f'pace must be FirstK(k), Async(), LocalSteps(steps), "auto" or the path of a plan, but it is {pace!r}'
     )
@@ -279,7 +292,7 @@ def keep_pace(
         log_summary(gradients)
     if isinstance(pacer, LocalStepsPacer):
         _compat.report_scaler_steps()
-        pacer.warn_of_momentum()
+        pacer.warn_of_settings()
     paced._load_own_state(carried_state.loaded_before_wrapping(optimizer))
     if async_by_default() and not isinstance(pace, Async):
         gradients.log("BYTEPS_ENABLE_ASYNC is unused, since the script passes pace= itself")

@@ -60,7 +60,7 @@ class Pacer(Generic[PaceType]):
         return loss
 
     def skip(self) -> None:
-        """In place of a step that a loss scaler has left out."""
+        """In place of a step that this rank leaves out."""
 
     def finish(self) -> None:
         pass

@@ -1,5 +1,6 @@
 """pace="auto": measures the link and the step, plans, and has every rank switch at the same round."""
 
+import dataclasses
 import re
 import time
 from pathlib import Path
@@ -19,6 +20,7 @@ from psrt.tables import duration
 from psrt.torch._auto.survey import Survey, training_on
 from psrt.torch._codecs.choice import Choice
 from psrt.torch._codecs.control import switch
+from psrt.torch._gradients.digests import ballot, disputed
 from psrt.torch._relaxed import lockstep
 from psrt.torch._relaxed.drift import Drift
 from psrt.torch._relaxed.local_steps import LocalStepsPacer
@@ -55,6 +57,7 @@ class AutoPacer(LocalStepsPacer):
         self._drift, self._facts = Drift(), dict[str, CodecFacts]()
         self._left_at: float | None = None
         self._has_sparse_gradients = False
+        self._carried: list[lockstep.Setting] = []
         self._computed = self._inner_seconds = 0.0
 
     def describe(self) -> str:
@@ -73,8 +76,6 @@ class AutoPacer(LocalStepsPacer):
     def start(self, parameters: list[torch.Tensor]) -> None:
         if self.is_replay and self.planned.lockstep:
             self._check_lockstep()
-        elif self.chosen is None and not self.is_replay:
-            self.wishes[SURVEY] = self.stream.clock + _TRIAL_STEPS
         self._left_at = None
         super().start(parameters)
         if self.planned.lockstep:
@@ -83,9 +84,13 @@ class AutoPacer(LocalStepsPacer):
             lockstep.share_inner_state(self.gradients, parameters, self.optimizer)
 
     def _agree_on_the_next_round(self) -> None:
-        wishes = dict(self.wishes)
+        own = ballot([self.chosen is None, *dataclasses.astuple(self.planned)])
+        if any(disputed(self.gradients.holders.vote(f"{self.gradients.holders_prefix} (choice)", own).wait())):
+            self.take_choice((TRIAL, None))  # a newcomer has yet to choose
+            self.rewind()
         super()._agree_on_the_next_round()
-        self.wishes = wishes
+        if self.chosen is None and not self.is_replay:
+            self.wishes[SURVEY] = self.stream.clock + _TRIAL_STEPS
 
     def _objection_to_lockstep(self) -> str | None:
         if isinstance(self.optimizer, torch.optim.LBFGS):
@@ -104,10 +109,11 @@ class AutoPacer(LocalStepsPacer):
             raise SetupError(f"this optimizer's pace cannot be lockstep, since {objection}")
 
     def _new_sender(self) -> ParcelSender:
-        shares, signals = 2, self._wish_count()
+        shares, signals = self._share_count(), self._wish_count()
         if self.planned.lockstep:
             self._check_lockstep()
-            shares, signals = len(self.parameters) + 1, signals + len(self.optimizer.param_groups)
+            self._carried = lockstep.numeric_settings(self.optimizer)
+            shares, signals = len(self.parameters) + 1, signals + len(self._carried)
         return ParcelSender(self.gradients, self.fragments, shares, signals, timed=not self.is_replay)
 
     def _wish_count(self) -> int:
@@ -152,7 +158,7 @@ class AutoPacer(LocalStepsPacer):
         with self.at_work():
             self._tick()
             parcel = self._sender.empty(0)
-            lockstep.pack_gradients(parcel, self.parameters, self.optimizer, has_gradients)
+            lockstep.pack_gradients(parcel, self.parameters, self.optimizer, self._carried, has_gradients)
             self.sign(parcel)
             stream.clock = max(stream.clock, stream.schedule.leaves_at(stream.pushed))
             while stream.schedule.leaves_at(stream.pushed) < stream.clock:  # it was called for these meanwhile
@@ -168,7 +174,7 @@ class AutoPacer(LocalStepsPacer):
         if not self.planned.lockstep:
             return super()._apply(logged, keeps_base)
         started = time.monotonic()
-        lockstep.apply_gradients(parcel, self.parameters, self.optimizer, self.plain_step)
+        lockstep.apply_gradients(parcel, self.parameters, self.optimizer, self._carried, self.plain_step)
         self._inner_seconds = time.monotonic() - started
 
     def _absorb_finished(self) -> None:

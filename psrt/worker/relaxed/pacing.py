@@ -64,16 +64,19 @@ class PaceClient:
         finally:
             self.thread = threading.current_thread()
 
+    def happens(self, condition: Callable[[], Any], seconds: float) -> bool:
+        if self.engine.failed:
+            self.engine.submit([])  # raises the cause
+        with self.changed:
+            return bool(self.changed.wait_for(condition, seconds))
+
     def wait(self, condition: Callable[[], Any], seconds: float) -> bool:
         """False if `seconds` passed first. Raises if the job fails."""
         started = time.monotonic()
 
         def over(patience: float) -> bool:
-            if self.engine.failed:
-                self.engine.submit([])  # raises the cause
             remaining = started + seconds - time.monotonic()
-            with self.changed:
-                return bool(self.changed.wait_for(condition, min(patience, remaining))) or remaining <= patience
+            return self.happens(condition, min(patience, remaining)) or remaining <= patience
 
         self.engine.pacing.wait(over)
         self.engine.meter.wait_seconds += time.monotonic() - started

@@ -203,17 +203,28 @@ class StreamRounds(PaceClient, Generic[Payload]):
     def end_rest(self) -> bool:
         """Call it while calls are held. True if all ranks rested alike, so that the log holds the last round."""
         limit, since, pushed, reminder = self.engine.config.timeout, time.monotonic(), self.pushed, 0.0
+
+        def has_ended() -> bool:
+            return self._met is not None and not (self._met.together and self.pushed < self.called.rounds)
+
+        def over(patience: float) -> bool:
+            nonlocal since, pushed, reminder
+            if self.happens(has_ended, patience):
+                return True
+            self._keep_log_short()
+            if pushed != self.pushed:  # the others may train on for any length of time
+                since, pushed, reminder = time.monotonic(), self.pushed, 0.0
+            elif (seconds := time.monotonic() - since) >= min(reminder + REMINDER_SECONDS, max(limit, reminder + 1)):
+                reminder = seconds
+                self.report(self._resting_as, seconds)
+            return False
+
+        started = since
         with self._answering():
-            while self._met is None or (self._met.together and self.pushed < self.called.rounds):
-                self.wait(lambda: self._met and self.pushed >= self.called.rounds, PATIENCE_SECONDS)
-                self._keep_log_short()
-                if pushed != self.pushed:  # the others may train on for any length of time
-                    since, pushed, reminder = time.monotonic(), self.pushed, 0.0
-                elif (seconds := time.monotonic() - since) >= min(
-                    reminder + REMINDER_SECONDS, max(limit, reminder + 1)
-                ):
-                    reminder = seconds
-                    self.report(self._resting_as, seconds)
+            # One long wait, so that this rank's other optimizers know that it is blocked.
+            self.engine.pacing.wait(lambda patience: over(min(patience, PATIENCE_SECONDS)))
+        self.engine.count_wait(time.monotonic() - started)
+        assert self._met is not None
         return self._met.together
 
     @contextmanager

@@ -208,16 +208,18 @@ def check_a_rank_that_waits_in_a_barrier_keeps_up_with_any_number_of_rounds():
 def check_a_skipped_step_and_an_all_reduce_of_the_loss_do_not_deadlock():
     gloo = dist.new_group(backend="gloo")
     for pace in (ps.LocalSteps(2), averaging(4, fragments=2, delay=1), "auto"):
-        for skipper, group in (("scaler", None), ("scaler", gloo), ("script", None)):
+        for skipper, group in (("scaler", None), ("scaler", gloo), ("script", None), ("skip_step", gloo)):
             (model, optimizer), scaler = paced(pace), torch.amp.GradScaler("cpu", enabled=skipper == "scaler")
             for step in range(10):
                 optimizer.zero_grad()
-                skips = RANK == 0 and step in (1, 2) and (SIZE > 1 or skipper == "scaler")
+                skips = RANK == 0 and step in (int(skipper == "script"), 1, 2) and (SIZE > 1 or skipper != "script")
                 loss = loss_of(model(batch(step)))
                 scaler.scale(loss * (torch.inf if skips else 1)).backward()
                 if skipper == "scaler" or not skips:
                     scaler.step(optimizer)
                     scaler.update()
+                elif skipper == "skip_step":
+                    optimizer.skip_step()
                 dist.all_reduce(loss.detach(), group=group)
             assert optimizer.job_steps == 10, (pace, skipper)
             optimizer.finish()
@@ -237,11 +239,37 @@ def check_equal_weights_are_not_broadcast_and_unequal_ones_are():
 
 def check_ddp_broadcasts_its_start_only_if_the_ranks_differ():
     for offset in (0, RANK):
-        (network := mlp(width=256))[0].bias.data += offset
+        network = mlp(width=256)
+        network[0].bias.data[:4] = torch.tensor([0.0, 1, 1, 0] if offset else [1.0, 0, 0, 1])  # of one digest
         before = ps.stats()
         ps.DistributedDataParallel(network)
         assert offset or RANK == 0 or (ps.stats() - before).bytes_received < 0.1 * network[2].weight.nbytes
-        torch.testing.assert_close(network.state_dict(), mlp(width=256).state_dict(), rtol=0, atol=0)
+        assert network[0].bias[:4].tolist() == [1, 0, 0, 1]
+
+
+def check_a_parameter_that_is_unfrozen_between_runs_starts_from_rank_0s():
+    for pace in (averaging(4), "auto"):
+        (first, second), optimizer, step = counters(pace, 2)
+        second.requires_grad_(False)
+        for _ in range(6):
+            step()
+        optimizer.finish()
+        second.requires_grad_(True).data.fill_(RANK), first.data.fill_(10)
+        optimizer.param_groups[0]["lr"] = 0.0
+        step()
+        optimizer.finish()
+        assert (first.tolist(), second.tolist()) == ([10] * SIZE, [0] * SIZE)
+
+
+def check_two_optimizers_finish_after_uneven_steps():
+    both = [counters(averaging(2, fragments=2, delay=1)) for _ in "ab"]
+    for _ in range(9 if RANK == 0 else 4):
+        for _, _, step in both:
+            step()
+    for weights, optimizer, _ in both:
+        optimizer.finish()
+        assert_same_on_all_ranks(weights)
+        assert weights[1].sum().item() == pytest.approx(9)
 
 
 def check_muon_and_adamw_stream_side_by_side():
@@ -276,6 +304,12 @@ def check_sparseloco_clips_to_the_median_and_averages_a_place_over_its_senders()
     optimizer.finish()
     expected = torch.tensor([2.0, (2 * 2 + 3) / 3, 3.0, 0.0]).repeat_interleave(32).expand(64, 128)
     torch.testing.assert_close(weight.detach()[:, :128], expected, rtol=0, atol=3 / 127)
+    start = weight.detach().clone()
+    weight.grad = (torch.arange(4096) >= 4032).expand(64, -1) * -8.0
+    if RANK != 1:  # so half of a machine has no work
+        optimizer.step()
+    optimizer.finish()
+    torch.testing.assert_close((weight - start)[:, 4032:], torch.full((64, 64), 8.0), rtol=0.02, atol=0)
     with pytest.raises(psrt.SetupError, match="rule for the mean of local steps"):
         counter(ps.FirstK(2), compression="sparseloco")
 
@@ -303,12 +337,13 @@ def check_a_plan_of_lockstep_has_ddps_numbers_for_uneven_ranks_with_schedules():
     optimizer.finish()
     for step in range(6):
         ranks = range(SIZE if step < 4 else 1)
-        plain.param_groups[0]["lr"] = 0.01 / (1 + step)
+        settings = {"lr": 0.01 / (1 + step), "betas": (0.9 - step / 10, 0.99)}
+        plain.param_groups[0] |= settings
         plain.zero_grad()
         (sum(loss_of(reference(batch(step, rank))) for rank in ranks) / len(ranks)).backward()
         plain.step()
         if RANK in ranks:
-            optimizer.param_groups[0]["lr"] = 0.01 / (1 + step)
+            optimizer.param_groups[0] |= settings
             train(model, optimizer, 1, first=step)
     optimizer.finish()
     assert_close(model, reference)
@@ -328,7 +363,7 @@ def check_auto_says_what_it_chose_and_its_plan_repeats():
     train(model, optimizer, 6)
     optimizer.finish()
     assert_same_on_all_ranks(model.parameters())
-    (model, replay), results = paced(str(path), width=256), []
+    (model, replay), results = paced(str(path), "auto", 256), []
     start = copy.deepcopy([model.state_dict(), replay.state_dict()])
     for _ in range(2):
         model.load_state_dict(start[0]), replay.load_state_dict(copy.deepcopy(start[1]))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -38,6 +39,12 @@ while not stop.exists():
             json.dumps([optimizer.job_steps, network.counter.item(), ps.size(), sampler.epoch, samples.tolist()]),
         )
         time.sleep(0.03)
+        if (pause := Path(sys.argv[1], f"suspend {os.environ['DMLC_WORKER_ID']}")).exists():
+            pause.unlink()
+            ps.suspend()
+            time.sleep(2)
+            ps.resume(3, 1)
+            print("resumed")
         if stop.exists():
             break
 optimizer.finish()
