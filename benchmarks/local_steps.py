@@ -77,6 +77,7 @@ def _train(task: Any, contender: str, marks: list[list[int]], target: float, opt
     judged = copy.deepcopy(network)
     optimizer: Any = torch.optim.AdamW([p for p in network.parameters() if p.requires_grad], options.lr)
     least = options.step_ms / 1000 * (options.slowdown if dist.get_rank() == WORKERS - 1 else 1)
+    began = 0.0
     if least:  # after the inner step, and before any exchange
         optimizer.register_step_post_hook(lambda *_: time.sleep(max(0.0, began + least - time.perf_counter())))
     dist.barrier()

@@ -13,7 +13,8 @@ from psrt.planner.profile import Profile
 from psrt.worker.relaxed.schedule import cut
 
 _LONGEST_PERIOD, _MOST_FRAGMENTS = 4096, 16
-_BUSIEST_LINK = 0.85  # beyond this share of the time, rounds queue behind each other
+# Rounds are bursts. Beyond this share of the time they run into each other, and a full queue drops packets.
+_BUSIEST_LINK = 0.55
 _COPIES = 6  # passes over a fragment's memory in a round, outside the codec
 
 # The steps that a loss takes, over those of dense lockstep. docs/local-steps.md has the runs that these fit.
