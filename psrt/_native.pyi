@@ -234,7 +234,7 @@ class Layout:
     def decode(self, run: Run, payload: memoryview, out: memoryview, plugins: object) -> None: ...
     def decode_push(self, run: Run, payload: memoryview, sender: int, out: memoryview, plugins: object) -> None: ...
     def widened(self, state: RoundState | None, values: memoryview) -> memoryview: ...
-    def narrow(self, floats: memoryview, factor: float, out: memoryview) -> None: ...
+    def narrow(self, floats: memoryview, out: memoryview) -> None: ...
 
 # Sockets
 
@@ -426,7 +426,6 @@ class Job:
         shared_stream: int = 0,
         loss_scale: float = 1.0,
         divisor: float = 1.0,
-        factor: float = 1.0,
         ranges: int = 0,
         offsets: int = 0,
         state: Sequence[int] = ...,

@@ -31,12 +31,12 @@ struct JobList : Program {
 using FactorFields = std::tuple<float, float, float, float, bool>;
 
 PlacedJob placed_job(Verb verb, const Format& format, Kind dtype, uint64_t values, size_t count, const std::variant<uint64_t, Bytes>& payload,
-                     uint64_t first, uint64_t stream, uint64_t shared_stream, float loss_scale, float divisor, float factor, uint64_t ranges,
+                     uint64_t first, uint64_t stream, uint64_t shared_stream, float loss_scale, float divisor, uint64_t ranges,
                      uint64_t offsets, const std::array<uint64_t, 4>& state, const FactorFields& factors) {
   const auto at = Place::at;
   const Bytes* const on_host = std::get_if<Bytes>(&payload);
   Job job{verb, format, dtype, at(values), count, at(on_host ? 0 : std::get<uint64_t>(payload)), first, stream, shared_stream, loss_scale,
-          divisor, factor, at(ranges), at(offsets), at(state[0]), at(state[1]), at(state[2]), at(state[3])};
+          divisor, at(ranges), at(offsets), at(state[0]), at(state[1]), at(state[2]), at(state[3])};
   Memory& memory = job.factors;
   std::tie(memory.residual_factor, memory.momentum_factor, memory.look_ahead, memory.gain, memory.clears_sent) = factors;
   return {job, on_host ? std::optional(*on_host) : std::nullopt};
@@ -57,7 +57,7 @@ void bind_jobs(nb::module_& module) {
   nb::enum_<Verb>(module, "Verb").value("encode", Verb::encode).value("decode", Verb::decode).value("ranges", Verb::ranges);
   nb::class_<PlacedJob>(module, "Job")
       .def(nb::new_(&placed_job), "verb"_a, "format"_a, "dtype"_a, "values"_a, "count"_a, "payload"_a, "first"_a = 0, "stream"_a = 0,
-           "shared_stream"_a = 0, "loss_scale"_a = 1.0f, "divisor"_a = 1.0f, "factor"_a = 1.0f, "ranges"_a = 0, "offsets"_a = 0,
+           "shared_stream"_a = 0, "loss_scale"_a = 1.0f, "divisor"_a = 1.0f, "ranges"_a = 0, "offsets"_a = 0,
            "state"_a = std::array<uint64_t, 4>{}, "factors"_a = FactorFields{1, 0, 0, 1, false});
   nb::class_<JobList, Program>(module, "JobList")
       .def(nb::init<const std::vector<PlacedJob>&>())

@@ -150,8 +150,8 @@ void bind_layout(nb::module_& module) {
         const StateView view = state ? state->view(self->length) : StateView();
         return without_gil(self->length, [&] { return self->widened(state ? &view : nullptr, values); });
       }, "state"_a.none(), "values"_a)
-      .def("narrow", [](const LayoutHandle& self, Bytes floats, float factor, Writable out) {
-        without_gil(self->length, [&] { self->narrow(floats, factor, out); });
+      .def("narrow", [](const LayoutHandle& self, Bytes floats, Writable out) {
+        without_gil(self->length, [&] { self->narrow(floats, out); });
       });
 
   nb::class_<PythonRun>(module, "Run")

@@ -10,9 +10,8 @@ const Format kFloat32;
 
 float* from_element(const Bytes& array, size_t first) { return array.data ? array.floats() + first : nullptr; }
 
-size_t convert_whole(const Format& from, const Bytes& values, float factor, const Format& to, const Bytes& out, size_t length,
-                     const Memory& memory) {
-  Source source{BlockReader(from, values.data, values.size), factor, 0};
+size_t convert_whole(const Format& from, const Bytes& values, const Format& to, const Bytes& out, size_t length, const Memory& memory) {
+  Source source{BlockReader(from, values.data, values.size), 1, 0};
   return transcode({&source, 1, 1, &to, 0, out.data, 0, length, {}, memory}, out.size, 0);
 }
 
@@ -150,12 +149,12 @@ Bytes Layout::widened(const StateView* state, const Bytes& values) const {
   Memory memory = state ? worker_memory(*state, {}) : Memory();
   memory.next_residual = nullptr;
   const Bytes floats = Bytes::allocate(4 * length);
-  convert_whole(plain.format, values, 1, kFloat32, floats, length, memory);
+  convert_whole(plain.format, values, kFloat32, floats, length, memory);
   return floats;
 }
 
-void Layout::narrow(const Bytes& floats, float factor, const Bytes& out) const {
-  convert_whole(kFloat32, floats, factor, plain.format, out, length, {});
+void Layout::narrow(const Bytes& floats, const Bytes& out) const {
+  convert_whole(kFloat32, floats, plain.format, out, length, {});
 }
 
 // Encodes the inputs' weighted sum over `divisor`, and returns the bytes written. A plug-in's side passes through fp32.

@@ -118,7 +118,7 @@ class Layout : public LayoutSettings {
 
   // A whole tensor in fp32, with the state's momentum and residual. Whoever sends it writes the next residual.
   Bytes widened(const StateView* state, const Bytes& values) const;
-  void narrow(const Bytes& floats, float factor, const Bytes& out) const;
+  void narrow(const Bytes& floats, const Bytes& out) const;
 
  private:
   struct Input {

@@ -31,7 +31,7 @@ struct Format {
   Norm norm = Norm::max;
   bool geometric = false;   // levels are powers of two
   bool stochastic = false;  // levels, and the values of sparse kinds
-  bool rescaled = false;    // randomk decodes without bias. A threshold's fold averages a place over those who sent it
+  bool rescaled = false;    // randomk decodes without bias, and grid a sum. A threshold's fold averages a place over those who sent it
   float threshold = 0;
 
   bool dense() const { return kind <= Kind::float64; }

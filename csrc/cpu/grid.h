@@ -46,7 +46,7 @@ inline size_t unpack_sums(const Format& format, BlockReader::Block block, size_t
   return Format::padded(count);
 }
 
-// The mean over the ranks.
+// The mean over the header's ranks, or their sum.
 inline void decode(const Format& format, BlockReader::Block block, size_t first, size_t count, uint64_t shared_stream,
                    float range, float* x) {
   if (range == 0) return void(std::memset(x, 0, 4 * count));
@@ -57,8 +57,8 @@ inline void decode(const Format& format, BlockReader::Block block, size_t first,
   for (size_t i = 0; i < length; ++i) y[i] = float(2 * codes[i] - most);
   hadamard::transform(y, length, hadamard::From{y});
   const rotate::Flips flips(shared_stream, 0, first, length);
-  const Lanes scale = splat(range / float(most));
-  for (size_t v = 0; v < length / 8; ++v) store(y + 8 * v, load(y + 8 * v) * flips.from(0)[v] * scale);
+  const Lanes scale = splat(range / float(most)), ranks = splat(format.rescaled ? float(block.header) : 1);
+  for (size_t v = 0; v < length / 8; ++v) store(y + 8 * v, load(y + 8 * v) * flips.from(0)[v] * scale * ranks);
   std::memcpy(x, y, 4 * count);
 }
 

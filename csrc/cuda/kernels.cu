@@ -64,9 +64,6 @@ PSRT_DEVICE u32 decode(const Job& job) {
   const Block block = block_of(job);
   Eight x;
   const bool sound = decode_block<Codec, Masked>(job, block, x);
-  if (job.factor != 1) {
-    PSRT_EACH(i) x[i] *= job.factor;
-  }
   const bool finite = store(job.dtype, job.values, block.first - job.first + block.at, block.held(), x);
   if (!__syncthreads_or(!finite || !sound)) return 0;
   return __syncthreads_or(!sound) ? kCorruptFlag : kNotFiniteFlag;

@@ -160,7 +160,8 @@ struct Grid {
     hadamard(team_for(job, whole), x);
     flip(x, job.shared_stream, 0, whole);
     const float range = range_for(job, block), scale = range / float(most);
-    PSRT_EACH(i) x[i] = range == 0 ? 0 : x[i] * scale;
+    const float ranks = job.rescaled ? float(most / top_code(job)) : 1;
+    PSRT_EACH(i) x[i] = range == 0 ? 0 : x[i] * scale * ranks;
     return true;
   }
 };

@@ -151,7 +151,6 @@ gpu::Job Program::record(const Job& job, size_t first_tile) const {
   out.momentum_factor = job.factors.momentum_factor;
   out.look_ahead = job.factors.look_ahead;
   out.gain = job.factors.gain;
-  out.factor = job.factor;
   return out;
 }
 

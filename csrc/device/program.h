@@ -38,7 +38,7 @@ struct Job {
   size_t count;
   Place payload;  // an encoder leaves a block of variable length at the start of the most room that it could take
   uint64_t first = 0, stream = 0, shared_stream = 0;
-  float loss_scale = 1, divisor = 1, factor = 1;
+  float loss_scale = 1, divisor = 1;
   Place ranges{}, offsets{};
   Place residual{}, next_residual{}, momentum{}, next_momentum{};
   Memory factors{};  // without its arrays

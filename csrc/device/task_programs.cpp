@@ -195,7 +195,6 @@ Decoding::Decoding(TaskPtr task) : TaskProgram(std::move(task)) {
       throw corrupt_result(*operation, error.what());
     }
     set_round(job, *operation, kServer);
-    job.factor = operation->resident->factor;
     if (operation->ranges.size) job.ranges = upload({operation->ranges});
     add(job);
     decoded_.push_back(operation.get());
@@ -247,9 +246,7 @@ void ToHost::finish(const Bytes& output) {
 FromHost::FromHost(TaskPtr task) : TaskProgram(std::move(task)) {
   for (const OperationPtr& operation : operations()) {
     const Format& format = operation->layout().plain.format;
-    Job job = job_on(*operation, operation->resident->target, whole(*operation), Verb::decode, format, upload({*operation->target}));
-    job.factor = operation->resident->factor;
-    add(job);
+    add(job_on(*operation, operation->resident->target, whole(*operation), Verb::decode, format, upload({*operation->target})));
   }
   reserve_tables();
 }

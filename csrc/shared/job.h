@@ -24,7 +24,6 @@ struct Job {
   Norm norm;
   u32 block_shift, block_bytes, mask_bytes, bits, passes, keep, levels, geometric, stochastic, rescaled, clears_sent;
   float threshold, divisor, residual_factor, momentum_factor, look_ahead, gain;
-  float factor;  // on what a decoder writes
 };
 
 static_assert(sizeof(Job) == 192, "the host and the device must agree");

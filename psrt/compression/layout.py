@@ -12,7 +12,7 @@ from psrt.compression.codec import DENSE, SLOTS, STEADY, Use
 from psrt.compression.gpu_support import missing_kernel
 from psrt.compression.spec import parse_spec
 from psrt.compression.streams import stream_key
-from psrt.compression.summable import PowerSgd
+from psrt.compression.summable import PowerSgd, Thc
 
 CHUNK_ELEMENTS = 4096
 COPY_CHUNK_BYTES = 16384
@@ -99,7 +99,7 @@ class Layout:
         settings = _native.LayoutSettings(
             _native.Dtype[carrier],
             _native.Op[native_op],
-            averages=op == "mean",
+            averages=op == "mean" or (isinstance(self.codec, Thc) and self.lossy),
             server_feedback=self.codec.server_feedback,
             copies=op == "copy",
             move=_native.StateMove[op if self.moves_state else "none"],
@@ -136,8 +136,10 @@ class Layout:
     def _formats(self, phase: int) -> tuple[_native.Format | None, _native.Format | None]:
         if phase == DENSE:
             return None, None
-        codec, (dtype, shape, *_) = self.codec, self._key
+        codec, (dtype, shape, op, _) = self.codec, self._key
         up = codec.format(Use(dtype, shape, phase, codec.worker_feedback, downlink=False))
+        if isinstance(codec, Thc) and op == "sum":
+            return up, codec.format_of_sum(Use(dtype, shape, phase, codec.server_feedback, downlink=True))
         return up, codec.downlink.format(Use(dtype, shape, phase, codec.server_feedback, downlink=True))
 
     def in_phase(self, phase: int) -> "Layout":
@@ -177,8 +179,8 @@ class Layout:
         """A whole tensor in fp32, with the state's momentum and residual. Whoever sends it writes the next residual."""
         return floats_of(self.native.widened(state, values))
 
-    def narrow(self, x: Floats, factor: float, out: memoryview) -> None:
-        self.native.narrow(bytes_of(x), factor, out)
+    def narrow(self, x: Floats, out: memoryview) -> None:
+        self.native.narrow(bytes_of(x), out)
 
     # Native code calls these two for a direction whose codec is written in Python.
 

@@ -54,10 +54,10 @@ def _with_stages(tensor: TensorSpec, layout: Layout) -> _native.Declaration:
     if not layout.codec.per_rank:
         return _declare(tensor, layout)
     if layout.up.format.kind != _native.Kind.grid:
-        return _declare(tensor, layout, summed=exact_stage(tensor, (layout.length,), "mean", "the dense form"))
-    mean = tensor._replace(dtype="float32", op="mean")
+        return _declare(tensor, layout, summed=exact_stage(tensor, (layout.length,), tensor.op, "the dense form"))
+    widened = tensor._replace(dtype="float32")
     ranges = exact_stage(tensor, (-(-layout.length // layout.up.format.block),), "max", "the ranges")
-    return _declare(tensor, layout, ranges, _declare(mean, layout_for(mean).in_phase(layout.phase)))
+    return _declare(tensor, layout, ranges, _declare(widened, layout_for(widened).in_phase(layout.phase)))
 
 
 def exact_stage(tensor: TensorSpec, shape: tuple[int, ...], op: str, what: str) -> _native.Declaration:

@@ -39,13 +39,13 @@ def stages(tensor: TensorSpec, operation: TaskOperation) -> Generator[Stage, Non
         source = yield from _clipped(tensor, layout, source, operation)
     if not (isinstance(layout.codec, PowerSgd) and layout.lossy):
         return source
-    mean = yield from _low_rank(tensor, layout, operation, layout.widened(operation.state, source))
-    layout.narrow(mean, 1 if tensor.op == "mean" else operation.ranks, target)
+    result = yield from _low_rank(tensor, layout, operation, layout.widened(operation.state, source))
+    layout.narrow(result, target)
     return None
 
 
-def _mean(tensor: TensorSpec, values: Floats, what: str, stands_for: int = 0) -> Stage:
-    return Stage(exact_stage(tensor, values.shape, "mean", what), values, stands_for / max(1, values.nbytes))
+def _mean(tensor: TensorSpec, values: Floats, what: str) -> Stage:
+    return Stage(exact_stage(tensor, values.shape, "mean", what), values, 0.0)
 
 
 def _clipped(
@@ -69,7 +69,7 @@ def _clipped(
     elif (bound := limit * operation.loss_scale) < math.sqrt(energy) < math.inf:
         x *= np.float32(bound / math.sqrt(energy))
     clipped = _native.new_buffer(layout.dense_bytes)
-    layout.narrow(x, 1, clipped)
+    layout.narrow(x, clipped)
     return clipped
 
 
@@ -105,7 +105,9 @@ def _low_rank(
         _native.multiply(Product.matrix, result, left, right, *matrix)
         with np.errstate(all="ignore"):
             np.subtract(x, result, out=candidate[RESIDUAL])
-    yield _mean(tensor, right, "the right factor", layout.dense_bytes)
+    yield Stage(
+        exact_stage(tensor, right.shape, tensor.op, "the right factor"), right, layout.dense_bytes / right.nbytes
+    )
     _native.multiply(Product.matrix, result, left, right, *matrix)
     candidate[WARM_START][:] = right.reshape(-1)
     return result

@@ -86,10 +86,10 @@ def values_of(kind, shape, random):
     return scaled.get(kind, x).reshape(-1)
 
 
-def converted(source, format, out_format, length, weight=1.0, **round):
+def converted(source, format, out_format, length, **round):
     out = np.empty(out_format.payload_bytes(length), np.uint8).data
     first, stream = round.pop("first", 0), round.pop("stream", 0)
-    return out[: _native.transcode([(source, weight, format, stream)], 1, out, out_format, 0, first, length, **round)]
+    return out[: _native.transcode([(source, 1, format, stream)], 1, out, out_format, 0, first, length, **round)]
 
 
 def assert_same_floats(got, expected, dtype, what):
@@ -106,11 +106,11 @@ class Case:
     def __init__(self, ring, spec, shape, kind, dtype, number):
         self.ring, self.dtype, self.what = ring, dtype, f"{spec} of {kind} {dtype} {shape}"
         random = np.random.default_rng(number)
-        self.layout = Layout("float32", shape, "mean", spec)
+        self.layout = Layout("float32", shape, "sum" if spec.startswith("thc") and number % 2 else "mean", spec)
         self.format, self.length = self.layout.up.format, self.layout.length
         self.skew = number % 3 * DENSE[dtype].payload_bytes(1)  # a gradient can lie anywhere in a bucket
         self.first = TILE * (number % 4) * 100_003 * (not spec.startswith("thc"))
-        self.divisor, self.factor = (1, 1) if number % 2 else (3, 2)
+        self.divisor = 1 if number % 2 else 3
         self.x = converted(bytes_of(values_of(kind, shape, random)), FLOAT32, DENSE[dtype], self.length)
         self.ranges = None
         if spec.startswith("thc"):
@@ -157,10 +157,8 @@ class Case:
             : _native.transcode(source, self.divisor, out, self.format, stream, *span, memory=memory, **self.round)
         ]
 
-    def decoded(self, payload, format, dtype, factor=1.0):
-        return converted(
-            payload, format, DENSE[dtype], self.length, factor, first=self.first, stream=STREAM, **self.round
-        )
+    def decoded(self, payload, format, dtype):
+        return converted(payload, format, DENSE[dtype], self.length, first=self.first, stream=STREAM, **self.round)
 
     def check_encoded(self, launched, number):
         got = launched.joined(number) if self.format.kind == Kind.threshold else self.ring.download(self.payload)
@@ -183,10 +181,10 @@ class Case:
         if down.format.framed:
             down.format.locate_blocks(self.result, self.length, offsets)
         payload, blank = self.on_device(self.result), memoryview(b"\x55" * len(self.x))
-        return self.job(Verb.decode, down.format, blank, payload, factor=self.factor, offsets=offsets)
+        return self.job(Verb.decode, down.format, blank, payload, offsets=offsets)
 
     def check_decoded(self, launched, number):
-        expected = self.decoded(self.result, self.layout.down.format, self.dtype, self.factor)
+        expected = self.decoded(self.result, self.layout.down.format, self.dtype)
         assert_same_floats(self.ring.download(self.values), expected, self.dtype, f"decoding {self.what}")
         finite = _native.all_finite(DENSE[self.dtype], expected)
         assert launched.flags(number) == (0 if finite else _native.NOT_FINITE_FLAG)

@@ -24,7 +24,6 @@ struct Resident {
   uint64_t source, target;       // addresses
   Kind dtype;
   std::shared_ptr<TaskSink> tasks;
-  float factor = 1;  // on the result, on its way into the target
 };
 
 // A rank's part in one round.

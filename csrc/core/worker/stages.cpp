@@ -44,7 +44,6 @@ void WorkerCore::sum(const OperationPtr& operation) {
   stage->ranges = operation->ranges;
   if (on_device) {
     stage->resident = operation->resident;
-    stage->resident->factor = operation->layout().averages ? 1 : float(operation->transfer.seat.ranks);
     stage->checks_finite = true;
   }
   start_round(stage);
@@ -110,7 +109,7 @@ void WorkerCore::on_stage_done(const OperationPtr& stage, bool whole) {
     defer(Task::Kind::stages, operation);
   } else {
     const Layout& layout = operation->layout();
-    layout.narrow(std::exchange(operation->widened, {}), layout.averages ? 1 : float(operation->transfer.seat.ranks), *operation->target);
+    layout.narrow(std::exchange(operation->widened, {}), *operation->target);
     complete(operation, layout.is_finite(*operation->target), true);
   }
 }

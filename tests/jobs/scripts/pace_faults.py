@@ -52,4 +52,7 @@ assert (weights[0][:, 1:] == 5 + 2 * STEPS).all()
 for weight in weights:
     assert weight[0, 1] > 25
     assert_identical(weight)
+for spec in ("thc:bits=8", "powersgd", "powersgd:warmup=5", "rotate:bits=4"):  # a sum is of those who are left
+    total = ps.push_pull(torch.ones(256, 256), average=False, name=spec, compression=spec)
+    assert abs(total.mean() - 2) < 0.1, spec
 print("all is accounted for")
