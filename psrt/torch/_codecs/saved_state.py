@@ -167,6 +167,8 @@ def load(gradients: Gradients, state: Mapping[str, Any]) -> None:
         gradients.sent_as[parameter] = entry["sent_as"][0], tuple(entry["sent_as"][1:])
         tensor, step, scale = gradients.tensor(parameter), entry["step"], entry["units"][1]
         arrays = {slot: value.cpu().numpy().copy() for slot, value in entry.items() if isinstance(value, torch.Tensor)}
+        if arrays:
+            gradients.expect_state()
         for slot in {RESIDUAL, MOMENTUM} & set(arrays):
             arrays[slot], owed = (
                 _own_row(gradients, tensor, arrays[slot], entry["per_rank"], list(state["local_sizes"])),

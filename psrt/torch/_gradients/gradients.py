@@ -203,6 +203,10 @@ class Gradients:
         self._counts_steps |= choice.rules.text != "none"
         self.may_have_state |= choice.rules.text != "none" or bool(choice.goal)
 
+    def expect_state(self) -> None:
+        """A residual may outlive its codec, and is paid again and again unless steps are counted."""
+        self._counts_steps = self.may_have_state = True
+
     def settled(self) -> "Gradients":
         """Between steps, with the last one counted if it was kept."""
         self.end_step()

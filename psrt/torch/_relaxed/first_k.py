@@ -31,6 +31,7 @@ class FirstKPacer(Pacer[FirstK]):
         tensors = [self.gradients.tensor(parameter) for parameter in parameters]
         tensors.append(TensorSpec(f"{self.gradients.prefix}/(gradients in the round)", "int32", (len(tensors),), "sum"))
         self._turns.tensors, self._turns.steps = tensors, [self.gradients.kept_steps[t.name] for t in tensors]
+        self._turns.counts_steps = [self.gradients.may_have_state] * len(parameters) + [False]
         self.share(parameters)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

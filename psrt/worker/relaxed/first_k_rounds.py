@@ -28,6 +28,7 @@ class FirstKRounds(QuorumClient):
     def __init__(self, engine: "Engine", name: str, catch_up: Callable[[], None]) -> None:
         self.tensors: Sequence[TensorSpec] = ()  # what each round sums
         self.steps: list[int] = []  # their codecs' step counts
+        self.counts_steps: Sequence[bool] = ()  # whose counts rise; a residual is paid again until its count does
         self.contribution: Sequence[memoryview] = ()  # for this rank's next turn
         self._log: collections.deque[LoggedRound] = collections.deque()
         super().__init__(engine, name, catch_up)
@@ -43,7 +44,7 @@ class FirstKRounds(QuorumClient):
                 source = np.zeros(layout.dense_bytes, np.uint8).data  # its residual goes on draining
             sums.append(new_buffer(layout.dense_bytes) if source is None else source)
             operations.append(Operation(tensor, source, sums[-1], step=self.steps[index]))
-            self.steps[index] += layout.counts_steps
+            self.steps[index] += self.counts_steps[index]
         self.engine.pacing.operations += operations
         if not self.engine.pacing.leaving:
             self._log.append(LoggedRound(message.settings, len(message.contributors), sums, operations))

@@ -204,6 +204,31 @@ def check_every_pace_learns_with_compression():
         assert optimizer.rounds > rounds
 
 
+def check_a_residual_is_paid_once_after_compression_ends():
+    gradient = torch.rand(256, 128, generator=torch.Generator().manual_seed(0))
+
+    def wrap(weight, pace, compression):
+        return ps.DistributedOptimizer(torch.optim.SGD([weight], 1.0), compression=compression, pace=pace)
+
+    def three_steps(weight, optimizer, pace):
+        for _ in range(3):
+            optimizer.zero_grad()
+            (-weight * gradient).sum().backward()
+            optimizer.step()
+        if pace:
+            optimizer.finish()
+
+    for pace in (None, ps.FirstK(SIZE), ps.Async(), ps.LocalSteps(1, lr=1.0, momentum=0.0)):
+        weight = torch.nn.Parameter(torch.zeros_like(gradient))
+        three_steps(weight, optimizer := wrap(weight, pace, "topk:ratio=0.25"), pace)
+        optimizer.set_compression("none")
+        resumed = wrap(twin := torch.nn.Parameter(weight.detach().clone()), pace, "none")
+        resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        for each in ((weight, optimizer), (twin, resumed)):
+            three_steps(*each, pace)
+            torch.testing.assert_close(each[0].detach(), 6 * gradient * (SIZE if pace == ps.Async() else 1))
+
+
 def check_a_loss_scaler_skips_on_one_rank_alone():
     for pace in PACES:
         model, scaler = mlp(), torch.amp.GradScaler("cpu")
