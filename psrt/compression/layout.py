@@ -99,7 +99,7 @@ class Layout:
         settings = _native.LayoutSettings(
             _native.Dtype[carrier],
             _native.Op[native_op],
-            averages=op == "mean" or (isinstance(self.codec, Thc) and self.lossy),
+            averages=op == "mean" or bool(down and down.kind == _native.Kind.grid),
             server_feedback=self.codec.server_feedback,
             copies=op == "copy",
             move=_native.StateMove[op if self.moves_state else "none"],
@@ -138,9 +138,10 @@ class Layout:
             return None, None
         codec, (dtype, shape, op, _) = self.codec, self._key
         up = codec.format(Use(dtype, shape, phase, codec.worker_feedback, downlink=False))
-        if isinstance(codec, Thc) and op == "sum":
-            return up, codec.format_of_sum(Use(dtype, shape, phase, codec.server_feedback, downlink=True))
-        return up, codec.downlink.format(Use(dtype, shape, phase, codec.server_feedback, downlink=True))
+        way_back = Use(dtype, shape, phase, codec.server_feedback, downlink=True)
+        if isinstance(codec, Thc):  # a sum travels as a mean, which stays in range, and its payload counts the ranks
+            return up, codec.format(way_back, decodes_sum=op == "sum")
+        return up, codec.downlink.format(way_back)
 
     def in_phase(self, phase: int) -> "Layout":
         return self if phase == self.phase or not self.counts_steps else layout_of(*self._key, phase)

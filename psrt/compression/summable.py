@@ -22,16 +22,9 @@ class Thc(_Summable):
     advice = "servers add integers, and the way back adds no error but is wider"
     settings = {"bits": whole(4, 1, 8), "block": power_of_two(2048, 32, 4096)}
 
-    def format(self, use: Use) -> Format:
-        return self._grid(use, rescaled=False)
-
-    def format_of_sum(self, use: Use) -> Format:
-        """A sum travels as a mean, which stays in range. Only the payload knows how many ranks were there for it."""
-        return self._grid(use, rescaled=True)
-
-    def _grid(self, use: Use, rescaled: bool) -> Format:
+    def format(self, use: Use, decodes_sum: bool = False) -> Format:
         block, bits, ranks = self.values["block"], self.values["bits"], MAX_SUMMED_RANKS if use.downlink else 1
-        return Format(Kind.grid, block, bits, keep=ranks, row_width=use.row_width, rescaled=rescaled)
+        return Format(Kind.grid, block, bits, keep=ranks, row_width=use.row_width, rescaled=decodes_sum)
 
     def objection_to_feedback(self) -> str:
         return "a machine's residual could leave the range that all ranks have agreed on; it is unbiased without"
