@@ -2,7 +2,7 @@
 
 A contender is `auto`, `ddp:SPEC` for psrt's DDP, `torchft:STEPS`, or the arguments of LocalSteps and a spec, as in
 `steps=8,fragments=8,delay=2:rotate:bits=1`, where lr is 1 and momentum 0 unless given. `@80` after it adds that many
-milliseconds to the first host's round trips. `free` is the same workers with no exchange, times dense's steps.
+milliseconds to the first host's round trips. `free` is the same workers with no exchange, for dense's steps.
 Each worker takes the loss of its own weights, on a quarter of the held-out data, from copies made while it trained.
 """
 
@@ -23,7 +23,7 @@ from benchmarks.network import bits_per_second, set_delay
 from benchmarks.time_to_loss import Curve, reached
 
 WORKERS = 4
-_EVERY, _FREE_STEPS = 20, 100
+_EVERY = 20
 
 
 def pace_and_codec(contender: str) -> tuple[Any, str]:
@@ -115,7 +115,7 @@ def _work(options: argparse.Namespace) -> dict[str, Curve]:
         return {name: _train(task, name, [[steps]], 0, options) for name in options.contenders}
     later = (list(range(first, first + 2 * _EVERY, _EVERY)) for first in range(steps + _EVERY, 4 * steps, 2 * _EVERY))
     marks = [[steps // 2, steps - 2 * _EVERY, steps - _EVERY, steps], *later]
-    curves = {"free": _train(task, "free", [[_FREE_STEPS]], math.inf, options)}
+    curves = {"free": _train(task, "free", [[int(steps / options.slowdown)]], math.inf, options)}
     return curves | {name: _train(task, name, marks, options.targets[0], options) for name in options.contenders}
 
 
@@ -123,7 +123,8 @@ def _race(
     options: argparse.Namespace, hosts: cluster.Cluster, seed: int, target: float
 ) -> dict[str, tuple[float, float]]:
     curves = hosts.run("benchmarks.local_steps", [*sys.argv[1:], f"--seeds={seed}", f"--targets={target}"])
-    free = options.steps, curves.pop("free")[0][1] * options.steps / _FREE_STEPS
+    [(steps, seconds, _)] = curves.pop("free")
+    free = options.steps, seconds * options.steps / steps
     return {"free": free, **{name: reached(curve, target) or (math.inf, math.inf) for name, curve in curves.items()}}
 
 

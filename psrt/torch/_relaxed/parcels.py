@@ -64,10 +64,15 @@ class ParcelSender:
         self._engine, self._kept_steps = gradients.group.engine, gradients.kept_steps
         self._counts_steps, self._timed = gradients.may_have_state, timed
         self._bundles = [list(self._bundle(gradients, parameters)) for parameters in fragments]
-        self._shares = TensorSpec(
-            f"{gradients.prefix}/(work)", "float64", (shares,), "mean", ranks=gradients.group.ranks
-        )
-        self._signals = TensorSpec(f"{gradients.holders_prefix}/(signals)", "float64", (signals,), "max")
+        self._counts = shares, signals
+        # The rounds of one name run one after another, and those of different fragments must overlap.
+        self._labels = [
+            (
+                TensorSpec(f"{gradients.prefix}/(work {n})", "float64", (shares,), "mean", ranks=gradients.group.ranks),
+                TensorSpec(f"{gradients.holders_prefix}/(signals {n})", "float64", (signals,), "max"),
+            )
+            for n in range(len(fragments))
+        ]
 
     def _bundle(self, gradients: Gradients, parameters: Sequence[torch.Tensor]) -> Iterator[_Bundle]:
         alike: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
@@ -82,7 +87,7 @@ class ParcelSender:
             yield _Bundle(members, shapes, dtype, device, TensorList(tensors), slots)
 
     def _parcel(self, fragment: int, is_own: bool) -> Parcel:
-        return Parcel(fragment, self._bundles[fragment], self._shares.shape[0], self._signals.shape[0], is_own)
+        return Parcel(fragment, self._bundles[fragment], *self._counts, is_own)
 
     def zeros(self, fragment: int) -> Parcel:
         return self._parcel(fragment, is_own=False)
@@ -105,7 +110,7 @@ class ParcelSender:
             steps = self._kept_steps.at(bundle.slots)
             requests.append(Bucket(bundle.tensors, memory, priority, steps, UNKNOWN_SCALE, False))
             self._kept_steps.raise_to(bundle.slots, steps + self._counts_steps)
-        for tensor, values in ((self._shares, parcel.shares), (self._signals, parcel.signals)):
+        for tensor, values in zip(self._labels[parcel.fragment], (parcel.shares, parcel.signals), strict=True):
             if len(values):
                 requests.append(Operation(tensor, bytes_of(values), bytes_of(values)))
         parcel.pushed_at = time.monotonic()

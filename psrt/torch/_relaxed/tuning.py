@@ -295,9 +295,9 @@ class AutoPacer(LocalStepsPacer):
         self.prepare()
 
     def _longest_delay(self) -> int:
-        """A round lands when it is done, so this only spares the ranks a wait when one is slower than usual."""
+        """A round lands when it is done, so this only spares the ranks a wait after a slow step or a lost packet."""
         planned = self.planned
-        return min(planned.steps, 2 * planned.delay + 1) if self.is_eager else planned.delay
+        return min(planned.steps, 2 * planned.delay + 3) if self.is_eager else planned.delay
 
     def rewind(self, clock: int = 0) -> None:
         super().rewind(clock)
