@@ -12,6 +12,7 @@ import copy
 import itertools
 import json
 import math
+import os
 import statistics
 import sys
 import time
@@ -164,6 +165,11 @@ def main() -> None:
     options = parser.parse_intermixed_args()
     if cluster.is_worker():
         return cluster.work(lambda: _work(options))
+    if options.task == "topics":
+        from benchmarks.slow_link_tasks import Topics
+
+        Topics().model(0)  # the test hosts reach no hub, so they need it in the cache
+        os.environ["HF_HUB_OFFLINE"] = "1"
     is_delayed = any("@" in name for name in options.contenders)
     hosts, runs = cluster.Cluster(WORKERS, WORKERS, 0, options.rate, delays_first_host=is_delayed), []
     for index, seed in enumerate(options.seeds):
