@@ -17,7 +17,7 @@ _LONGEST_PERIOD, _MOST_FRAGMENTS = 4096, 16
 _BUSIEST_LINK = 0.55
 _COPIES = 6  # passes over a fragment's memory in a round, outside the codec
 
-# The steps that a loss takes, over those of dense lockstep. docs/local-steps.md has the runs that these fit.
+# The steps that a loss takes, over those of dense lockstep. They are rough fits to short runs of the demo.
 _PER_ROOT_OF_PERIOD, _PER_STEP_OF_DELAY = 0.09, 0.035
 _PER_ERROR_IN_LOCKSTEP, _PER_ERROR = 0.15, 0.03
 
