@@ -48,7 +48,7 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         self.counted: dict[torch.Tensor, int] = {}  # how many of them each parameter has sent
         self.earlier_steps = 0  # the job's, before this run's clock started
         self.missed_steps = 0  # by which the clock has jumped, for a sampler to take
-        self.may_regroup = False
+        self.may_regroup = self._has_residuals = False
         self.wishes: dict[int, int] = {}  # by signal: the clock at which all ranks act on it
         self.pushed_at_welcome, self.is_being_welcomed = 0, False
         self._behind_until = self._lookahead = 0  # in rounds
@@ -141,6 +141,7 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         stream.schedule = stream.schedule._replace(fragments=len(tensors))
         stream.island = self.island.first_rank(self.engine.rank)
         codecs = {parameter: parse_spec(gradients.tensor(parameter).codec) for parameter in self.parameters}
+        self._has_residuals |= any(codec.stateful for codec in codecs.values())  # they outlast a change of codec
         has_servers = gradients.crosses_servers
         self._over_senders = {p for p, codec in codecs.items() if isinstance(codec, SparseLoCo) and has_servers}
         stream.sender = self._sender = self._new_sender()
@@ -205,7 +206,7 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         if stream.pushed < self._behind_until and not self._follows:
             upcoming = map(stream.schedule.fragment, range(stream.pushed, stream.pushed + self._lookahead))
             ready = (f for f in upcoming if self.work_in(self.fragments[f]) and not self._is_under_way(f))
-            stream.spares = {fragment: self._pack(fragment, blocks=False) for fragment in ready}
+            stream.spares = {fragment: self._pack(fragment, False, self.pace.steps) for fragment in ready}
 
     def _is_under_way(self, fragment: int) -> bool:
         return any(logged.payload.is_own and logged.payload.fragment == fragment for logged in self.stream.log)
@@ -214,7 +215,7 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         stream = self.stream
         self._land(until_round=stream.pushed - len(self.fragments))
         blocks = not (stream.schedule.delay or self.pace.quorum or is_last)
-        parcel = self._pack(stream.schedule.fragment(stream.pushed), blocks)
+        parcel = self._pack(stream.schedule.fragment(stream.pushed), blocks, self._full_work())
         self._count_as_sent(parcel)
         stream.offer(parcel)
         if blocks:  # the weights stand still meanwhile, so they need no copy
@@ -224,9 +225,17 @@ class LocalStepsPacer(Pacer[LocalSteps]):
             self._absorb(keeps_base=False)
             self.outer.reset(self.fragments[parcel.fragment])
 
-    def _pack(self, fragment: int, blocks: bool) -> Parcel:
+    def _full_work(self) -> int:
+        """The steps that weigh 1 in the next round. A run's first and last are short, and would inflate a residual."""
+        stream, schedule = self.stream, self.stream.schedule
+        if not (self.pace.quorum and self._has_residuals):
+            return self.pace.steps
+        since = max(0, schedule.leaves_at(stream.pushed - len(self.fragments)))
+        return max(1, min(stream.clock, schedule.leaves_at(stream.pushed)) - since)
+
+    def _pack(self, fragment: int, blocks: bool, full_work: int) -> Parcel:
         parcel, work = self._sender.empty(fragment), self.work_in(self.fragments[fragment])
-        weight = work / self.pace.steps if self.pace.quorum else float(work > 0)
+        weight = work / full_work if self.pace.quorum else float(work > 0)
         weight *= 0 if self._follows else self.island.size if self._has_leader else 1
         for parameter, change in parcel.values():
             self.outer.write_change(parameter, change)
