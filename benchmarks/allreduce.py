@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks import cluster
 from benchmarks.network import bits_per_second
-from psrt.worker.placement import server_shares
+from psrt.protocol.placement import server_shares
 
 # tbf counts whole Ethernet frames: 1514 bytes for each 1448 of TCP payload.
 _FRAMING = 1514 / 1448

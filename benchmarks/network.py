@@ -59,7 +59,19 @@ class Host:
             _run(f"tc -n {namespace} qdisc replace dev {device} root tbf {limits}")
 
     def unplug(self) -> None:
-        _run(f"ip -n {self.namespace} link set {INTERFACE} down")
+        """At the switch, so that the host keeps its routes and hears only silence."""
+        _run(f"ip -n {self.switch} link set {self.port} nomaster")
+
+    def plug_in(self) -> None:
+        _run(f"ip -n {self.switch} link set {self.port} master bridge0")
+
+    def drop_large_packets(self, inbound: bool) -> None:
+        """As a tunnel with a smaller MTU does, where ICMP is filtered. tbf passes nothing longer than its burst."""
+        namespace, device = (self.switch, self.port) if inbound else (self.namespace, INTERFACE)
+        _run(f"tc -n {namespace} qdisc replace dev {device} root tbf rate 10mbit burst 1200 latency 50ms")
+
+    def reset_connections(self) -> None:
+        subprocess.run(self.command("ss", "--kill", "--tcp", "state", "established"), check=True, capture_output=True)
 
 
 def _run(command: str) -> None:

@@ -27,7 +27,7 @@ def _measure(size_bytes: int, repeats: int) -> dict[str, list[tuple[float, int]]
 
     def as_object() -> np.ndarray:
         if is_root:
-            store.put("benchmark", values)
+            store.put("benchmark", values, replicate=False)
         return values if is_root else store.get("benchmark")
 
     runs = defaultdict(list)

@@ -1,15 +1,17 @@
 """Injects faults into one training run, and checks that it never hangs, replicas agree, and memory stays flat.
 
-The workers fit a linear model with NumPy, so that a restarted one is back within a second.
+The workers fit a linear model with NumPy, so that a restarted one is back within a second. Each process has a
+host of its own. Worker 0 is spared, and in the second half the scheduler, so that their memory can be watched.
 """
 
 import argparse
 import collections
 import hashlib
+import itertools
 import os
 import random
+import re
 import signal
-import socket
 import statistics
 import sys
 import tempfile
@@ -20,6 +22,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks.network import Host, shaped_hosts
 from psrt import config, log
 from psrt.compression.arrays import bytes_of
 from psrt.errors import PeerLostError
@@ -76,106 +79,130 @@ def _train(folder: Path) -> None:
 
 
 class _Job:
-    """Worker 0 and the first server are spared, so that their memory can be watched through every fault."""
+    """The hosts are the workers', the servers', and last that of the first scheduler."""
 
-    def __init__(self, folder: Path, heartbeat_timeout: float) -> None:
-        self.folder, self._started = folder, 0
-        listener = socket.create_server(("127.0.0.1", 0))
+    def __init__(self, folder: Path, hosts: list[Host], heartbeat_timeout: float) -> None:
+        self.folder, self.hosts, self._started = folder, hosts, 0
         counts = {"DMLC_NUM_WORKER": _WORKERS, "DMLC_NUM_SERVER": _SERVERS, "PSRT_MIN_WORKERS": 1}
         clocks = {"PS_HEARTBEAT_INTERVAL": heartbeat_timeout / 5, "PS_HEARTBEAT_TIMEOUT": heartbeat_timeout}
-        place = {"DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_PS_ROOT_PORT": listener.getsockname()[1]}
+        place = {"DMLC_PS_ROOT_URI": hosts[-1].address, "DMLC_PS_ROOT_PORT": 9000, "PSRT_TOKEN": os.urandom(16).hex()}
         self._variables = {**os.environ, **{name: str(value) for name, value in {**counts, **clocks, **place}.items()}}
-        with listener:
-            self.scheduler = self._start(
-                service_arguments(listener.fileno()), "scheduler", descriptor=listener.fileno()
-            )
-        self.workers = [self.worker(machine) for machine in range(_WORKERS)]
-        self.servers = [self.server() for _ in range(_SERVERS)]
+        self.processes = [self.start(index) for index in range(len(hosts))]
 
-    def _start(self, command: list[str], role: str, machine: int = 0, descriptor: int | None = None) -> psutil.Popen:
+    def start(self, index: int) -> psutil.Popen:
+        role = "worker" if index < _WORKERS else "server" if index < _WORKERS + _SERVERS else "scheduler"
+        training = [sys.executable, "-m", "benchmarks.soak", "--work-in", str(self.folder)]
+        command = self.hosts[index].command(*(training if role == "worker" else service_arguments()))
+        own = {"DMLC_ROLE": role, "DMLC_WORKER_ID": str(index % _WORKERS), "OPENBLAS_NUM_THREADS": "1"}
         self._started += 1
-        variables = {**self._variables, "DMLC_ROLE": role, "DMLC_WORKER_ID": str(machine), "OPENBLAS_NUM_THREADS": "1"}
         with (
             (self.folder / f"{role}-{self._started}").open("w") as out,
             (self.folder / f"log-{self._started}").open("w") as errors,
         ):
-            return psutil.Popen(
-                command, env=variables, stdout=out, stderr=errors, pass_fds=[descriptor] if descriptor else []
-            )
-
-    def worker(self, machine: int) -> psutil.Popen:
-        return self._start([sys.executable, "-m", "benchmarks.soak", "--work-in", str(self.folder)], "worker", machine)
-
-    def server(self) -> psutil.Popen:
-        return self._start(service_arguments(), "server")
+            return psutil.Popen(command, env=self._variables | own, stdout=out, stderr=errors)
 
     def steps(self) -> list[list[str]]:
-        return [line.split() for line in (self.folder / "worker-2").read_text().split("\n")[:-1]]
+        """The last few of worker 0."""
+        with (self.folder / "worker-1").open("rb") as steps:
+            steps.seek(max(0, steps.seek(0, os.SEEK_END) - 1024))
+            return [line.split() for line in steps.read().decode().split("\n")[1:-1]] or [["0", "0"]]
 
-    def servers_joined(self) -> int:
-        return (self.folder / "log-1").read_text().count("has joined; chunks move")
+    def log(self) -> str:
+        return (self.folder / "log-1").read_text()
+
+    def scheduler(self) -> int:
+        """The index of whichever process that is now."""
+        *_, address = self.hosts[-1].address, *re.findall(r"the server at (\S+):\d+ is the scheduler now", self.log())
+        return [host.address for host in self.hosts].index(address)
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + _HANG_SECONDS
         while not condition():
-            if time.monotonic() > deadline or self.workers[0].poll() is not None:
-                raise SystemExit(
-                    f"the job hung or failed; the scheduler said:\n{(self.folder / 'log-1').read_text()[-2000:]}"
-                )
-            time.sleep(0.05)
+            if time.monotonic() > deadline or self.processes[0].poll() is not None:
+                logs = sorted(self.folder.glob("log-*"), key=lambda path: path.stat().st_mtime)[-8:]
+                said = "".join(f"{path.name}:\n{path.read_text()[-1200:]}" for path in logs)
+                raise SystemExit(f"the job hung or failed\n{said}")
+            time.sleep(0.02)
 
     def await_steps(self, size: int | None = None) -> None:
-        before = len(self.steps())
-        self.wait_until(lambda: len(steps := self.steps()) >= before + 3 and size in (None, int(steps[-1][1])))
+        before = int(self.steps()[-1][0])
+        self.wait_until(lambda: int((last := self.steps()[-1])[0]) >= before + 3 and size in (None, int(last[1])))
 
 
-def _strike(job: _Job, chance: random.Random) -> tuple[str, float]:
-    """One fault, and the seconds until training moved again. Then a newcomer takes the victim's place."""
-    role, index = chance.choice(["server", "worker"]), chance.choice([1, 2])
-    fault = chance.choice(["killed", "killed", "frozen", "paused"])
-    processes = job.servers if role == "server" else job.workers
-    victim, started = processes[index], time.monotonic()
-    victim.send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
+def _strike(job: _Job, index: int, fault: str) -> float:
+    """The seconds until training moved again."""
+    victim, host, started = job.processes[index], job.hosts[index], time.monotonic()
+    if fault == "reset":
+        host.reset_connections()
+    elif fault == "cut off":
+        host.unplug()
+    else:
+        victim.send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
     if fault == "paused":
         time.sleep(0.3)
         victim.send_signal(signal.SIGCONT)
     job.await_steps()
     seconds = time.monotonic() - started
-    if fault != "paused":
-        if fault == "frozen":
-            victim.send_signal(signal.SIGCONT)
-        joined, processes[index] = job.servers_joined(), job.server() if role == "server" else job.worker(index)
-        job.wait_until(lambda: role == "worker" or job.servers_joined() > joined)
-        job.await_steps(_WORKERS)
-        victim.wait(_HANG_SECONDS)
-    return f"{role} {fault}", seconds
+    if fault == "frozen":
+        victim.send_signal(signal.SIGCONT)
+    host.plug_in()
+    return seconds
+
+
+def _replace(job: _Job, index: int) -> float:
+    """The longest step while a newcomer takes the victim's place. The victim has had its chance to do harm."""
+    joined, victim = job.log().count("has joined"), job.processes[index]
+    if victim.poll() is None:
+        job.await_steps()
+        victim.kill()
+    victim.wait()
+    job.processes[index], steps = job.start(index), [time.monotonic()]
+    while index < _WORKERS + _SERVERS and job.log().count("has joined") == joined:
+        job.await_steps()
+        steps.append(time.monotonic())
+        if steps[-1] - steps[0] > _HANG_SECONDS:
+            job.wait_until(lambda: False)
+    job.await_steps(_WORKERS)
+    return max(later - earlier for earlier, later in itertools.pairwise([*steps, time.monotonic()]))
 
 
 def _soak(job: _Job, faults: int, seed: int) -> None:
     job.await_steps(_WORKERS)
-    chance, stalls, memory = random.Random(seed), collections.defaultdict(list), []
-    watched = {"scheduler": job.scheduler, "server": job.servers[0], "worker": job.workers[0]}
-    for _ in range(faults):
-        fault, seconds = _strike(job, chance)
-        stalls[fault].append(seconds)
-        memory.append({role: process.memory_info().rss / 2**20 for role, process in watched.items()})
+    chance, stalls, memory = (
+        random.Random(seed),
+        collections.defaultdict[str, list[float]](list),
+        list[dict[str, float]](),
+    )
+    while (count := sum(map(len, stalls.values()))) < faults:
+        scheduler, spares_scheduler = job.scheduler(), count >= faults / 2
+        role = chance.choice(["worker", "server", "scheduler"][: 3 - spares_scheduler])
+        servers = [index for index in range(_WORKERS, _WORKERS + _SERVERS) if index != scheduler]
+        index = chance.choice({"worker": [1, 2], "server": servers, "scheduler": [scheduler]}[role])
+        fault = chance.choice(["killed", "frozen", "cut off", "reset", "paused"])
+        stalls[f"{role} {fault}"].append(_strike(job, index, fault))
+        if fault not in ("reset", "paused"):
+            stalls["arrival"].append(_replace(job, index))
+        if spares_scheduler:
+            watched = {"worker": job.processes[0], "scheduler": job.processes[scheduler]}
+            memory.append({role: process.memory_info().rss / 2**20 for role, process in watched.items()})
     (job.folder / "stop").touch()
-    codes = [process.wait(_HANG_SECONDS) for process in (job.scheduler, *job.workers, *job.servers)]
+    _report(job, [process.wait(_HANG_SECONDS) for process in job.processes], stalls, memory)
+
+
+def _report(job: _Job, codes: list[int], stalls: dict[str, list[float]], memory: list[dict[str, float]]) -> None:
     digests = collections.defaultdict(set)
     for path in job.folder.glob("worker-*"):
         for step, _, digest, _ in (line.split() for line in path.read_text().split("\n")[:-1]):
             digests[step].add(digest)
-    differing, steps = sum(len(found) > 1 for found in digests.values()), job.steps()
-    print(f"{faults} faults in {len(steps)} steps; loss {float(steps[0][3]):.3f} -> {float(steps[-1][3]):.5f}")
+    differing, last = sum(len(found) > 1 for found in digests.values()), job.steps()[-1]
+    print(f"{sum(map(len, stalls.values()))} faults in {last[0]} steps; loss {float(last[3]):.5f}")
     print(f"steps on which replicas differed: {differing}; exit codes {codes}")
     for fault, times in sorted(stalls.items()):
-        print(f"  {fault:<15}{len(times):3} times; training stood still for at most {max(times):.1f} s")
-    quarter, grew = max(1, faults // 4), False
-    for role in watched:
-        early, late = (
-            statistics.median(m[role] for m in part) for part in (memory[quarter : 2 * quarter], memory[-quarter:])
-        )
-        print(f"  {role:<10} {early:.1f} MiB in the second quarter, {late:.1f} MiB in the last")
+        print(f"  {fault:<18}{len(times):4} times; training stood still for at most {max(times):.1f} s")
+    half, grew = max(1, len(memory) // 2), False
+    for role in memory[0] if memory else ():
+        early, late = (statistics.median(m[role] for m in part) for part in (memory[:half], memory[-half:]))
+        print(f"  {role:<10} {early:.1f} MiB in the third quarter, {late:.1f} MiB in the last")
         grew |= late > 1.1 * early
     if differing or grew or any(codes):
         raise SystemExit("the soak failed")
@@ -183,16 +210,16 @@ def _soak(job: _Job, faults: int, seed: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--heartbeat-timeout", type=float, default=2.0, help="shorter than psrt's 5 s, to save time")
+    parser.add_argument("--heartbeat-timeout", type=float, default=1.0, help="shorter than psrt's 5 s, to save time")
     parser.add_argument("--work-in", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.work_in:
         return _train(options.work_in)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, shaped_hosts(_WORKERS + _SERVERS + 1, None) as hosts:
         try:
-            _soak(_Job(Path(folder), options.heartbeat_timeout), max(2, options.faults), options.seed)
+            _soak(_Job(Path(folder), hosts, options.heartbeat_timeout), max(2, options.faults), options.seed)
         finally:
             for child in psutil.Process().children():
                 child.kill()

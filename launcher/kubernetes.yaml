@@ -1,5 +1,7 @@
 # Two workers and two servers: kubectl apply -f launcher/kubernetes.yaml
 # Set the images (see docker/) and the workers' command. Keep each Job's counts equal to those in the ConfigMap.
+# Whatever dies is restarted. A server or the scheduler then rejoins. A worker's death restarts the whole job, so have
+# the script load its last checkpoint; or use elastic.State and set PSRT_MIN_WORKERS, and the worker rejoins too.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -28,16 +30,17 @@ metadata:
 spec:
   completions: 1
   parallelism: 1
-  backoffLimit: 0
+  backoffLimit: 100
   template:
     metadata:
       labels: {app: psrt, role: scheduler}
     spec:
-      restartPolicy: Never
+      restartPolicy: OnFailure
       containers:
         - name: scheduler
           image: registry.example.com/psrt-server:0.1.0
-          command: [bpslaunch]
+          # An eviction sends SIGTERM, at which the scheduler would end the job. If it is killed, a server takes over.
+          command: [sh, -c, 'bpslaunch & trap "kill -KILL $!" TERM; wait $!']
           envFrom:
             - configMapRef: {name: psrt-job}
           env:
@@ -52,12 +55,12 @@ metadata:
 spec:
   completions: 2
   parallelism: 2
-  backoffLimit: 0
+  backoffLimit: 100
   template:
     metadata:
       labels: {app: psrt, role: server}
     spec:
-      restartPolicy: Never
+      restartPolicy: OnFailure
       containers:
         - name: server
           image: registry.example.com/psrt-server:0.1.0
@@ -77,12 +80,12 @@ spec:
   completions: 2
   parallelism: 2
   completionMode: Indexed
-  backoffLimit: 0
+  backoffLimit: 100
   template:
     metadata:
       labels: {app: psrt, role: worker}
     spec:
-      restartPolicy: Never
+      restartPolicy: OnFailure
       containers:
         - name: worker
           image: registry.example.com/psrt-worker:0.1.0

@@ -1,5 +1,7 @@
 """The errors that psrt raises."""
 
+OUTAGE_HINT = ". A longer PS_HEARTBEAT_TIMEOUT rides out an outage of the network"
+
 
 class PsrtError(RuntimeError):
     """Base of every psrt error."""
@@ -35,3 +37,8 @@ class ObjectLostError(PeerLostError):
 
 class ObjectLimitError(PsrtError):
     """There is no room for another object."""
+
+
+def lack_of_resources(error: MemoryError | OSError) -> str:
+    """A thread that cannot start, for want of address space, is an OSError."""
+    return "ran out of memory" if isinstance(error, MemoryError) else f"ran out of memory or another resource ({error})"

@@ -1,4 +1,5 @@
 // Connections, for Python to dial, admit and send its own messages on.
+#include "../io/pieces.h"
 #include "../io/stream.h"
 #include "bindings.h"
 #include "drivers.h"
@@ -7,11 +8,15 @@ namespace psrt {
 
 void bind_sockets(nb::module_& module) {
   module.attr("SHARED_REGION_BYTES") = kSharedRegionBytes;
+  module.attr("FRAME_PIECE_BYTES") = kPieceBytes;
+  module.def("frames_of", [](Bytes header, Bytes payload, bool in_pieces) { return frames_of(header, payload, in_pieces); });
   module.def("anonymous_file", &anonymous_file, "name"_a, "sealed_size"_a = 0);
 
   nb::class_<SocketSettings>(module, "SocketSettings")
-      .def(nb::new_([](size_t threads, double patience, bool waits, bool logs) { return SocketSettings{threads, patience, waits, logs}; }),
-           "threads"_a, "patience"_a, "waits_for_whole_frames"_a, "logs_messages"_a = false);
+      .def(nb::new_([](size_t threads, double patience, bool waits, bool logs, bool trusts, bool encrypts) {
+             return SocketSettings{threads, patience, waits, logs, trusts, encrypts};
+           }),
+           "threads"_a, "patience"_a, "waits_for_whole_frames"_a, "logs_messages"_a = false, "trusts_strangers"_a = true, "encrypts"_a = false);
 
   nb::class_<LinkHandle>(module, "Link")
       .def_prop_ro("up", [](const LinkHandle& self) { return self->state() == Link::State::up; })
@@ -21,6 +26,10 @@ void bind_sockets(nb::module_& module) {
         return stream && stream->is_accepted();
       })
       .def_prop_ro("handshakes", [](const LinkHandle& self) { return self->handshakes.load(); })
+      .def_prop_ro("echoes", [](const LinkHandle& self) { return self->echoes.load(); })
+      .def_prop_ro("timeouts", [](const LinkHandle& self) { return self->timeouts.load(); })
+      .def_prop_ro("is_sending", [](const LinkHandle& self) { return self->state() == Link::State::up && self->queued_bytes(); })
+      .def("ask_for_echo", [](const LinkHandle& self, size_t bytes) { without_gil([&] { self->ask_for_echo(bytes); }); })
       .def_prop_ro("peer_encrypts", [](const LinkHandle& self) { return self->peer_encrypts.load(); })
       .def_prop_ro("lent_slots", [](const LinkHandle& self) { return self->shared.lent(); })
       .def("admit", [](const LinkHandle& self, int64_t member) { self->number = member; })
@@ -38,15 +47,24 @@ void bind_sockets(nb::module_& module) {
       }, "library"_a, "socket"_a, "dealer"_a.none())
       .def("keep", [](Sockets& self, const nb::bytes& peer, bool dials) { return LinkHandle{self.keep(string_of(peer), dials)}; }, "peer"_a, "dials"_a)
       .def("forget", [](Sockets& self, const nb::bytes& peer) { self.forget(string_of(peer)); })
+      .def("trust", [](Sockets& self, const nb::bytes& peer) { self.trust(string_of(peer)); })
       .def("send", [](Sockets& self, const nb::bytes& peer, Bytes header, Bytes payload) {
         const std::string name = string_of(peer);
-        without_gil([&] { self.send(name, {std::move(header), std::move(payload)}); });
+        return without_gil([&] { return self.send(name, {std::move(header), std::move(payload)}); });
       })
       .def("take_messages", [](Sockets& self) {
         nb::list messages;
         for (auto& [peer, header, payload] : self.take_messages()) messages.append(nb::make_tuple(bytes_of(peer), header, payload));
         return messages;
       });
+
+  using Control = Handle<ControlIo>;
+  nb::class_<Control>(module, "ControlIo")
+      .def(nb::new_([](SocketSettings settings) { return Control{with_threads<ControlIo>(settings)}; }))
+      .def_prop_ro("sockets", [](Control& self) -> Sockets& { return self->sockets; })
+      .def_prop_ro("descriptor", [](Control& self) { return self->events.wakeup.descriptor(); })
+      .def("clear_wakeup", [](Control& self) { self->events.wakeup.clear(); })
+      .def("stop", [](Control& self) { without_gil([&] { self->sockets.stop(); }); });
 }
 
 }  // namespace psrt

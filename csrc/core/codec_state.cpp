@@ -1,5 +1,7 @@
 #include "codec_state.h"
 
+#include <algorithm>
+
 namespace psrt {
 
 StateView RoundState::view(size_t length) const {
@@ -73,6 +75,46 @@ RoundState StateStore::begin(const std::string& name, int64_t step, double scale
     if (fits) candidate->set_on_device(slot, entry.candidate->on_device(slot));
   }
   return {entry.kept, entry.candidate = std::move(candidate)};
+}
+
+std::optional<ResidualPart> StateStore::take_residual(const std::string& name, size_t length, size_t first, size_t end) {
+  const std::lock_guard lock(mutex_);
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) return {};
+  const Entry& entry = found->second;
+  ResidualPart part{entry.lineage, entry.step, length, first, {kUnknownScale, kUnknownScale}, {}};
+  for (const int phase : {0, 1}) {
+    const SnapshotPtr& snapshot = phase ? entry.candidate : entry.kept;
+    const std::optional<Bytes> array = snapshot ? snapshot->on_host(kResidual) : std::nullopt;
+    if (!array || array->size != 4 * length) continue;
+    const Bytes values = array->part(4 * first, 4 * (end - first));
+    part.values[phase] = Bytes::copy_of(values.view());
+    part.scales[phase] = snapshot->scale();
+    std::fill_n(values.data, values.size, 0);
+  }
+  return part;
+}
+
+// A round may have begun on only one of the two servers. The one that is behind has not folded any of it.
+void StateStore::put_residual(const std::string& name, ResidualPart part) {
+  const std::lock_guard lock(mutex_);
+  Entry& entry = entries_[name];
+  if (entry.kept && entry.lineage != part.lineage) return;
+  const bool is_ahead = !entry.kept || part.step > entry.step;
+  if (is_ahead) settle(name, part.step, part.lineage);
+  if (part.step < entry.step && part.values[1].size) {
+    part.values = {part.values[1], Bytes()};
+    part.scales[0] = part.scales[1];
+  }
+  for (const int phase : {0, 1}) {
+    if (!part.values[phase].size) continue;
+    SnapshotPtr& snapshot = phase ? entry.candidate : entry.kept;
+    if (!snapshot) snapshot = std::make_shared<Snapshot>();
+    const bool is_new = snapshot->on_host(kResidual).value_or(Bytes()).size != 4 * part.length;
+    if (is_new) snapshot->set_on_host(kResidual, Bytes::zeros(4 * part.length));
+    if (is_new || is_ahead) snapshot->set_scale(part.scales[phase]);
+    copy(part.values[phase], snapshot->on_host(kResidual)->part(4 * part.first, part.values[phase].size));
+  }
 }
 
 }  // namespace psrt

@@ -75,6 +75,15 @@ struct RoundState {
   StateView view(size_t length) const;
 };
 
+// Some elements of a server's residual, on their way to another server. An absent array has no data.
+struct ResidualPart {
+  uint64_t lineage;
+  int64_t step;
+  size_t length, first;         // of the tensor, and in it
+  std::array<double, 2> scales;  // of the kept copy and the candidate
+  std::array<Bytes, 2> values;
+};
+
 // Each tensor's state. A round with a higher step count says that the last was kept; a lower one starts afresh.
 // A server's state belongs to a lineage, which changes when the workers have taken it over or replaced it.
 class StateStore {
@@ -90,6 +99,10 @@ class StateStore {
   // The same, but changes to it last.
   SnapshotPtr settled(const std::string& name, int64_t step, uint64_t lineage = 0);
   RoundState begin(const std::string& name, int64_t step, double scale, const StateLengths& lengths, uint64_t lineage = 0);
+
+  // It leaves zeros behind.
+  std::optional<ResidualPart> take_residual(const std::string& name, size_t length, size_t first, size_t end);
+  void put_residual(const std::string& name, ResidualPart part);
 
  private:
   struct Entry {

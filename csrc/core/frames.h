@@ -12,7 +12,7 @@
 
 namespace psrt {
 
-constexpr uint8_t kProtocolVersion = 9;
+constexpr uint8_t kProtocolVersion = 10;
 constexpr uint8_t kDataMark = 0xc1;  // no msgpack value starts with it
 constexpr size_t kMaxHeaderBytes = 32 << 20, kMaxPartitionBytes = 64 << 20, kMaxWindowBytes = 256 << 20;
 constexpr uint64_t kRoundsPerOperation = 4;  // numbers set aside for its stages
@@ -30,6 +30,9 @@ enum class FrameKind : uint16_t {
   report,  // local_order.h: to a machine's local rank 0
   order,   // local_order.h: from it
   shared,  // io/shared_slots.h: where the payload is; the message's own header is the second frame
+  echo,    // io/sockets.h: any payload, which the peer's I/O thread returns
+  echoed,  // the same, returned
+  pieces,  // io/pieces.h: the size of a header. Further frames have that header and then the payload
 };
 
 struct FrameHead {
@@ -93,7 +96,7 @@ inline bool is_data_frame(const Bytes& header) { return header.size && header.da
 
 // Of a frame that this process made, for its log.
 inline const char* kind_of(const Bytes& header) {
-  constexpr const char* names[] = {"Push", "Result", "Grant", "Stable", "Held", "Needs", "Ping", "Pong", "Report", "Order"};
+  constexpr const char* names[] = {"Push", "Result", "Grant", "Stable", "Held", "Needs", "Ping", "Pong", "Report", "Order", "Shared", "Echo", "Echoed"};
   return is_data_frame(header) ? names[header.data[offsetof(FrameHead, kind)]] : "a control message";
 }
 

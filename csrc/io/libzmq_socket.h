@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 
+#include "pieces.h"
 #include "sockets.h"
 
 namespace psrt {
@@ -15,14 +16,16 @@ class LibzmqSocket : public Pollable, public Carrier {
 
   int descriptor() const override { return descriptor_; }
 
-  void send(const std::string& peer, Message message) override {
+  bool send(const std::string& peer, Message message) override {
     const Bytes payload = message.payload.size ? message.payload.joined() : Bytes();
+    const std::vector<Bytes> frames = frames_of(message.header, payload, !routes_ && sockets_.settings.encrypts);
     const std::lock_guard lock(mutex_);
-    if (!socket_) return;
-    if ((!routes_ || send_frame(Bytes::copy_of(peer), kSendMore)) && send_frame(message.header, payload.size ? kSendMore : 0) && payload.size)
-      send_frame(payload, 0);
+    if (!socket_) return false;
+    bool sent = !routes_ || send_frame(Bytes::copy_of(peer), kSendMore);
+    for (size_t i = 0; sent && i < frames.size(); ++i) sent = send_frame(frames[i], i + 1 < frames.size() ? kSendMore : 0);
     // Its descriptor signals only changes, and any call may use the signal up.
     if (option(kEvents) & kPollIn) loop_.look_soon();
+    return sent;
   }
 
   void close() override {
@@ -42,7 +45,7 @@ class LibzmqSocket : public Pollable, public Carrier {
       lock.unlock();
       const LinkPtr link = routes_ && !frames.empty() ? sockets_.routed(std::string(frames[0].view())) : dealer_;
       if (routes_ && !frames.empty()) frames.erase(frames.begin());
-      if (!frames.empty()) sockets_.deliver(link, std::move(frames));
+      if (!frames.empty()) sockets_.deliver(link, joined(std::move(frames)));
     }
     loop_.look_soon();
     return true;

@@ -10,8 +10,8 @@ namespace psrt {
 // A connection, or a libzmq socket. A message for a peer that is gone is dropped: the scheduler reports that.
 struct Carrier {
   virtual ~Carrier() = default;
-  // Neither part may change until the peer has it.
-  virtual void send(const std::string& peer, Message message) = 0;
+  // Neither part may change until the peer has it. False if the peer is gone.
+  virtual bool send(const std::string& peer, Message message) = 0;
   virtual size_t queued_bytes() { return 0; }
   virtual void close() = 0;
 };
@@ -21,10 +21,11 @@ class Link {
   enum class State { down, connecting, up };
 
   // A link that is dialled keeps its messages until it is up.
-  Link(std::string name, bool dials, bool logs) : name(std::move(name)), dials_(dials), logs_(logs) {}
+  Link(std::string name, bool dials, bool trusted, bool logs) : name(std::move(name)), trusted(trusted), dials_(dials), logs_(logs) {}
 
   const std::string name;
   std::atomic<int64_t> number{-1};  // of the member or the server, once Python has let its data through
+  std::atomic<bool> trusted;        // it may send long messages, and ask for echoes
   SharedSlots shared;
 
   // Returns the bytes that went through shared memory.
@@ -36,9 +37,12 @@ class Link {
     const std::shared_ptr<Carrier> carrier = state_ == State::up ? carrier_ : nullptr;
     if (!carrier && dials_) unsent_.push_back(std::move(message));
     lock.unlock();
-    if (carrier) carrier->send(name, std::move(message));
+    last_send_left = carrier && carrier->send(name, std::move(message));
     return location ? location->size : 0;
   }
+
+  // The peer answers without its GIL.
+  void ask_for_echo(size_t bytes) { send({FrameWriter(FrameKind::echo, 0).frame(), Bytes::copy_of(std::string(bytes, 0))}); }
 
   size_t queued_bytes() {
     const std::shared_ptr<Carrier> current = carrier();
@@ -74,8 +78,9 @@ class Link {
     state_ = State::down;
   }
 
-  std::atomic<uint64_t> handshakes{0};
-  std::atomic<bool> peer_encrypts{false};
+  std::atomic<uint64_t> handshakes{0}, echoes{0};
+  std::atomic<uint64_t> timeouts{0};  // connections that ended in silence, and not with a reset
+  std::atomic<bool> peer_encrypts{false}, last_send_left{false};
 
  private:
   const bool dials_, logs_;

@@ -30,7 +30,7 @@ class Loop {
   }
   ~Loop() { stop(); }
 
-  void start() { thread_ = start_thread("psrt-io", [this] { run(); }); }
+  void start(const char* name = "psrt-io") { thread_ = start_thread(name, [this] { run(); }); }
 
   void stop() {
     stopping_ = true;

@@ -13,7 +13,7 @@ constexpr size_t kPoolWork = 2 << 20;  // less is over sooner than a hand-over t
 
 }  // namespace
 
-void ServerIo::begin_epoch(Topology topology, uint32_t epoch, const std::vector<int64_t>& members, bool chunks_move) {
+void ServerIo::begin_epoch(Topology topology, uint32_t epoch, const std::vector<int64_t>& members) {
   std::unique_lock lock(mutex_);
   // They write residuals that the new epoch may fold again.
   changing_epoch_ = true;
@@ -26,12 +26,7 @@ void ServerIo::begin_epoch(Topology topology, uint32_t epoch, const std::vector<
   for (int rank = 0; rank < int(members.size()); ++rank)
     if (members[rank] >= 0) ranks.push_back(rank_of_[members[rank]] = rank);
   plugin_folds_.clear();
-  core_.begin_epoch(std::move(topology), epoch, ranks, chunks_move);
-}
-
-void ServerIo::forget_state_under(const std::string& prefix) {
-  const std::lock_guard lock(mutex_);
-  core_.forget_state_under(prefix);
+  core_.begin_epoch(std::move(topology), epoch, ranks);
 }
 
 void ServerIo::on_data(const LinkPtr& link, const Bytes& header, const Bytes& payload) {

@@ -20,8 +20,15 @@ class ServerIo : Sockets::Handler {
   }
 
   // `members` is by rank, with -1 for those that have gone.
-  void begin_epoch(Topology topology, uint32_t epoch, const std::vector<int64_t>& members, bool chunks_move);
-  void forget_state_under(const std::string& prefix);
+  void begin_epoch(Topology topology, uint32_t epoch, const std::vector<int64_t>& members);
+
+  // For its residuals.
+  template <class Work>
+  std::invoke_result_t<Work, ServerCore&> with_core(Work work) {
+    const std::lock_guard lock(mutex_);
+    return work(core_);
+  }
+
   // Folds that need a plug-in, for Python to pass to `fold`.
   std::vector<ReplyPtr> take_plugin_folds();
   // On any thread. A failure goes to the event queue.

@@ -15,6 +15,11 @@ std::optional<SharedSlots::Location> location_in(const Bytes& frame) {
   return FrameReader(frame.view().substr(head.size())).get<SharedSlots::Location>();
 }
 
+bool is_bare(const Bytes& frame, FrameKind kind) {
+  const FrameHead head{kDataMark, kProtocolVersion, kind, 0};
+  return frame.size == sizeof head && !std::memcmp(frame.data, &head, sizeof head);
+}
+
 }  // namespace
 
 Sockets::Sockets(Handler& handler, EventQueue& events, SocketSettings settings) : settings(settings), handler_(handler), events_(events) {
@@ -22,8 +27,8 @@ Sockets::Sockets(Handler& handler, EventQueue& events, SocketSettings settings) 
   while (loops_.size() < std::max<size_t>(1, settings.threads)) loops_.push_back(std::make_unique<Loop>(on_turn, [this] { events_.fail(); }));
 }
 
-void Sockets::start() {
-  for (const auto& loop : loops_) loop->start();
+void Sockets::start(const char* thread_name) {
+  for (const auto& loop : loops_) loop->start(thread_name);
 }
 
 void Sockets::stop() {
@@ -61,13 +66,17 @@ void Sockets::adopt(const std::string& library, void* socket, const LinkPtr& dea
   loops_[0]->look_soon();
 }
 
+// A job with a token has a libzmq router only if it encrypts, and then libzmq has checked the peer.
+LinkPtr Sockets::new_link(const std::string& peer, bool dials) {
+  const auto link = std::make_shared<Link>(peer, dials, dials || router_ || settings.trusts_strangers, settings.logs_messages);
+  if (router_) link->use(router_, Link::State::up);
+  return link;
+}
+
 LinkPtr Sockets::keep(const std::string& peer, bool dials) {
   const std::lock_guard lock(mutex_);
   Entry& entry = links_[peer];
-  if (!entry.link) {
-    entry.link = std::make_shared<Link>(peer, dials, settings.logs_messages);
-    if (router_) entry.link->use(router_, Link::State::up);
-  }
+  if (!entry.link) entry.link = new_link(peer, dials);
   entry.kept = true;
   return entry.link;
 }
@@ -84,12 +93,14 @@ void Sockets::forget(const std::string& peer) {
 LinkPtr Sockets::routed(const std::string& peer) {
   const std::lock_guard lock(mutex_);
   if (const auto found = links_.find(peer); found != links_.end()) return found->second.link;
-  const auto passing = std::make_shared<Link>(peer, false, settings.logs_messages);
-  if (router_) passing->use(router_, Link::State::up);
-  return passing;
+  return new_link(peer, false);
 }
 
-void Sockets::send(const std::string& peer, Message message) { routed(peer)->send(std::move(message)); }
+bool Sockets::send(const std::string& peer, Message message) {
+  const LinkPtr link = routed(peer);
+  link->send(std::move(message));
+  return link->last_send_left;
+}
 
 LinkPtr Sockets::on_connected(const std::string& peer, const std::shared_ptr<Carrier>& carrier) {
   std::string name = peer;
@@ -100,7 +111,7 @@ LinkPtr Sockets::on_connected(const std::string& peer, const std::shared_ptr<Car
   }
   const std::lock_guard lock(mutex_);
   Entry& entry = links_[name];
-  if (!entry.link) entry.link = std::make_shared<Link>(name, false, settings.logs_messages);
+  if (!entry.link) entry.link = new_link(name, false);
   // It may have dialled again before this side noticed the loss.
   if (const auto old = entry.link->use(carrier, Link::State::up)) old->close();
   return entry.link;
@@ -124,8 +135,10 @@ bool Sockets::deliver(const LinkPtr& link, std::vector<Bytes> frames) {
       if (!payload) return true;
       frames = {frames[1], std::move(*payload)};
     }
-    if (!is_member || !is_data_frame(frames[0])) return events_.add({link->name, std::move(frames[0]), std::move(frames[1])});
-    handler_.on_data(link, frames[0], frames[1]);
+    if (is_bare(frames[0], FrameKind::echoed)) ++link->echoes;
+    else if (is_bare(frames[0], FrameKind::echo) && link->trusted) link->send({FrameWriter(FrameKind::echoed, 0).frame(), frames[1]});
+    else if (is_member && is_data_frame(frames[0])) handler_.on_data(link, frames[0], frames[1]);
+    else return events_.add({link->name, std::move(frames[0]), std::move(frames[1])});
   } catch (...) {
     events_.fail();
   }

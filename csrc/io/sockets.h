@@ -14,6 +14,8 @@ struct SocketSettings {
   double patience = 5;                  // seconds without an answer, after which the kernel gives a connection up
   bool waits_for_whole_frames = false;  // an older kernel may never wake a reader that asks for more than its buffer holds
   bool logs_messages = false;
+  bool trusts_strangers = true;  // otherwise only those that Python has let in
+  bool encrypts = false;
 };
 
 class Sockets {
@@ -30,7 +32,7 @@ class Sockets {
   Sockets(Handler& handler, EventQueue& events, SocketSettings settings);
   ~Sockets() { stop(); }
 
-  void start();
+  void start(const char* thread_name = "psrt-io");
   void stop();
   void wake() { loops_[0]->wake(); }
 
@@ -44,7 +46,10 @@ class Sockets {
   LinkPtr keep(const std::string& peer, bool dials);
   // Also ends its connection.
   void forget(const std::string& peer);
-  void send(const std::string& peer, Message message);
+  // Until its connection ends, unless it is kept.
+  void trust(const std::string& peer) { routed(peer)->trusted = true; }
+  // False if the peer is gone.
+  bool send(const std::string& peer, Message message);
   // Throws the failure, if there is one.
   std::vector<Received> take_messages();
 
@@ -57,6 +62,8 @@ class Sockets {
   // False if the carrier should stop reading until `may_read`.
   bool deliver(const LinkPtr& link, std::vector<Bytes> frames);
   bool may_read() { return !events_.is_full(); }
+  // Call it in a handler of the exception.
+  void fail() { events_.fail(); }
 
  private:
   struct Entry {
@@ -64,12 +71,24 @@ class Sockets {
     bool kept = false;
   };
 
+  // Call it under the lock.
+  LinkPtr new_link(const std::string& peer, bool dials);
+
   Handler& handler_;
   EventQueue& events_;
   std::vector<std::unique_ptr<Loop>> loops_;
   std::mutex mutex_;
   std::unordered_map<std::string, Entry> links_;
   std::shared_ptr<Carrier> router_;
+};
+
+// For connections that carry only Python's messages.
+struct ControlIo : Sockets::Handler {
+  explicit ControlIo(SocketSettings settings) : sockets(*this, events, settings) { sockets.start("psrt-control"); }
+  void on_data(const LinkPtr&, const Bytes&, const Bytes&) override {}
+
+  EventQueue events;
+  Sockets sockets;
 };
 
 }  // namespace psrt

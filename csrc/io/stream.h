@@ -41,16 +41,17 @@ class Stream : public Pollable, public Carrier, public std::enable_shared_from_t
 
   int descriptor() const override { return socket_; }
 
-  void send(const std::string&, Message message) override {
+  bool send(const std::string&, Message message) override {
     const auto& [header, payload] = message;
     std::string head = zmtp::prefix(payload.size ? zmtp::kMore : 0, header.size).append(header.view());
     if (payload.size) head += zmtp::prefix(0, payload.size);
     const std::lock_guard lock(mutex_);
-    if (closed_) return;
+    if (closed_) return false;
     queued_bytes_ += head.size() + payload.size;
     outgoing_.push_back(Bytes::copy_of(head));
     std::move(message.payload.pieces.begin(), message.payload.pieces.end(), std::back_inserter(outgoing_));
     if (!awaits_room_) flush();
+    return !closed_;
   }
 
   size_t queued_bytes() override {
@@ -79,6 +80,7 @@ class Stream : public Pollable, public Carrier, public std::enable_shared_from_t
     try {
       if (events == EPOLLOUT || read()) return true;
     } catch (const std::exception&) {  // it is out of memory or descriptors, and a stranger must not end the job
+      if (link_ && link_->number >= 0) sockets_.fail();
     }
     return end();
   }
@@ -103,6 +105,8 @@ class Stream : public Pollable, public Carrier, public std::enable_shared_from_t
     watch();
   }
 
+  void note_error() { timed_out_ = errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH || timed_out_; }
+
   void shut() {
     closed_ = true;
     outgoing_.clear();
@@ -114,6 +118,7 @@ class Stream : public Pollable, public Carrier, public std::enable_shared_from_t
     loop_.ignore(*this);
     if (link_) {
       link_->peer_encrypts = decoder_.peer_encrypts;
+      link_->timeouts += timed_out_ && decoder_.peer;
       sockets_.on_ended(std::exchange(link_, nullptr), this);
     }
     return false;
@@ -130,7 +135,7 @@ class Stream : public Pollable, public Carrier, public std::enable_shared_from_t
         vectors[message.msg_iovlen++] = {next->data, next->size};
       const ssize_t result = sendmsg(socket_, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
       if (result < 0 && errno == EINTR) continue;
-      if (result < 0 && errno != EAGAIN) return shut();
+      if (result < 0 && errno != EAGAIN) return note_error(), shut();
       size_t sent = std::max<ssize_t>(result, 0);
       full = sent < offered;
       queued_bytes_ -= sent;
@@ -150,10 +155,12 @@ class Stream : public Pollable, public Carrier, public std::enable_shared_from_t
       message.msg_iovlen = room.size();
       const ssize_t result = recvmsg(socket_, &message, MSG_DONTWAIT);
       if (result < 0 && (errno == EAGAIN || errno == EINTR)) break;
+      if (result < 0) note_error();
       if (result <= 0) return false;
       total += result;
       more = size_t(result) == room[0].iov_len + room[1].iov_len;
       const bool was_known = decoder_.peer.has_value();
+      decoder_.trusts_peer = link_ ? link_->trusted.load() : sockets_.settings.trusts_strangers;
       decoder_.received(result);
       if (decoder_.peer && !was_known) on_handshake();
       for (; !decoder_.messages.empty(); decoder_.messages.pop_front())
@@ -184,6 +191,7 @@ class Stream : public Pollable, public Carrier, public std::enable_shared_from_t
   std::mutex mutex_;
   std::deque<Bytes> outgoing_;
   std::atomic<size_t> queued_bytes_{0};
+  std::atomic<bool> timed_out_{false};
   bool awaits_room_ = true, paused_ = false, closed_ = false;
 };
 

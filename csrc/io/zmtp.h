@@ -15,7 +15,7 @@ namespace psrt::zmtp {
 
 constexpr uint8_t kMore = 1, kLong = 2, kCommand = 4;
 constexpr size_t kGreetingBytes = 64, kLongPrefixBytes = 9, kMaxFrames = 8, kMaxFrameBytes = 2 * kMaxPartitionBytes;
-constexpr size_t kMaxHandshakeBytes = 4096, kReadAheadBytes = 4096;
+constexpr size_t kMaxStrangerBytes = 4096, kReadAheadBytes = 4096;
 constexpr std::string_view kReady = "\5READY";
 
 inline std::string prefix(uint8_t flags, size_t length) {
@@ -41,6 +41,7 @@ class Decoder {
   std::deque<std::vector<Bytes>> messages;
   std::optional<std::string> peer;  // its identity, which may be empty, once the handshake is over
   bool broken = false, peer_encrypts = false;
+  bool trusts_peer = true;  // otherwise the prefix of a long frame breaks the connection
 
   // Where the next bytes go: into the open frame, and a little beyond for the next one's prefix.
   std::array<iovec, 2> room() { return {{{frame_.data + filled_, lacking()}, {ahead_ + ahead_bytes_, kReadAheadBytes - ahead_bytes_}}}; }
@@ -63,7 +64,7 @@ class Decoder {
       if (broken || size_t(end - next) < prefix_bytes) break;
       uint64_t length = 0;
       for (size_t i = 1; i < prefix_bytes; ++i) length = length << 8 | next[i];
-      broken = length > (peer ? kMaxFrameBytes : kMaxHandshakeBytes) || frames_.size() >= kMaxFrames;
+      broken = length > (peer && trusts_peer ? kMaxFrameBytes : kMaxStrangerBytes) || frames_.size() >= kMaxFrames;
       if (!broken) begin_frame(*next, length);
       next += prefix_bytes;
     }
@@ -73,11 +74,7 @@ class Decoder {
  private:
   void begin_frame(uint8_t flags, size_t length) {
     flags_ = flags;
-    try {
-      frame_ = Bytes::allocate(length);
-    } catch (const std::bad_alloc&) {
-      broken = true;
-    }
+    frame_ = Bytes::allocate(length);
   }
 
   void end_frame() {

@@ -42,7 +42,11 @@ def run_local_job(
         command = worker_command(f"rank {rank}", arguments, shared | place, rank, local_size, shares)
         commands.append(dataclasses.replace(command, expendable=bool(settings.min_workers)))
     scheduler = {**shared, "DMLC_ROLE": "scheduler"}
-    commands.append(Command("scheduler", service_arguments(descriptor), scheduler, True, descriptors=[descriptor]))
+    commands.append(
+        Command(
+            "scheduler", service_arguments(descriptor), scheduler, True, descriptors=[descriptor], is_scheduler=True
+        )
+    )
     commands += [
         Command("server", service_arguments(), {**shared, "DMLC_ROLE": "server"}, True, expendable=servers > 1)
     ] * servers

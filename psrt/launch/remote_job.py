@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from psrt import config
 from psrt.launch import agent
@@ -71,7 +71,8 @@ def run_remote_job(
             tag, name = host.name, f"worker {machine} on {host.name}"  # bpslaunch adds the worker's own tag
         remote = Remote(name, agent.request(arguments, shared | own, silence), settings.heartbeat_interval)
         expendable = {"server": len(servers) > 1, "worker": bool(settings.min_workers)}.get(role, False)
-        return Command(tag, ssh.arguments(host), os.environ, machine is None, remote=remote, expendable=expendable)
+        place = Command(tag, ssh.arguments(host), os.environ, machine is None, remote=remote)
+        return replace(place, expendable=expendable, is_scheduler=role == "scheduler")
 
     commands = [command("worker", host, machine) for machine, host in enumerate(workers)]
     if settings.uses_servers:

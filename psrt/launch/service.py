@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import socket
 import sys
 import threading
@@ -22,11 +23,29 @@ def _keep_freed_memory() -> None:
         mallopt(mmap_threshold, 16 << 20)
 
 
+def _schedule(scheduler: Scheduler) -> None:
+    """A signal that someone meant ends the job. After any other death, a server takes over."""
+    received = []
+
+    def on_signal(number: int, _: object) -> None:
+        received.append(number)
+        scheduler.stop()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, on_signal)
+    try:
+        scheduler.run()
+    finally:
+        for caught in received:
+            signal.signal(caught, signal.default_int_handler if caught == signal.SIGINT else signal.SIG_DFL)
+            signal.raise_signal(caught)
+
+
 def run_service(settings: config.Config, listener: socket.socket | None = None) -> None:
     log.configure(settings.log_level)
     config.log_unused_variables(settings)
     if settings.role == "scheduler":
-        Scheduler(settings, listener or addresses.scheduler_listener(settings)).run()
+        _schedule(Scheduler(settings, listener or addresses.scheduler_listener(settings)))
     else:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread for each core
         from psrt.server.service import serve

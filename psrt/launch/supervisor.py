@@ -22,6 +22,7 @@ TERMINATE_SECONDS = 5.0
 _SIGNALLED_SECONDS = 30.0  # a handler may be writing a checkpoint
 _PR_SET_PDEATHSIG = 1
 _SSH_FAILED = 255
+_DELIBERATE_CODES = 1, -signal.SIGTERM, 128 + signal.SIGTERM, 128 + signal.SIGINT
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -45,6 +46,10 @@ class Command:
     cpus: Collection[int] = ()
     remote: Remote | None = None
     expendable: bool = False  # the scheduler decides whether the job can go on without it
+    is_scheduler: bool = False  # a server may take over, unless it has ended the job
+
+    def ends_job_with(self, code: int) -> bool:
+        return code in _DELIBERATE_CODES if self.is_scheduler else not self.expendable
 
 
 class CommandError(SetupError):
@@ -231,12 +236,12 @@ class _Supervisor:
                 self._forgive()
             # The job may have gone on without a worker that is frozen, and will never exit by itself.
             only_services = all(o.is_service or (o.expendable and _is_stopped(c)) for c, o in self._running.items())
-            if only_services or (code and not self._interrupted and not command.expendable):
+            if only_services or (code and not self._interrupted and command.ends_job_with(code)):
                 self._wind_down()
 
     def _forgive(self) -> None:
         """A worker has finished, so the job outlived the expendable children that failed before."""
-        for failure in [failure for failure in self._failures if failure[1].expendable]:
+        for failure in [failure for failure in self._failures if not failure[1].ends_job_with(failure[0])]:
             print(f"psrt: {_describe_failure(*failure)}; the job went on without it", file=sys.stderr)
             self._failures.remove(failure)
 

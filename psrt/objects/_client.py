@@ -13,7 +13,16 @@ from typing import Any, NamedTuple
 
 from psrt import config
 from psrt.compression.combining import combine, reducible
-from psrt.errors import PeerLostError, PeerTimeoutError, PsrtError, SetupError, TensorMismatchError
+from psrt.errors import (
+    ObjectLimitError,
+    ObjectLostError,
+    PeerLostError,
+    PeerTimeoutError,
+    PsrtError,
+    SetupError,
+    TensorMismatchError,
+)
+from psrt.log import logger
 from psrt.objects._connections import Connections, Errand, VanishedError
 from psrt.objects._values import flatten, restore
 from psrt.protocol.object_messages import (
@@ -49,13 +58,9 @@ def _checked(name: str) -> str:
     return str.__str__(name)
 
 
-def _pieces(stored: Stored) -> Iterator[tuple[int, Holder, slice]]:
-    for piece, start in enumerate(range(0, stored.form.size, PIECE_BYTES)):
-        yield (
-            piece,
-            stored.holders[piece % len(stored.holders)],
-            slice(start, min(start + PIECE_BYTES, stored.form.size)),
-        )
+def _pieces(size: int, holders: Sequence[Holder]) -> Iterator[tuple[int, Holder, slice]]:
+    for piece, start in enumerate(range(0, size, PIECE_BYTES)):
+        yield piece, holders[piece % len(holders)], slice(start, min(start + PIECE_BYTES, size))
 
 
 class Client:
@@ -114,28 +119,62 @@ class Client:
                 self.close()
             raise
 
-    def put(self, name: str, value: Any) -> None:
+    def put(self, name: str, value: Any, replicate: bool = True) -> None:
         """Stores bytes, a NumPy array or a torch tensor. Others can start to get it before this returns."""
         name, (form, memory) = _checked(name), flatten(value)
         with self._connected() as connections:
-            (stored,) = connections.ask(Claim(0, name, form))
-            shares = collections.Counter[Holder]()
-            for _, holder, span in _pieces(stored):
-                shares[holder] += span.stop - span.start
-            writes = (
-                Errand(holder, Write(0, stored.key, piece, shares[holder]), memory[span])
-                for piece, holder, span in _pieces(stored)
-            )
-            try:
-                connections.run(writes, self._watch(connections, [stored]))
-            except VanishedError:
-                connections.ask(Find(0, (name,), 1, False, False))  # raises if a server was the cause
-                raise PeerLostError(f"object {name!r} was deleted while it was being put") from None
-            except PsrtError as error:
-                with contextlib.suppress(PsrtError):
-                    self._delete(connections, name, stored.key)
-                raise type(error)(f"cannot put {name!r}: {error}") from None
+            while True:
+                (stored,) = connections.ask(Claim(0, name, form))
+                searches = connections.searches
+                try:
+                    return self._write(connections, stored, memory, replicate)
+                except ObjectLostError:  # a server died meanwhile
+                    continue
+                except PeerLostError:
+                    # The scheduler drops the unfinished object of a writer that it has lost contact with.
+                    if searches == connections.searches or not connections.usable:
+                        raise
+
+    def _write(self, connections: Connections, stored: Stored, memory: memoryview, replicate: bool) -> None:
+        name = stored.name
+        try:
+            self._write_to(connections, stored, stored.holders, memory)
             connections.ask(Commit(0, name, stored.key))
+        except VanishedError:
+            connections.ask(Find(0, (name,), 1, False, False))  # raises if a server was the cause
+            raise PeerLostError(f"object {name!r} was deleted while it was being put") from None
+        except PeerLostError:
+            raise
+        except PsrtError as error:
+            with contextlib.suppress(PsrtError):
+                self._delete(connections, name, stored.key)
+            raise type(error)(f"cannot put {name!r}: {error}") from None
+        if replicate and stored.copies:
+            self._copy(connections, stored, memory)
+
+    def _copy(self, connections: Connections, stored: Stored, memory: memoryview) -> None:
+        """Afterwards, so that no reader waits for it. By then someone may have deleted the object."""
+        try:
+            self._write_to(connections, stored, stored.copies, memory)
+            connections.ask(Commit(0, stored.name, stored.key, is_copied=True))
+        except ObjectLostError:
+            raise
+        except ObjectLimitError as error:
+            logger.warning("object %r has no second copy: %s", stored.name, error)
+        except (VanishedError, PeerLostError):
+            connections.ask(Find(0, (stored.name,), 1, False, False))  # raises if a server took the original along
+
+    def _write_to(
+        self, connections: Connections, stored: Stored, holders: Sequence[Holder], memory: memoryview
+    ) -> None:
+        shares = collections.Counter[Holder]()
+        for _, holder, span in _pieces(stored.form.size, holders):
+            shares[holder] += span.stop - span.start
+        writes = (
+            Errand(holder, Write(0, holder.key_of(stored.key), piece, shares[holder]), memory[span])
+            for piece, holder, span in _pieces(stored.form.size, holders)
+        )
+        connections.run(writes, self._watch(connections, [stored]))
 
     def get(self, name: str, timeout: float | None = None) -> Any:
         """Waits for the object, for `timeout` seconds or `PSRT_TIMEOUT`, and returns it as the type that was put."""
@@ -164,7 +203,12 @@ class Client:
     def _delete(self, connections: Connections, name: str, key: int | None) -> bool:
         deleted = connections.ask(Delete(0, name, key))
         # The scheduler tells the servers too. This makes sure that the next put finds the room.
-        drops = (Errand(holder, Drop(0, stored.key), NO_PAYLOAD) for stored in deleted for holder in stored.holders)
+        drops = (
+            Errand(holder, Drop(0, stored.key), NO_PAYLOAD)
+            for stored in deleted
+            for holder in {*stored.holders, *stored.copies}
+            if holder.server >= 0
+        )
         connections.run(drops, on_silence=lambda: False)
         return bool(deleted)
 
@@ -200,9 +244,14 @@ class Client:
             groups.setdefault(stored.holders, []).append(stored)
         results = [new_buffer(first.form.size) for _ in groups]
         reads = (
-            Errand(holder, Read(0, tuple(s.key for s in group), piece, op, first.form.dtype), NO_PAYLOAD, result[span])
+            Errand(
+                holder,
+                Read(0, tuple(holder.key_of(s.key) for s in group), piece, op, first.form.dtype),
+                NO_PAYLOAD,
+                result[span],
+            )
             for group, result in zip(groups.values(), results, strict=True)
-            for piece, holder, span in _pieces(group[0])
+            for piece, holder, span in _pieces(first.form.size, group[0].holders)
         )
         connections.run(reads, self._watch(connections, objects, deadline))
         return combine(first.form.dtype, op, results) if len(results) > 1 and first.form.size else results[0]
@@ -215,7 +264,7 @@ class Client:
         def worth_waiting() -> bool:
             names = tuple(stored.name for stored in objects)
             now = connections.ask(Find(0, names, len(names), False, False))
-            if {stored.key for stored in now} != {stored.key for stored in objects}:
+            if {(s.key, s.holders, s.copies) for s in now} != {(s.key, s.holders, s.copies) for s in objects}:
                 raise VanishedError
             if time.monotonic() >= deadline and not all(stored.whole for stored in now):
                 raise PeerTimeoutError(f"gave up waiting for {names[0]!r}, which is still being put")

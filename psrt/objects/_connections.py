@@ -1,6 +1,7 @@
 """One thread's connections to the scheduler and the servers."""
 
 import collections
+import contextlib
 import itertools
 import os
 import time
@@ -11,10 +12,11 @@ from typing import NamedTuple
 import zmq
 
 from psrt.config import Config
-from psrt.errors import PeerLostError, PeerTimeoutError, ProtocolError, PsrtError
+from psrt.errors import PeerLostError, PeerTimeoutError, ProtocolError, PsrtError, SetupError
 from psrt.protocol import wire
 from psrt.protocol.messages import Abort, Message
 from psrt.protocol.object_messages import (
+    Alive,
     CatalogRequest,
     Done,
     Find,
@@ -25,8 +27,11 @@ from psrt.protocol.object_messages import (
     Stored,
     Vanished,
 )
+from psrt.protocol.succession import Locate, Location
 from psrt.transport import addresses, sockets
 from psrt.transport.client_connection import ClientConnection
+from psrt.transport.locator import Locator
+from psrt.transport.pulse import Clocks
 
 _WINDOW = 16  # pieces in flight to each server
 _SILENCE_SECONDS = 0.5
@@ -34,6 +39,10 @@ _SILENCE_SECONDS = 0.5
 
 class VanishedError(Exception):
     """An object was deleted or lost during the transfer."""
+
+
+class _SchedulerLostError(Exception):
+    pass
 
 
 class Errand(NamedTuple):
@@ -63,22 +72,39 @@ class Connections:
         self._context = sockets.new_context(config)
         self._links: dict[Holder | None, ClientConnection] = {}
         self.close = weakref.finalize(self, _close, self._pid, self._context, self._links)
-        self._scheduler = self._dial(None, "the scheduler", self._host, config.scheduler_port)
+        self._clocks, self.searches = Clocks.of(config), 0
+        self._locator = Locator(config, sockets.tcp_endpoint(self._host, config.scheduler_port), self._context)
+        self._next_alive = self._next_location = 0.0
+        self._find_scheduler()
 
-    def _dial(self, holder: Holder | None, role: str, address: str, port: int) -> ClientConnection:
-        endpoint, service = sockets.tcp_endpoint(address, port), f"{role} at {addresses.host_port(address, port)}"
+    def _find_scheduler(self) -> None:
+        if None in self._links:
+            self._links.pop(None).close()
+        self.searches += 1
+        seconds = self._clocks.succession if self._locator.standbys else 2 * self._clocks.timeout
         try:
-            link = ClientConnection(self._config, endpoint, service, self._config.heartbeat_timeout * 2, self._context)
-        except PeerTimeoutError as error:
-            raise PeerLostError(str(error)) from None
-        return self._links.setdefault(holder, link)
+            self._scheduler = self._links[None] = self._locator.connect(seconds)
+        except PsrtError as error:
+            self.close()
+            raise (PeerLostError(str(error)) if isinstance(error, PeerTimeoutError) else error) from None
+
+    def _dial(self, holder: Holder) -> ClientConnection:
+        address = addresses.seen_from(holder.address, self._host)
+        service = f"the server at {addresses.host_port(address, holder.port)}"
+        endpoint, seconds = sockets.tcp_endpoint(address, holder.port), self._clocks.timeout
+        return self._links.setdefault(holder, ClientConnection(self._config, endpoint, service, seconds, self._context))
 
     @property
     def usable(self) -> bool:
-        if os.getpid() != self._pid or not self.close.alive:
-            return False
-        watch = self._scheduler.watch
-        return not (watch.update() or watch.down_since)
+        return os.getpid() == self._pid and self.close.alive
+
+    def _keep_in_touch(self) -> None:
+        if (now := time.monotonic()) >= self._next_alive:
+            self._next_alive = now + self._clocks.interval
+            self._scheduler.send(Alive())
+        if now >= self._next_location:  # the standbys change with the servers
+            self._next_location = now + (self._clocks.timeout if self._locator.standbys else _SILENCE_SECONDS)
+            self._scheduler.send(Locate())
 
     def ask(self, request: CatalogRequest) -> tuple[Stored, ...]:
         found = self._ask(request, time.monotonic() + self._config.start_timeout)
@@ -93,20 +119,39 @@ class Connections:
         return self.ask(request._replace(waits=False)) if found is None else found
 
     def _ask(self, request: CatalogRequest, deadline: float) -> tuple[Stored, ...] | None:
-        number = next(self._numbers)
-        self._scheduler.send(request._replace(number=number))
+        """Asking twice does no harm."""
+        request = request._replace(number=next(self._numbers))
         while True:
-            try:  # the scheduler sends a sign of life several times a second to those who wait
-                message, _ = self._scheduler.receive(self._config.heartbeat_timeout * 1.5)
-                if self._scheduler.watch.update():
-                    raise PeerTimeoutError(f"the connection to {self._scheduler.service} broke")
-            except PsrtError as error:
-                self.close()
-                raise (PeerLostError(str(error)) if isinstance(error, PeerTimeoutError) else error) from None
-            if isinstance(message, Found | Refusal) and message.number == number:
-                return getattr(_unless_refused(message), "objects", ())
-            if time.monotonic() >= deadline:
-                return None
+            with contextlib.suppress(_SchedulerLostError):
+                return self._ask_once(request, deadline)
+            self._find_scheduler()
+
+    def _ask_once(self, request: CatalogRequest, deadline: float) -> tuple[Stored, ...] | None:
+        scheduler, heard = self._scheduler, time.monotonic()
+        scheduler.send(request)
+        while not (scheduler.watch.update() or scheduler.watch.down_since):
+            self._keep_in_touch()
+            # The scheduler sends a sign of life several times a second to those who wait.
+            if not scheduler.socket.poll(sockets.milliseconds(_SILENCE_SECONDS)):
+                message: Message | None = None
+            else:
+                try:
+                    message = scheduler.receive(0)[0]
+                except SetupError:  # from a scheduler that has been restarted, and wants the token again
+                    break
+            if isinstance(message, Location):
+                self._locator.note(message)
+                if message.address:
+                    break
+            elif isinstance(message, Found | Refusal):
+                heard = time.monotonic()
+                if message.number == request.number:
+                    return getattr(_unless_refused(message), "objects", ())
+                if heard >= deadline:
+                    return None
+            if time.monotonic() - heard > self._clocks.silence:
+                break
+        raise _SchedulerLostError
 
     def run(self, errands: Iterable[Errand], on_silence: Callable[[], bool]) -> None:
         """Keeps every server busy at once. `on_silence` says whether to go on waiting, or raises."""
@@ -116,6 +161,7 @@ class Connections:
         sent: dict[Holder, dict[int, Errand]] = {holder: {} for holder in queued}
         heard = time.monotonic()
         while queued:
+            self._keep_in_touch()
             for holder in queued:
                 self._send(holder, queued[holder], sent[holder])
             links = {self._links[holder].socket: holder for holder in queued if holder in self._links}
@@ -139,11 +185,9 @@ class Connections:
             del self._links[holder]
             link = None
         if link is None:
-            # A server that reaches the scheduler over loopback is on the scheduler's host.
-            beside = addresses.is_loopback(holder.address) and not addresses.is_loopback(self._host)
             try:
-                link = self._dial(holder, "the server", self._host if beside else holder.address, holder.port)
-            except PeerLostError:
+                link = self._dial(holder)
+            except PeerTimeoutError:
                 return
         while queued and len(sent) < _WINDOW:
             number, errand = next(self._numbers), queued.popleft()

@@ -11,7 +11,7 @@ from psrt.compression.layout import layout_of
 from psrt.compression.rules import applied_spec
 from psrt.compression.spec import parse_spec
 from psrt.planner.profile import Cluster, Profile
-from psrt.worker.placement import server_shares
+from psrt.protocol.placement import server_shares
 
 Seconds = NDArray[np.float64]
 

@@ -1,11 +1,12 @@
 """Control messages. Any change to them raises PROTOCOL_VERSION, in csrc/core/frames.h, which has the data messages."""
 
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from psrt import _native
 from psrt.protocol.object_messages import ObjectMessage
 from psrt.protocol.pace_messages import PaceMessage
 from psrt.protocol.progress import Progress, Status, StatusRequest
+from psrt.protocol.succession import SuccessionMessage
 
 PROTOCOL_VERSION = _native.PROTOCOL_VERSION
 
@@ -79,6 +80,13 @@ class Register(NamedTuple):
     staging: SharedRegion | None = None
     min_workers: int = 0
     resumes: bool = False
+    host: str = ""  # equal for the processes of one host
+
+
+class Endpoint(NamedTuple):
+    address: str
+    port: int
+    number: int = 0
 
 
 class Waitlisted(NamedTuple):
@@ -86,22 +94,19 @@ class Waitlisted(NamedTuple):
 
     rank: int
     size: int
+    servers: tuple[Endpoint, ...] = ()  # it must reach them all. It is told again when they change
 
 
 class Ready(NamedTuple):
-    """A newcomer has reached its first step boundary."""
+    """A newcomer has reached its first step boundary, and these servers."""
+
+    servers: tuple[int, ...] = ()
 
 
 class Missing(NamedTuple):
     """Who has yet to register."""
 
     text: str
-
-
-class Endpoint(NamedTuple):
-    address: str
-    port: int
-    number: int = 0
 
 
 class Roster(NamedTuple):
@@ -133,10 +138,11 @@ class Dropped(NamedTuple):
 
 class Unreachable(NamedTuple):
     servers: tuple[int, ...]
+    drops_large_packets: bool = False
 
 
 class Ping(NamedTuple):
-    """Counts of numbered messages. Sending it also tells the scheduler whether the connection exists."""
+    """Counts of numbered messages. The scheduler answers with its own."""
 
     sent: int = 0
     received: int = 0
@@ -148,6 +154,7 @@ class Barrier(NamedTuple):
 
     round: int
     regroups: bool = False  # a step boundary, at which the members may change
+    leaves: bool = False  # and the sender's machine goes
 
 
 class Stall(NamedTuple):
@@ -290,6 +297,23 @@ class Attached(NamedTuple):
     """The worker has opened the region, so results may travel through it."""
 
 
+# Servers among themselves
+
+
+class Residual(NamedTuple):
+    """Of chunks that have moved to the receiver. The payload is the kept values, and then the candidate's."""
+
+    job: str
+    epoch: int  # in which they moved
+    tensor: bytes
+    first: int
+    lineage: int
+    step: int
+    kept_scale: float
+    candidate_scale: float
+    kept_bytes: int
+
+
 Message = (
     Abort | Register | Missing | Roster | Ping | Barrier | Waiting | Notice | Leave | Goodbye
     | Join | Demands | Joined | StoreRequest | StoreAnswer | StateRequest
@@ -298,4 +322,12 @@ Message = (
     | Progress | StatusRequest | Status
     | PaceMessage | ObjectMessage
     | Release | WatchSends | SendCount | SenderLeft
+    | SuccessionMessage | Residual
 )  # fmt: skip
+
+_UNCOUNTED = frozenset([*get_args(SuccessionMessage), Progress, Waiting, StatusRequest, Status, Missing, Notice])
+
+
+def is_counted(message: Message) -> bool:
+    """Whether it must arrive exactly once, even if the scheduler changes meanwhile."""
+    return type(message) not in _UNCOUNTED

@@ -17,16 +17,23 @@ class Holder(NamedTuple):
     server: int
     address: str
     port: int
+    has_copy: bool = False  # and not the original
+
+    def key_of(self, key: int) -> int:
+        """A server keeps an object's copied pieces apart from its others."""
+        return ~key if self.has_copy else key
 
 
 class Stored(NamedTuple):
-    """Piece i is with holder i, counted round and round."""
+    """Piece i is with holder i, counted round and round, and likewise with the copies."""
 
     name: str
     key: int  # never used for another object
     form: Form
     holders: tuple[Holder, ...]
     whole: bool  # its writer has finished
+    copies: tuple[Holder, ...] = ()  # any whose server is negative has been lost, or has become the holder
+    is_copied: bool = False
 
 
 class Refusal(NamedTuple):
@@ -50,6 +57,7 @@ class Commit(NamedTuple):
     number: int
     name: str
     key: int
+    is_copied: bool = False
 
 
 class Find(NamedTuple):
@@ -66,6 +74,10 @@ class Delete(NamedTuple):
     number: int
     name: str
     key: int | None  # only if it is still that object
+
+
+class Alive(NamedTuple):
+    """From a client that waits or writes."""
 
 
 class Found(NamedTuple):
@@ -114,4 +126,4 @@ class Vanished(NamedTuple):
 
 CatalogRequest = Claim | Commit | Find | Delete
 ObjectRequest = Write | Read | Drop
-ObjectMessage = CatalogRequest | ObjectRequest | Found | Refusal | Done | Vanished
+ObjectMessage = CatalogRequest | ObjectRequest | Found | Refusal | Done | Vanished | Alive

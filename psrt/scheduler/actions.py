@@ -13,6 +13,7 @@ class MessageEvent(NamedTuple):
 
 class PeerLostEvent(NamedTuple):
     peer: bytes
+    has_exited: bool = False  # and is not merely out of reach
 
 
 class TickEvent(NamedTuple):

@@ -1,6 +1,5 @@
 """Which objects exist, which servers hold them, and who waits for them."""
 
-import itertools
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -39,10 +38,26 @@ class ToServer(NamedTuple):
 Replies = list[ToClient | ToServer]
 
 
+def _next_after(index: int, servers: list[Holder]) -> Holder:
+    others = servers[index + 1 :] + servers[:index]
+    return min(others, key=lambda other: other.address == servers[index].address)._replace(has_copy=True)
+
+
+def _without(stored: Stored, gone: set[int]) -> Stored:
+    """Copies take the place of the originals that these servers held."""
+    holders, copies = list(stored.holders), list(stored.copies)
+    for index, copy in enumerate(copies):
+        if holders[index].server in gone and stored.is_copied and copy.server >= 0:
+            holders[index] = copy
+        if copy.server in gone or holders[index] == copy:
+            copies[index] = copy._replace(server=-1)
+    return stored._replace(holders=tuple(holders), copies=tuple(copies))
+
+
 class Catalog:
     def __init__(self) -> None:
         self._servers: list[Holder] = []
-        self._serial = itertools.count()
+        self._serial = 0
         self._objects: dict[str, Stored] = {}
         self._ready_order: dict[str, int] = {}
         self._lost: dict[str, str] = {}  # why; a name stays here until it is deleted or put again
@@ -76,10 +91,11 @@ class Catalog:
         return self._abandon(peer)
 
     def on_servers(self, servers: Sequence[Holder]) -> Replies:
-        gone, self._servers = set(self._servers) - set(servers), list(servers)
+        gone, self._servers = {old.server for old in self._servers if old not in servers}, list(servers)
         replies: Replies = []
         for name, stored in list(self._objects.items()) if gone else ():
-            if holder := next(iter(gone.intersection(stored.holders)), None):
+            self._objects[name] = stored = _without(stored, gone)
+            if holder := next((holder for holder in stored.holders if holder.server in gone), None):
                 replies += self._remove(name)
                 self._lost[name] = f"object {name!r} was lost with the server at {holder.address}:{holder.port}"
                 replies += self._wake(name)
@@ -89,7 +105,7 @@ class Catalog:
         name, form = claim.name, claim.form
         if max(map(len, (name, form.kind, form.dtype))) > MAX_NAME_LENGTH or len(form.shape) > _MAX_DIMENSIONS:
             raise ProtocolError("an object's description is too long")
-        if name in self._objects:
+        if name in self._objects and self._writing.get(peer) != name:  # or it asks again, after a dropped connection
             raise ObjectExistsError(f"object {name!r} exists already: delete it first, or use another name")
         if not self._servers:
             self._early[peer] = claim
@@ -99,9 +115,13 @@ class Catalog:
         replies = self._abandon(peer)
         # By size alone, so that the pieces of objects that might be reduced together meet.
         start = zlib.crc32(b"%d" % form.size) % len(self._servers)
-        holders = (self._servers[start:] + self._servers[:start])[: max(0, -(-form.size // PIECE_BYTES))]
+        servers, count = self._servers[start:] + self._servers[:start], max(0, -(-form.size // PIECE_BYTES))
+        # Each server's copies are with the next that is on another host, or else with the next.
+        copies = [_next_after(index, servers) for index in range(min(count, len(servers))) if len(servers) > 1]
         self._lost.pop(name, None)
-        stored = self._objects[name] = Stored(name, next(self._serial), form, tuple(holders), False)
+        stored = self._objects[name] = Stored(
+            name, self._next_serial(), form, tuple(servers[:count]), False, tuple(copies)
+        )
         self._ready_order[name], self._writing[peer] = stored.key, name
         return [*replies, ToClient(peer, Found(claim.number, (stored,))), *self._wake(name)]
 
@@ -109,11 +129,17 @@ class Catalog:
         name, stored = commit.name, self._objects.get(commit.name)
         if name in self._lost:
             raise ObjectLostError(self._lost[name])
-        if stored is None or stored.key != commit.key or self._writing.get(peer) != name:
+        if stored is None or stored.key != commit.key or not (stored.whole or self._writing.get(peer) == name):
             raise PeerLostError(f"object {name!r} was deleted while it was being put")
-        del self._writing[peer]
-        self._objects[name], self._ready_order[name] = stored._replace(whole=True), next(self._serial)
+        if not stored.whole:
+            del self._writing[peer]
+            self._ready_order[name] = self._next_serial()
+        self._objects[name] = stored._replace(whole=True, is_copied=commit.is_copied)
         return [ToClient(peer, Found(commit.number, ())), *self._wake(name)]
+
+    def _next_serial(self) -> int:
+        self._serial += 1
+        return self._serial
 
     def _delete(self, peer: bytes, delete: Delete) -> Replies:
         stored = self._objects.get(delete.name)
@@ -131,7 +157,8 @@ class Catalog:
         del self._ready_order[name]
         if not stored.whole:
             self._writing = {peer: written for peer, written in self._writing.items() if written != name}
-        return [ToServer(holder.server, Drop(0, stored.key)) for holder in stored.holders if holder in self._servers]
+        holders = {holder.server for holder in (*stored.holders, *stored.copies)}
+        return [ToServer(server.server, Drop(0, stored.key)) for server in self._servers if server.server in holders]
 
     def _find(self, peer: bytes, find: Find) -> Replies:
         if max(map(len, find.names), default=0) > MAX_NAME_LENGTH or not 0 < find.needed <= len(find.names):

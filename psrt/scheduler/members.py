@@ -1,6 +1,5 @@
 """Who belongs to the job in this epoch, and telling them so."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -25,19 +24,19 @@ class Members:
     """Ranks stand still within a generation. A machine that dies is absent until the next one renumbers the rest."""
 
     def __init__(self, job: str) -> None:
-        self._job = job
+        self.job = job
         self.epoch = self.generation = -1
         self.by_peer: dict[bytes, Member] = {}  # those who are still connected
         self.servers: list[Member] = []
         self.machines: list[list[Member]] = []
         self.workers: list[Member] = []  # by rank
         self.absent: set[int] = set()
-        self._worker_numbers, self._server_numbers = itertools.count(), itertools.count()
+        self._workers_so_far = self._servers_so_far = 0
         self._placed_for: tuple[str, ...] | None = None
         self._unconfirmed: set[bytes] = set()
 
     def add_server(self, peer: bytes, identity: Register) -> Member:
-        number = next(self._server_numbers)
+        number, self._servers_so_far = self._servers_so_far, self._servers_so_far + 1
         self.by_peer[peer] = member = Member(peer, identity, number, number)
         self.servers.append(member)
         self._placed_for = None
@@ -52,7 +51,8 @@ class Members:
         """Starts a generation of the machines that are left, and then the newcomers."""
         self.machines = [ranks for ranks in self.machines if ranks[0].peer in self.by_peer]
         for arrivals in newcomers:
-            self.machines.append([Member(*arrival, next(self._worker_numbers)) for arrival in arrivals])
+            self.machines.append([Member(*arrival, n) for n, arrival in enumerate(arrivals, self._workers_so_far)])
+            self._workers_so_far += len(arrivals)
         self.workers, self.absent = [], set()
         for machine, ranks in enumerate(self.machines):
             for member in ranks:
@@ -63,10 +63,13 @@ class Members:
     def connected_workers(self) -> list[Member]:
         return [member for member in self.workers if member.peer in self.by_peer]
 
+    def endpoints(self) -> tuple[Endpoint, ...]:
+        return tuple(Endpoint(server.identity.address, server.identity.port, server.number) for server in self.servers)
+
     def new_epoch(self) -> list[Action]:
         """Servers learn of it first, so that no worker's message is ever ahead of them."""
         self.epoch += 1
-        # Placement moves only with the servers, since their residuals cannot follow it.
+        # Placement moves only with the servers, since moving residuals takes time.
         self._placed_for = self._placed_for or tuple(ranks[0].identity.address for ranks in self.machines)
         self._unconfirmed = {server.peer for server in self.servers if self.epoch}
         return self._rosters(self.servers) + ([] if self._unconfirmed else self._rosters(self.connected_workers()))
@@ -79,12 +82,12 @@ class Members:
 
     def _rosters(self, receivers: Iterable[Member]) -> list[Action]:
         shared = Roster(
-            self._job,
+            self.job,
             self.epoch,
             rank=0,
             local_sizes=tuple(map(len, self.machines)),
             machine_addresses=self._placed_for or (),
-            servers=tuple(Endpoint(s.identity.address, s.identity.port, s.number) for s in self.servers),
+            servers=self.endpoints(),
             generation=self.generation,
             members=tuple(member.number if member.peer in self.by_peer else -1 for member in self.workers),
             absent=tuple(sorted(self.absent)),

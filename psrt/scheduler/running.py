@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from psrt.errors import PeerLostError, ProtocolError, PsrtError, SetupError
+from psrt.errors import OUTAGE_HINT, PeerLostError, ProtocolError, PsrtError, SetupError
 from psrt.protocol import wire
 from psrt.protocol.messages import (
     Abort,
@@ -27,6 +27,7 @@ from psrt.protocol.messages import (
     Waiting,
     Waitlisted,
     WatchSends,
+    is_counted,
 )
 from psrt.protocol.pace_messages import StreamRequest, TurnRequest
 from psrt.scheduler.actions import Action, Send, Warn
@@ -40,7 +41,7 @@ from psrt.scheduler.store import Store
 from psrt.scheduler.streams import Streams
 from psrt.scheduler.waitlist import Waitlist
 
-_RESIDUALS_LOST = "any residuals that the servers held are lost"
+_MTU = "; the path passes small packets and drops large ones, so check the MTU of each link and tunnel on it"
 
 
 class RunningJob:
@@ -74,12 +75,13 @@ class RunningJob:
         if member is None:
             if isinstance(message, StoreRequest):  # a newcomer's ranks meet there
                 return [Send(*answer) for answer in self._store.handle(peer, message)]
-            if not isinstance(message, Ready):
-                return self.lose(peer)
-            self.waitlist.mark_ready(peer)
-            return []
+            if isinstance(message, Ready):
+                self.waitlist.mark_ready(peer, message.servers)
+            return self.lose(peer) if is_counted(message) and not isinstance(message, Ready) else []
         if isinstance(message, Abort):
             error = wire.error_from(message)
+            if member.machine < 0 and isinstance(error, PeerLostError):
+                return self._remove_server(member, error)
             if member.machine < 0 or not isinstance(error, PeerLostError | SetupError):
                 raise error
             return self._remove_machine(member, error)
@@ -94,8 +96,7 @@ class RunningJob:
         if isinstance(message, Barrier):
             return self._arrive(member, message)
         if isinstance(message, Waiting):
-            stalls = tuple(stall for stall in message.stalls if not self._quorums.covers(stall.name))
-            if awaited := self._lateness.awaited_leaver(member.rank, stalls):
+            if awaited := self.awaited_leaver(member.peer, message):
                 return self._remove_machine(self.members.workers[awaited[0]], PeerLostError(awaited[1]))
             warning = self._lateness.report(member.rank, message.stalls, now)
             return [Send(member.peer, Notice(warning))] if warning else []
@@ -114,6 +115,8 @@ class RunningJob:
             return left + self._dismiss(member, message.lingers)
         if isinstance(message, StoreRequest):
             return [Send(*answer) for answer in self._store.handle(member.peer, message)]
+        if isinstance(message, Ready):  # again, since the servers changed just before it was admitted
+            return []
         if isinstance(message, Join):
             return self.to_ranks(self._joining.join(member.rank))
         if isinstance(message, Demands):
@@ -131,7 +134,12 @@ class RunningJob:
             return self.to_ranks([(message.receiver, message)])
         if isinstance(message, Dropped):
             return [Warn(f"{member} has reconnected to server {message.server}"), *self.members.new_epoch()]
-        return self._cut_off(member, message.servers) if isinstance(message, Unreachable) else None
+        return self._cut_off(member, message) if isinstance(message, Unreachable) else None
+
+    def awaited_leaver(self, peer: bytes, waiting: Waiting) -> tuple[int, str] | None:
+        stalls = tuple(stall for stall in waiting.stalls if not self._quorums.covers(stall.name))
+        member = self.members.by_peer.get(peer)
+        return self._lateness.awaited_leaver(member.rank, stalls) if member and member.machine >= 0 else None
 
     def to_ranks(self, messages: Iterable[tuple[int, Message]]) -> list[Action]:
         return [Send(self.members.workers[rank].peer, message) for rank, message in messages if rank in self.live]
@@ -157,15 +165,17 @@ class RunningJob:
         if len(self.members.servers) == 1:
             raise cause
         self.members.remove_server(server)
-        moved = f"{cause}; its chunks move to the other {len(self.members.servers)}, and {_RESIDUALS_LOST}"
-        return [Send(server.peer, wire.abort_for(cause)), *self._announce(moved)]
+        moved = f"{cause}; its chunks move to the other {len(self.members.servers)}, without any residuals that it held"
+        return [Send(server.peer, wire.abort_for(cause)), *self._announce(moved), *self._tell_newcomers()]
 
-    def _cut_off(self, worker: Member, numbers: tuple[int, ...]) -> list[Action]:
+    def _cut_off(self, worker: Member, report: Unreachable) -> list[Action]:
         """A worker that can reach no server is itself the one that is cut off."""
-        servers = [server for server in self.members.servers if server.number in numbers]
+        servers = [server for server in self.members.servers if server.number in report.servers]
+        hint = _MTU * report.drops_large_packets
         if len(servers) == len(self.members.servers):
-            return self._remove_machine(worker, PeerLostError(f"{worker} cannot reach {', '.join(map(str, servers))}"))
-        causes = [PeerLostError(f"{server} is out of the reach of {worker}") for server in servers]
+            cause = PeerLostError(f"{worker} cannot reach {', '.join(map(str, servers))}{hint or OUTAGE_HINT}")
+            return self._remove_machine(worker, cause)
+        causes = [PeerLostError(f"{server} is out of the reach of {worker}{hint}") for server in servers]
         return [action for pair in zip(servers, causes, strict=True) for action in self._remove_server(*pair)]
 
     def _remove_machine(self, member: Member, cause: PsrtError) -> list[Action]:
@@ -189,9 +199,15 @@ class RunningJob:
         return actions + self.to_ranks(self._joining.release()) + self._open_barrier()
 
     def add_server(self, peer: bytes, identity: Register) -> list[Action]:
-        return self._announce(
-            f"{self.members.add_server(peer, identity)} has joined; chunks move, and {_RESIDUALS_LOST}"
-        )
+        server = self.members.add_server(peer, identity)
+        return self._announce(f"{server} has joined; chunks move to it") + self._tell_newcomers()
+
+    def _tell_newcomers(self) -> list[Action]:
+        return [self._waitlisted(*arrival) for arrival in self.waitlist.identities.items()]
+
+    def _waitlisted(self, peer: bytes, identity: Register) -> Send:
+        size = len(self.members.workers)
+        return Send(peer, Waitlisted(size + identity.local_rank, size + identity.local_size, self.members.endpoints()))
 
     def add_worker(self, peer: bytes, identity: Register, now: float) -> list[Action]:
         """Raises SetupError, which is no reason to end the job."""
@@ -200,8 +216,10 @@ class RunningJob:
                 f"{describe(identity)} came after the start, and only a job with PSRT_MIN_WORKERS admits workers"
             )
         self.waitlist.add(peer, identity, now)
-        size = len(self.members.workers)
-        return [Send(peer, Waitlisted(size + identity.local_rank, size + identity.local_size))]
+        return [self._waitlisted(peer, identity)]
+
+    def _ready_newcomers(self) -> list[int]:
+        return self.waitlist.ready(self.holders(), {server.number for server in self.members.servers})
 
     def holders(self) -> dict[int, str]:
         """Of the worker ids that are in use."""
@@ -214,7 +232,7 @@ class RunningJob:
         if not self.waitlist.identities:
             return []
         duplicates = self.waitlist.duplicates(self.holders(), now)
-        news = self.to_ranks(self._streams.tell_of_arrivals()) if self.waitlist.ready(self.holders()) else []
+        news = self.to_ranks(self._streams.tell_of_arrivals()) if self._ready_newcomers() else []
         return news + [action for duplicate in duplicates for action in self._turn_away(*duplicate)]
 
     def _turn_away(self, worker_id: int, error: PsrtError) -> list[Action]:
@@ -233,15 +251,35 @@ class RunningJob:
     def _open_barrier(self) -> list[Action]:
         if len(self._at_barrier) < len(self.live):
             return []
-        barrier, self._at_barrier = self._at_barrier.popitem()[1], {}
-        newcomers = self.waitlist.take_ready(self.holders()) if barrier.regroups and self.waitlist.identities else []
+        arrived, self._at_barrier = self._at_barrier, {}
+        barrier = arrived[min(arrived)]
+        ready = self._ready_newcomers() if barrier.regroups and self.waitlist.identities else []
+        leaving = {self.members.workers[rank].machine for rank, its_barrier in arrived.items() if its_barrier.leaves}
+        farewells, news = self._let_go(leaving, len(ready)) if leaving else ([], "")
+        if self.over:
+            return farewells
+        newcomers = list(map(self.waitlist.remove, ready))
         if not (barrier.regroups and (newcomers or self.members.absent)):
             return self.to_ranks((rank, barrier) for rank in sorted(self.live))
         # The new generation's roster opens the barrier.
         self.members.regroup(newcomers)
         self._begin_generation()
         joined = "".join(f"{describe(arrivals[0].identity)} has joined; " for arrivals in newcomers)
-        return self._announce(f"{joined}the job now has {len(self.live)} ranks, numbered afresh")
+        return farewells + self._announce(f"{news}{joined}the job now has {len(self.live)} ranks, numbered afresh")
+
+    def _let_go(self, machines: set[int], arriving: int) -> tuple[list[Action], str]:
+        """At a step boundary, so they have nothing under way."""
+        members = self.members
+        leaving = [member for machine in sorted(machines) for member in members.machines[machine]]
+        news = "".join(f"{member} was told to leave; " for member in leaving if not member.identity.local_rank)
+        staying = len(members.machines) - len(members.absent) - len(machines)
+        if not staying:
+            self._finished |= self.live
+            return [], news
+        if staying + arriving < self._min_workers:
+            raise PeerLostError(f"{news}that leaves {staying} workers, and PSRT_MIN_WORKERS is {self._min_workers}")
+        members.absent |= machines
+        return self.release(leaving), news
 
     def _dismiss(self, member: Member, lingers: bool) -> list[Action]:
         if member.rank in self._finished:

@@ -1,129 +1,75 @@
 """The scheduler's I/O loop."""
 
+import contextlib
 import secrets
+import select
 import socket
 import time
 
-import zmq
-
+from psrt import _native
 from psrt.config import Config
-from psrt.errors import PeerLostError, ProtocolError, SetupError
-from psrt.log import logger
+from psrt.errors import ProtocolError
 from psrt.protocol import wire
-from psrt.protocol.messages import Message, Ping, Register
-from psrt.protocol.numbering import HEAL_SECONDS, Numbering
-from psrt.protocol.object_messages import Found
-from psrt.scheduler.actions import Event, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
+from psrt.scheduler.leader import Leader
+from psrt.scheduler.metrics import Metrics
+from psrt.scheduler.replica import Replica
+from psrt.scheduler.root import Root
 from psrt.scheduler.state import SchedulerState
-from psrt.transport import access, sockets
-
-TICK_SECONDS = 0.25
+from psrt.scheduler.switchboard import Switchboard
+from psrt.transport import access, bulk, sockets
+from psrt.transport.pulse import Clocks, host_identity
 
 
 class Scheduler:
-    def __init__(self, config: Config, listener: socket.socket | str) -> None:
-        """`listener` is a listening TCP socket, or the ZeroMQ endpoint of a job on one machine."""
-        self._exporter = None
-        if config.metrics_port:
-            from psrt.observe.metrics import Exporter
-
-            self._exporter = Exporter(config)
-        self._context = sockets.new_context(config)
-        self._router = sockets.control_socket(self._context, zmq.ROUTER, config)
-        if isinstance(listener, str):
-            try:
-                self._router.bind(listener)
-            except zmq.ZMQError:
-                self._context.destroy()
-                raise SetupError(
-                    "another job of this machine, or another local rank 0, is running under the same "
-                    "PSRT_JOB_ID: give each job its own, or start it with bpslaunch"
-                ) from None
-        else:
+    def __init__(self, config: Config, listener: socket.socket) -> None:
+        """`listener` is a TCP socket, or the Unix socket of a job on one machine."""
+        now, clocks, job = time.monotonic(), Clocks.of(config), secrets.token_hex(8)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(listener)
+            self._metrics = cleanup.enter_context(contextlib.closing(Metrics(config)))
             access.warn_if_open(config, listener, "the scheduler")
-            sockets.adopt(self._router, listener)
-        job = secrets.token_hex(8)
-        self._state = SchedulerState(
-            job, config.machines, config.servers, config.start_timeout, time.monotonic(), config.min_workers
-        )
-        self._gate = access.Gate(config.token, "the scheduler")
-        self._numberings: dict[bytes, Numbering] = {}  # of those who have registered, until their connections end
-        self._down_since: dict[bytes, float] = {}
-        self._lost_clients: set[bytes] = set()
-        self._running = True
+            context, config = sockets.new_context(config), bulk.for_control(config)
+            cleanup.callback(context.term)
+            self._io = _native.ControlIo(bulk.control_settings(config))
+            if router := bulk.serve_on(listener, self._io.sockets, context, config):
+                cleanup.callback(router.close, sockets.FAREWELL_MS)
+            cleanup.callback(self._io.stop)
+            self._cleanup = cleanup.pop_all()
+        state = SchedulerState(job, config.machines, config.servers, config.start_timeout, now, config.min_workers)
+        self._root = Root(Leader(Replica(state, now), now, host_identity()), clocks)
+        self._gate = access.Gate(config.token, "the scheduler", self._io.sockets.trust)
+        self._switchboard = Switchboard(self._io.sockets, self._gate, clocks, self._root)
+        self._must_stop = False
+
+    def stop(self) -> None:
+        """Ends the job. A signal's handler may call it."""
+        self._must_stop = True
 
     def run(self) -> None:
         """Returns when all workers have left. Raises if the job fails."""
-        next_tick = time.monotonic()
+        switchboard, poller = self._switchboard, select.poll()
+        poller.register(self._io.descriptor, select.POLLIN)
+        with self._cleanup:
+            while not switchboard.exit:
+                poller.poll(sockets.milliseconds(switchboard.next_tick - time.monotonic()) + 1)
+                self._io.clear_wakeup()
+                for peer, header, number in self._io.sockets.take_messages():
+                    self._receive(peer, header, number)
+                if self._must_stop:
+                    self._root.stop()
+                switchboard.turn()
+                self._metrics.show(self._root.leader)
+            bulk.await_farewell(switchboard.links())
+        if switchboard.exit.error:
+            raise switchboard.exit.error
+
+    def _receive(self, peer: bytes, header: memoryview, number: memoryview) -> None:
         try:
-            while self._running:
-                self._router.poll(int(max(0, next_tick - time.monotonic()) * 1000) + 1)
-                self._receive()
-                if time.monotonic() >= next_tick:
-                    next_tick = time.monotonic() + TICK_SECONDS
-                    self._ping()
-                    self._apply(TickEvent())
-                    if self._exporter:
-                        self._exporter.status = self._state.status(time.monotonic())
-        finally:
-            self._context.destroy(sockets.FAREWELL_MS)
-            if self._exporter:
-                self._exporter.close()
-
-    def _ping(self) -> None:
-        now = time.monotonic()
-        for peer, numbering in list(self._numberings.items()):
-            if self._send(peer, numbering.ping()):
-                self._down_since.pop(peer, None)
-            elif now - self._down_since.setdefault(peer, now) >= HEAL_SECONDS:
-                del self._numberings[peer], self._down_since[peer]
-                self._apply(PeerLostEvent(peer))
-        while self._lost_clients:
-            self._apply(PeerLostEvent(self._lost_clients.pop()))
-
-    def _send(self, peer: bytes, message: Message) -> bool:
-        return sockets.route(self._router, peer, wire.pack(message))
-
-    def _receive(self) -> None:
-        for peer, frame, *number in sockets.drain(self._router):
-            try:
-                message = wire.unpack(frame)
-            except ProtocolError as error:
-                self._send(peer, self._gate.refuse(error))
-                continue
-            if peer not in self._numberings and (answer := self._gate.answer(peer, message)):
-                self._send(peer, answer)
-            elif self._is_next(peer, message, number):
-                self._apply(MessageEvent(peer, message))
-
-    def _is_next(self, peer: bytes, message: Message, number: list[bytes]) -> bool:
-        """Members number their messages, and outsiders do not."""
-        if isinstance(message, Register) and peer not in self._numberings:
-            self._numberings[peer] = Numbering()
-        numbering = self._numberings.get(peer)
-        if numbering is None:
-            if number or isinstance(message, Ping):
-                expelled = PeerLostError("the scheduler took this process for dead, and the job went on without it")
-                self._send(peer, wire.abort_for(expelled))
-                return False
-            return True
-        if isinstance(message, Ping):
-            for frames in numbering.on_ping(message)[0]:
-                sockets.route(self._router, peer, *frames)
-            return False
-        return numbering.accepts(number[0] if number else b"")
-
-    def _apply(self, event: Event) -> None:
-        for action in self._state.handle(event, time.monotonic()):
-            if isinstance(action, Send):
-                frame, numbering = wire.pack(action.message), self._numberings.get(action.peer)
-                if numbering:
-                    sockets.route(self._router, action.peer, *numbering.numbered(frame))
-                elif not sockets.route(self._router, action.peer, frame) and isinstance(action.message, Found):
-                    self._lost_clients.add(action.peer)
-            elif isinstance(action, Warn):
-                logger.warning("%s", action.text)
-            elif action.error:
-                raise action.error
-            else:
-                self._running = False
+            message = wire.unpack(header)
+            answer = self._gate.answer(peer, message)
+        except ProtocolError as error:
+            answer = self._gate.refuse(error)
+        if answer is not None:
+            self._io.sockets.send(peer, wire.pack(answer), bulk.NO_PAYLOAD)
+        else:
+            self._switchboard.receive(peer, message, number)

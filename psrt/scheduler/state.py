@@ -2,7 +2,7 @@
 
 from psrt.errors import PeerLostError, ProtocolError, PsrtError, SetupError
 from psrt.protocol import wire
-from psrt.protocol.messages import Abort, Goodbye, Message, Missing, Register, Rostered
+from psrt.protocol.messages import Abort, Goodbye, Message, Missing, Register, Rostered, Waiting
 from psrt.protocol.object_messages import CatalogRequest, Found, Holder
 from psrt.protocol.progress import Progress, Status, StatusRequest
 from psrt.scheduler.actions import Action, Event, Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
@@ -20,8 +20,8 @@ REFUSAL_SECONDS = 15.0
 class SchedulerState:
     def __init__(self, job: str, machines: int, servers: int, start_seconds: float, now: float, min_workers: int = 0):
         self._start_seconds, self._min_workers, self._machines = start_seconds, min_workers, machines
-        self._members, self._status_table = Members(job), StatusTable(job, now)
-        self._catalog, self._catalog_epoch = Catalog(), self._members.epoch
+        self.members, self._status_table = Members(job), StatusTable(job, now)
+        self._catalog, self._catalog_epoch = Catalog(), self.members.epoch
         self._registrations: Registrations | None = Registrations(machines, servers)
         self.running: RunningJob | None = None
         self._gathered: dict[bytes, Register] = {}  # for a job that has yet to start, or to resume
@@ -35,12 +35,27 @@ class SchedulerState:
 
     def knows(self, peer: bytes) -> bool:
         waitlisted = self.running is not None and peer in self.running.waitlist.identities
-        return peer in self._members.by_peer or peer in self._gathered or waitlisted
+        return peer in self.members.by_peer or peer in self._gathered or waitlisted
+
+    @property
+    def clients(self) -> set[bytes]:
+        return self._catalog.clients
+
+    @property
+    def awaits_time(self) -> bool:
+        """Whether a tick may change anything."""
+        return not self.running or bool(self._gathered or self.running.waitlist.identities)
+
+    def is_changed_by(self, peer: bytes, message: Message) -> bool:
+        """Of the messages that are not counted. Reports only lead to warnings, or to the end of the job."""
+        if isinstance(message, Waiting):
+            return bool(self.running and self.running.awaited_leaver(peer, message))
+        return isinstance(message, CatalogRequest)
 
     def _identities(self) -> dict[bytes, Register]:
         waitlisted = self.running.waitlist.identities if self.running else {}
         return {
-            **{peer: member.identity for peer, member in self._members.by_peer.items()},
+            **{peer: member.identity for peer, member in self.members.by_peer.items()},
             **self._gathered,
             **waitlisted,
         }
@@ -49,9 +64,9 @@ class SchedulerState:
         return self._registrations.missing() if self._registrations else "the suspended workers to resume"
 
     def status(self, now: float) -> Status:
-        ranks = {peer: member.rank for peer, member in self._members.by_peer.items()}
+        ranks = {peer: member.rank for peer, member in self.members.by_peer.items()}
         missing = "" if self.running else self._missing()
-        return self._status_table.status(self._identities(), ranks, max(0, self._members.epoch), missing, now)
+        return self._status_table.status(self._identities(), ranks, max(0, self.members.epoch), missing, now)
 
     def handle(self, event: Event, now: float) -> list[Action]:
         if self._over:
@@ -76,14 +91,14 @@ class SchedulerState:
             return [*actions, *self._keep_refusing(error, event, now)]
 
     def _update_catalog(self) -> list[Action]:
-        if self._catalog_epoch == self._members.epoch:
+        if self._catalog_epoch == self.members.epoch:
             return []
-        self._catalog_epoch = self._members.epoch
-        holders = [Holder(s.number, s.identity.address, s.identity.port) for s in self._members.servers]
+        self._catalog_epoch = self.members.epoch
+        holders = [Holder(s.number, s.identity.address, s.identity.port) for s in self.members.servers]
         return self._from_catalog(self._catalog.on_servers(holders))
 
     def _from_catalog(self, replies: Replies) -> list[Action]:
-        servers = {server.number: server.peer for server in self._members.servers}
+        servers = {server.number: server.peer for server in self.members.servers}
         return [Send(r.peer if isinstance(r, ToClient) else servers[r.server], r.message) for r in replies]
 
     def _exit(self, error: PsrtError | None) -> list[Action]:
@@ -145,18 +160,18 @@ class SchedulerState:
         self._check_policy(identity)
         # After a suspension, the first to arrive says how large the job will be.
         self._registrations = self._registrations or Registrations(
-            identity.machines, identity.servers, len(self._members.servers)
+            identity.machines, identity.servers, len(self.members.servers)
         )
         self._registrations.add(peer, identity)
         self._gathered[peer] = identity
         if self._registrations.arrived < self._registrations.expected:
             return []
         for arrival in self._registrations.servers():
-            self._members.add_server(*arrival)
-        self._members.regroup(self._registrations.machines())
-        self.running, self._machines = RunningJob(self._members, self._min_workers), identity.machines
+            self.members.add_server(*arrival)
+        self.members.regroup(self._registrations.machines())
+        self.running, self._machines = RunningJob(self.members, self._min_workers), identity.machines
         self._registrations, self._gathered = None, {}
-        return self._members.new_epoch()
+        return self.members.new_epoch()
 
     def _check_policy(self, identity: Register) -> None:
         if identity.min_workers != self._min_workers:
@@ -190,12 +205,12 @@ class SchedulerState:
         return [action for arrival in removed for action in self._register_late(running, *arrival, now)]
 
     def _finish(self, running: RunningJob, now: float) -> list[Action]:
-        actions = running.release(self._members.connected_workers())
+        actions = running.release(self.members.connected_workers())
         too_late = wire.abort_for(SetupError("the job ended before it admitted this worker"))
         actions += [Send(peer, too_late) for peer in running.waitlist.identities]
         if not running.will_resume:
             actions += [Send(peer, too_late) for peer in self._gathered]
-            return [*actions, *running.release(self._members.servers), *self._exit(None)]
+            return [*actions, *running.release(self.members.servers), *self._exit(None)]
         early, self.running, self._gathered = self._gathered, None, {}
         self._start_clock(now)
         return actions + [action for arrival in early.items() for action in self._register(*arrival, now)]

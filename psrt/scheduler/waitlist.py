@@ -15,7 +15,7 @@ _PREDECESSOR_SECONDS = 30.0
 class _Machine:
     since: float
     ranks: dict[int, Arrival] = field(default_factory=dict)
-    ready: set[bytes] = field(default_factory=set)
+    reached: dict[bytes, tuple[int, ...]] = field(default_factory=dict)  # the servers, by rank that is ready
 
     @property
     def arrivals(self) -> list[Arrival]:
@@ -33,8 +33,8 @@ class Waitlist:
         add_local_rank(machine.ranks, peer, identity)
         self._machines[identity.machine], self.identities[peer] = machine, identity
 
-    def mark_ready(self, peer: bytes) -> None:
-        self._machines[self.identities[peer].machine].ready.add(peer)
+    def mark_ready(self, peer: bytes, servers: tuple[int, ...]) -> None:
+        self._machines[self.identities[peer].machine].reached[peer] = servers
 
     def remove(self, worker_id: int) -> list[Arrival]:
         arrivals = self._machines.pop(worker_id).arrivals
@@ -42,15 +42,13 @@ class Waitlist:
             del self.identities[peer]
         return arrivals
 
-    def ready(self, taken_ids: Collection[int]) -> list[int]:
+    def ready(self, taken_ids: Collection[int], servers: set[int]) -> list[int]:
         return [
             worker_id
             for worker_id, machine in sorted(self._machines.items())
-            if len(machine.ready) == machine.arrivals[0].identity.local_size and worker_id not in taken_ids
+            if worker_id not in taken_ids
+            and sum(map(servers.issubset, machine.reached.values())) == machine.arrivals[0].identity.local_size
         ]
-
-    def take_ready(self, taken_ids: Collection[int]) -> list[list[Arrival]]:
-        return list(map(self.remove, self.ready(taken_ids)))
 
     def duplicates(self, holders: dict[int, str], now: float) -> list[tuple[int, SetupError]]:
         """Worker ids whose holder has shown no sign of dying."""

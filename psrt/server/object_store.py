@@ -29,7 +29,7 @@ class _Share:
 
 class ObjectStore:
     def __init__(self, limit: int) -> None:
-        self.limit, self.used = limit, 0
+        self.limit, self.used, self._copied = limit, 0, 0  # copies have negative keys, and a limit of their own
         self._shares: dict[int, _Share] = {}
         self._dropped: OrderedDict[int, None] = OrderedDict()
         self._waiting: dict[int, dict[int, list[tuple[bytes, Read]]]] = {}  # by key and piece
@@ -47,8 +47,17 @@ class ObjectStore:
             return [Answer(peer, Refusal(request.number, type(error).__name__, str(error)))]
 
     def drop(self, key: int) -> list[Answer]:
+        return self._drop(key) + self._drop(~key)
+
+    def _count(self, key: int, size: int) -> None:
+        if key < 0:
+            self._copied += size
+        else:
+            self.used += size
+
+    def _drop(self, key: int) -> list[Answer]:
         if share := self._shares.pop(key, None):
-            self.used -= share.size
+            self._count(key, -share.size)
         self._dropped[key] = None
         if len(self._dropped) > _REMEMBERED_DROPS:
             self._dropped.popitem(last=False)
@@ -75,12 +84,13 @@ class ObjectStore:
     def _reserve(self, write: Write) -> _Share:
         if write.share <= 0:
             raise ProtocolError("a piece does not fit its object")
-        if self.used + write.share > self.limit or len(self._shares) >= MAX_OBJECTS:
+        used, what = (self._copied, "copies of objects") if write.key < 0 else (self.used, "objects")
+        if used + write.share > self.limit or len(self._shares) >= 2 * MAX_OBJECTS:
             raise ObjectLimitError(
-                f"a server has no room for {write.share} more bytes: its objects take {self.used} of the "
+                f"a server has no room for {write.share} more bytes: its {what} take {used} of the "
                 f"{self.limit} that PSRT_OBJECT_BYTES allows"
             )
-        self.used += write.share
+        self._count(write.key, write.share)
         return self._shares.setdefault(write.key, _Share(write.share, write.share))
 
     def _read(self, peer: bytes, read: Read) -> list[Answer]:

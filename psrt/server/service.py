@@ -2,19 +2,20 @@
 
 import contextlib
 import os
+import select
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-
-import zmq
+from typing import cast
 
 from psrt import _native
 from psrt.compression.arrays import encoded
 from psrt.compression.layout import Layout, layout_of
 from psrt.config import MAX_CONNECTIONS, Config
-from psrt.errors import ProtocolError, PsrtError
+from psrt.errors import PeerLostError, ProtocolError, PsrtError, lack_of_resources
 from psrt.log import logger
 from psrt.protocol import wire
+from psrt.protocol.follower import Dial
 from psrt.protocol.messages import (
     Attached,
     Goodbye,
@@ -24,19 +25,27 @@ from psrt.protocol.messages import (
     Proof,
     Register,
     Release,
+    Residual,
     Roster,
     Rostered,
     Welcome,
 )
-from psrt.protocol.object_messages import Drop, ObjectRequest
+from psrt.protocol.object_messages import Done, Drop, ObjectRequest
 from psrt.protocol.pace_messages import Change, Seed
+from psrt.protocol.succession import Dismissed
+from psrt.scheduler.replica import StandbyCopy
+from psrt.server import moving_residuals
 from psrt.server.held_weights import HeldWeights
 from psrt.server.object_store import Answer, ObjectStore
 from psrt.server.observer import Observer
+from psrt.server.standby import StandbyService
 from psrt.transport import access, addresses, bulk, sockets
 from psrt.transport.bulk import NO_PAYLOAD
 from psrt.transport.control import LOOK_SECONDS, Control
+from psrt.transport.pulse import host_identity
 from psrt.transport.shared_memory import OwnedRegion
+
+_MOST_EARLY_RESIDUALS = 1024
 
 
 def serve(config: Config) -> None:
@@ -46,23 +55,25 @@ def serve(config: Config) -> None:
     address = addresses.advertised_address(config, scheduler)
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(addresses.server_listener(config, address))
-        port = listener.getsockname()[1]
+        bound, port = listener.getsockname()[:2]
         access.warn_if_open(config, listener, "a server")
         context = sockets.new_context(config)
         cleanup.callback(context.term)
-        control = Control(context, config, sockets.tcp_endpoint(scheduler, config.scheduler_port))
+        copy = StandbyCopy()
+        control = Control(context, config, sockets.tcp_endpoint(scheduler, config.scheduler_port), copy=copy)
         failure = None
         try:
             identity = Register("server", config.machines, config.servers, socket.gethostname(), os.getpid(), address)
-            control.send(identity._replace(port=port, min_workers=config.min_workers))
+            control.send(identity._replace(port=port, min_workers=config.min_workers, host=host_identity()))
             roster = control.await_place(deadline)
             assert isinstance(roster, Roster)
+            control.own_server = Dial({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound), port, roster.rank)
             logger.info("server %d listens on %s", roster.rank, addresses.host_port(address, port))
             io = _native.ServerIo(roster.rank, bulk.server_settings(config), config.server_threads, config.traces)
             if router := bulk.serve_on(listener, io.sockets, context, config):
-                cleanup.callback(router.close)
+                cleanup.callback(router.close, sockets.FAREWELL_MS)
             cleanup.callback(io.stop)
-            _Server(config, roster, io, control).run()
+            _Server(config, roster, io, control, copy).run()
         except PsrtError as error:
             failure = error
             raise
@@ -77,10 +88,16 @@ def plugin_layout(packed: bytes, step: int) -> Layout:
 
 
 class _Server:
-    def __init__(self, config: Config, roster: Roster, io: _native.ServerIo, control: Control) -> None:
+    def __init__(
+        self, config: Config, roster: Roster, io: _native.ServerIo, control: Control, copy: StandbyCopy
+    ) -> None:
         self._config, self._roster, self._io, self._sockets, self._control = config, roster, io, io.sockets, control
         self._weights, self._objects = HeldWeights(), ObjectStore(config.object_bytes)
-        self._gate = access.Gate(config.token, f"server {roster.rank}")
+        self._gate = access.Gate(config.token, f"server {roster.rank}", io.sockets.trust)
+        self._standby = StandbyService(config, roster, io.sockets, self._gate, control, copy)
+        self._placed_in, self._confirmed = roster.epoch, -1  # epochs
+        self._move: moving_residuals.Move | None = None
+        self._early_residuals: list[tuple[bytes, Residual, memoryview]] = []
         self._hellos: dict[bytes, Hello] = {}  # by peer
         self._peers: dict[tuple[int, int], bytes] = {}  # by member and connection
         self._rank_of: dict[int, int] = {}  # by member
@@ -90,9 +107,9 @@ class _Server:
         self._follow(roster)
 
     def run(self) -> None:
-        poller = zmq.Poller()
-        poller.register(self._control.socket, zmq.POLLIN)
-        poller.register(self._io.descriptor, zmq.POLLIN)
+        poller, failure = select.poll(), cast(PsrtError | None, None)
+        poller.register(self._control.descriptor, select.POLLIN)
+        poller.register(self._io.descriptor, select.POLLIN)
         try:
             while self._look():
                 self._io.clear_wakeup()
@@ -100,10 +117,16 @@ class _Server:
                     self._receive(peer, header, payload)
                 for folds in self._io.take_plugin_folds():
                     self._plugin_threads.submit(self._io.fold, folds, plugin_layout)
+                self._standby.turn()
                 poller.poll(sockets.milliseconds(LOOK_SECONDS))
-        except MemoryError:
-            raise PsrtError(f"server {self._roster.rank} ran out of memory") from None
+        except (MemoryError, OSError) as error:  # its own trouble, which the other servers outlive
+            failure = PeerLostError(f"server {self._roster.rank} {lack_of_resources(error)}")
+            raise failure from None
+        except PsrtError as error:
+            failure = error
+            raise
         finally:
+            self._standby.close(failure)
             self._plugin_threads.shutdown(cancel_futures=True)
             self._observer.close()
             for region in self._regions.values():
@@ -122,16 +145,27 @@ class _Server:
                 self._weights.forget(message.wrapper)
             elif isinstance(message, Drop):
                 self._answer_clients(self._objects.drop(message.key))
+            elif isinstance(message, Dismissed):
+                self._standby.candidate.on_dismissal(message)
+        # The workers hear of an epoch only once its residuals are in place.
+        if self._confirmed < self._roster.epoch and (self._move is None or self._move.is_done):
+            self._confirmed, self._move = self._roster.epoch, None
+            self._control.send(Rostered(self._confirmed))
         return True
 
     def _send(self, peer: bytes, message: Message, payload: memoryview = NO_PAYLOAD) -> None:
         self._sockets.send(peer, wire.pack(message), payload)
 
     def _follow(self, roster: Roster) -> None:
-        moved = (self._roster.servers, self._roster.machine_addresses) != (roster.servers, roster.machine_addresses)
-        self._roster = roster
+        old, self._roster = self._roster, roster
         self._rank_of = {member: rank for rank, member in enumerate(roster.members) if member >= 0}
-        self._io.begin_epoch(roster.local_sizes, roster.absent, roster.epoch, roster.members, moved)
+        self._io.begin_epoch(roster.local_sizes, roster.absent, roster.epoch, roster.members)
+        if (old.servers, old.machine_addresses) != (roster.servers, roster.machine_addresses):
+            root, self._placed_in = sockets.target_of(self._control.root)[0], roster.epoch
+            self._move = moving_residuals.Move(self._config, self._io, old, roster, root, self._move)
+        early, self._early_residuals = self._early_residuals, []
+        for residual in early:
+            self._take_residual(*residual)
         for key in [key for key in self._peers if key[0] not in self._rank_of]:
             peer = self._peers.pop(key)
             del self._hellos[peer]
@@ -140,7 +174,17 @@ class _Server:
             if peer in self._regions:
                 self._regions.pop(peer).close()
         self._weights = HeldWeights()  # the workers offer their copies in each epoch
-        self._control.send(Rostered(roster.epoch))
+
+    def _take_residual(self, peer: bytes, residual: Residual, payload: memoryview) -> None:
+        if residual.epoch > self._roster.epoch and len(self._early_residuals) < _MOST_EARLY_RESIDUALS:
+            return self._early_residuals.append((peer, residual, payload))
+        try:
+            if (residual.job, residual.epoch) != (self._roster.job, self._placed_in):
+                raise ProtocolError("the servers have changed again")
+            moving_residuals.put(self._io, residual, payload)
+            self._send(peer, Done(0))
+        except ProtocolError as error:
+            self._send(peer, wire.abort_for(error))
 
     def _receive(self, peer: bytes, header: memoryview, payload: memoryview) -> None:
         if peer not in self._hellos:
@@ -150,7 +194,9 @@ class _Server:
             message = wire.unpack(header)
             if isinstance(message, Attached) and peer in self._regions:
                 self._sockets.keep(peer, dials=False).attach(self._regions[peer].memory, is_server=True, sends=True)
-            elif isinstance(message, Hello | Knock | Proof):  # again, after a dropped connection
+            elif isinstance(message, Knock | Proof) and (answer := self._gate.answer(peer, message)):
+                self._send(peer, answer)
+            elif isinstance(message, Hello):  # again, after a dropped connection
                 self._welcome(peer)
             elif isinstance(message, Seed | Change):
                 self._hold_weights(rank, message, payload)
@@ -177,6 +223,10 @@ class _Server:
                 return self._send(peer, answer)
             if isinstance(message, ObjectRequest):
                 return self._answer_clients(self._objects.handle(peer, message, payload))
+            if isinstance(message, Residual):
+                return self._take_residual(peer, message, payload)
+            if self._standby.takes(peer, message, payload):
+                return None
             if not isinstance(message, Hello) or message.job != self._roster.job:
                 raise ProtocolError("the sender is not a member of this server's job")
             if not 0 <= message.connection < MAX_CONNECTIONS:

@@ -40,7 +40,7 @@ class _Crossing(Distributed):
         self._unstepped: Means = {}  # between backward and step
         self._owed: Means = {}  # between step and use
         self._groups_at_step: dict[torch.Tensor, tuple[int, dict[str, Any]]] = {}
-        self._steps_left = 0
+        self._steps_left, self._has_lost_step = 0, False
         averager.before_sending, averager.on_sent = self._update_all, self._hold
         averager.before_accumulating = self._store_gradients  # a second backward pass adds to the first's means
         self._as_stored: dict[torch.Tensor, int] = {}  # the means' digests, once something has asked for them
@@ -58,7 +58,9 @@ class _Crossing(Distributed):
             pending.watch(parameter, self._on_use)
 
     def _on_use(self, parameter: torch.Tensor, of_gradient: bool) -> None:
-        if self._unstepped:
+        if self._gradients.group.engine.failed and not of_gradient:
+            self._update_what_arrived()
+        elif self._unstepped:
             # Clipping, a loss scaler or another forward pass needs the gradients now, as the plain wrapper has them.
             if of_gradient or torch.is_grad_enabled():
                 self._store_gradients()
@@ -137,6 +139,12 @@ class _Crossing(Distributed):
     def _update_all(self) -> None:
         self._update(list(self._owed))
 
+    def _update_what_arrived(self) -> None:
+        """The job has failed, and the weights must stay readable for a checkpoint."""
+        for parameter in list(self._owed):
+            with contextlib.suppress(PsrtError):
+                self._update([parameter])
+
     def _update(self, parameters: Iterable[torch.Tensor]) -> None:
         due = {parameter: self._owed.pop(parameter) for parameter in parameters if parameter in self._owed}
         if not due:
@@ -146,13 +154,23 @@ class _Crossing(Distributed):
         # The use may be inside autocast or inference mode, which the optimizer's state must not inherit.
         with torch.inference_mode(False), torch.autocast(next(iter(due)).device.type, enabled=False):
             current = {parameter: parameter.grad for parameter in due}
-            for parameter, handle in due.items():
-                parameter.grad = in_layout_of(parameter, handle.wait())
+            try:
+                means = {parameter: handle.wait() for parameter, handle in due.items()}
+            except PsrtError:
+                self._warn_of_lost_step()
+                raise
+            for parameter, mean in means.items():
+                parameter.grad = in_layout_of(parameter, mean)
             self._step_only(due)
             for parameter, gradient in current.items():
                 parameter.grad = gradient
         if not self._owed:
             self._averager.gradients.end_step()
+
+    def _warn_of_lost_step(self) -> None:
+        if not self._has_lost_step:
+            self._has_lost_step = True
+            self._gradients.log("some gradients of the last step never arrived, so their parameters are a step behind")
 
     def _step_only(self, parameters: Iterable[torch.Tensor]) -> None:
         subsets: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
@@ -176,7 +194,7 @@ class _Crossing(Distributed):
             groups[index].update({k: v for k, v in subset.items() if k != "params" and v is not settings.get(k)})
 
     def state_dict(self) -> Any:
-        self._update_all()
+        self._update_what_arrived() if self._gradients.group.engine.failed else self._update_all()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: Any) -> None:

@@ -12,11 +12,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from psrt.errors import PeerLostError, PsrtError, SetupError
+from psrt.log import logger
 from psrt.torch._c10d.broadcasts import copy_object, start_copy
 from psrt.torch._c10d.collectives import Group
 from psrt.torch._c10d.gathers import allgather_object
 from psrt.torch._ddp.hook import refuse_newcomer
-from psrt.torch._elastic import models, wrappers
+from psrt.torch._elastic import models, notice, wrappers
 from psrt.torch._elastic.sampler import Sampler
 from psrt.torch._relaxed import welcome
 from psrt.torch._relaxed.local_steps import REGROUP, LocalStepsPacer
@@ -24,7 +25,7 @@ from psrt.torch._relaxed.paced_optimizer import Paced
 from psrt.torch._runtime import lifecycle, residents, sessions
 from psrt.torch.parallel import DistributedDataParallel
 
-__all__ = ["Sampler", "State", "machine_mesh"]
+__all__ = ["Sampler", "State", "leave_soon", "machine_mesh"]
 
 Batch = TypeVar("Batch")
 
@@ -40,6 +41,14 @@ def machine_mesh(device_type: str) -> DeviceMesh:
     backend, store = dist.get_default_backend_for_device(device_type), residents.machine_store(session.engine, "mesh")
     dist.init_process_group(backend, store=store, rank=session.local_rank, world_size=session.local_size)
     return init_device_mesh(device_type, (session.local_size,), mesh_dim_names=("shard",))
+
+
+def leave_soon() -> None:
+    """As on SIGTERM, this machine leaves the job at the next step boundary, where `sync()` raises SystemExit."""
+    engine = sessions.current().engine
+    if not (engine.config.min_workers and engine.config.uses_servers):
+        raise SetupError("only a job of several machines with PSRT_MIN_WORKERS can go on without one of them")
+    engine.must_leave = True
 
 
 class _Place(NamedTuple):
@@ -60,6 +69,8 @@ class State:
         if reserved := [name for name in members if name.startswith("_") or hasattr(State, name)]:
             raise ValueError(f"{reserved[0]!r} cannot name a member of a State")
         lifecycle.init()
+        if (config := sessions.current().engine.config).min_workers and config.uses_servers:
+            notice.leave_on_sigterm()
         self._is_newcomer = self._has_synced = False
         self._generation, self._batches_to_skip = -1, 0
         vars(self).update(members)
@@ -125,7 +136,7 @@ class State:
             for paced in _streaming():
                 _pacer_of(paced).stop()
                 sessions.current().running_paces.discard(paced)
-        regrouped = engine.sync()
+        regrouped = _cross_boundary()
         if engine.generation == self._generation:
             return False
         while True:
@@ -137,7 +148,7 @@ class State:
             except PeerLostError:
                 if engine.failed:
                     raise
-            if not (regrouped := engine.sync()):  # nobody died meanwhile, so all have the state
+            if not (regrouped := _cross_boundary()):  # nobody died meanwhile, so all have the state
                 break
         self._generation = engine.generation
         for paced in _streaming():
@@ -289,7 +300,12 @@ class State:
             if not len(sampler):
                 sampler.epoch, sampler.position = sampler.epoch + 1, 0
                 return
-            batch = next(remaining)
+            try:
+                batch = next(remaining)
+            except (RuntimeError, OSError, EOFError):
+                if not sessions.current().engine.must_leave:
+                    raise
+                batch = next(remaining := iter(loader))  # SIGTERM has ended the loader's processes too
             sampler.position += lifecycle.size() * sampler.batch_size
             yield batch
 
@@ -303,6 +319,15 @@ class State:
         self._batches_to_skip -= count
         sampler.position += count * lifecycle.size() * sampler.batch_size
         collections.deque(itertools.islice(remaining or (), count), maxlen=0)
+
+
+def _cross_boundary() -> bool:
+    engine = sessions.current().engine
+    regrouped = engine.sync()
+    if engine.has_left:
+        logger.warning("this worker has left the job at a step boundary, as its machine was told to")
+        raise SystemExit(notice.EXIT_CODE)
+    return regrouped
 
 
 def _streaming() -> list[Paced]:

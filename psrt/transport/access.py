@@ -26,7 +26,7 @@ def with_token(variables: dict[str, str]) -> dict[str, str]:
 
 
 def warn_if_open(config: Config, listener: socket.socket, service: str) -> None:
-    address, port = listener.getsockname()[:2]
+    address, port = ("localhost", 0) if listener.family == socket.AF_UNIX else listener.getsockname()[:2]
     if not config.token and not addresses.is_loopback(address):
         where = addresses.host_port(address, port)
         logger.warning(
@@ -37,8 +37,8 @@ def warn_if_open(config: Config, listener: socket.socket, service: str) -> None:
 class Gate:
     """A service's side. It keeps nothing for a peer that has not proved itself."""
 
-    def __init__(self, token: str, service: str) -> None:
-        self._token, self._service = token, service
+    def __init__(self, token: str, service: str, on_trust: Callable[[bytes], object] = bool) -> None:
+        self._token, self._service, self._on_trust = token, service, on_trust
         self._secret = secrets.token_hex(16)
         self._trusted: set[bytes] = set()
         self._refusals = 0
@@ -58,6 +58,7 @@ class Gate:
             if not hmac.compare_digest(message.answer, derived(self._token, "client", challenge)):
                 return self.refuse(SetupError(f"{self._service} has another PSRT_TOKEN than the sender"))
             self._trusted.add(peer)
+            self._on_trust(peer)
             return Admitted(derived(self._token, "service", message.challenge))
         return None if peer in self._trusted else self.refuse(SetupError(f"{self._service} needs the job's PSRT_TOKEN"))
 
@@ -81,6 +82,7 @@ class Handshake:
 
     def start(self) -> None:
         """Call it again after a dropped connection."""
+        self.done = not self._token
         self._then() if self.done else self._send(Knock())
 
     def consumes(self, message: Message) -> bool:

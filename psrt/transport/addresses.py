@@ -36,6 +36,11 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback if address else host.lower() == "localhost"
 
 
+def seen_from(advertised: str, root: str) -> str:
+    """A server that reaches the scheduler over loopback is on the host at which the job began."""
+    return root if is_loopback(advertised) and not is_loopback(root) else advertised
+
+
 def resolve(host: str) -> str:
     """Prefers IPv4. Raises OSError."""
     try:

@@ -5,6 +5,7 @@ from types import TracebackType
 
 import zmq
 
+from psrt import _native
 from psrt.config import Config
 from psrt.errors import PeerTimeoutError
 from psrt.protocol import wire
@@ -16,13 +17,20 @@ from psrt.transport.bulk import NO_PAYLOAD
 
 class ClientConnection:
     def __init__(
-        self, config: Config, endpoint: str, service: str, seconds: float, context: sockets.Context | None = None
-    ):
+        self,
+        config: Config,
+        endpoint: str,
+        service: str,
+        seconds: float,
+        context: sockets.Context | None = None,
+        identity: bytes = b"",
+    ) -> None:
         """Returns once `send` may be used. Raises SetupError if refused, and PeerTimeoutError after `seconds`."""
         self._own_context = None if context else sockets.new_context(config)
         context = context or self._own_context
         assert context is not None
         self.socket, self.service = sockets.data_socket(context, zmq.DEALER, config), service
+        self.socket.routing_id, self._encrypts = identity or self.socket.routing_id, config.encrypts
         self.watch = sockets.ConnectionWatch(self.socket, service)
         try:
             sockets.connect(self.socket, endpoint)
@@ -36,7 +44,7 @@ class ClientConnection:
 
     def send(self, message: Message, payload: memoryview = NO_PAYLOAD) -> None:
         """The payload must not change until the peer has it."""
-        sockets.send_frames(self.socket, (wire.pack(message), payload) if payload else (wire.pack(message),))
+        sockets.send_frames(self.socket, _native.frames_of(wire.pack(message), payload, self._encrypts))
 
     def receive(self, seconds: float) -> tuple[Message, memoryview]:
         deadline = time.monotonic() + seconds

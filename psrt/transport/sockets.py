@@ -4,13 +4,14 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
+from psrt import _native
 from psrt.config import MAX_PARTITION_BYTES, Config
 from psrt.errors import SetupError
 from psrt.transport.access import derived
@@ -31,7 +32,7 @@ _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 MAX_FRAME_BYTES = 2 * MAX_PARTITION_BYTES
 _MIN_ZERO_COPY_BYTES = 1 << 19  # pyzmq wakes a Python thread to free each zero-copy frame
 KEEPALIVE_IDLE_SECONDS = 2
-SERVER_PATIENCE = 12  # heartbeat timeouts for which a server keeps a connection that takes nothing
+_CURVE_OVERHEAD_BYTES = 1024
 FAREWELL_MS = 1000  # how long a closing socket may take to deliver its last words
 
 
@@ -69,18 +70,10 @@ def _encrypt(made: Socket, token: str) -> None:
     secret = z85.encode(derived(token, "curve"))
     if made.type == zmq.ROUTER:
         made.curve_server, made.curve_secretkey = 1, secret
+        made.maxmsgsize = _native.FRAME_PIECE_BYTES + _CURVE_OVERHEAD_BYTES  # csrc/io/pieces.h says why
     else:
         made.curve_serverkey = zmq.curve_public(secret)
         made.curve_publickey, made.curve_secretkey = zmq.curve_keypair()
-
-
-def control_socket(context: Context, kind: int, config: Config) -> Socket:
-    """libzmq's own thread answers heartbeats, so a peer that holds the GIL is late, not dead."""
-    made = _new_socket(context, kind, config)
-    made.rcvhwm = 0  # a full queue would stop the answers
-    made.heartbeat_ivl = milliseconds(config.heartbeat_interval)
-    made.heartbeat_timeout = milliseconds(config.heartbeat_timeout)
-    return made
 
 
 def data_socket(context: Context, kind: int, config: Config | None = None) -> Socket:
@@ -88,7 +81,7 @@ def data_socket(context: Context, kind: int, config: Config | None = None) -> So
     made = _new_socket(context, kind, config)
     if config:
         made.tcp_keepalive, made.tcp_keepalive_idle, made.tcp_keepalive_intvl = 1, KEEPALIVE_IDLE_SECONDS, 1
-        made.tcp_maxrt = milliseconds(config.heartbeat_timeout * (1 if kind == zmq.DEALER else SERVER_PATIENCE))
+        made.tcp_maxrt = milliseconds(config.heartbeat_timeout)
     if kind == zmq.DEALER:
         made.rcvhwm = 0  # windows bound it, and a worker that holds the GIL must not look cut off
     return made
@@ -102,6 +95,16 @@ def tcp_endpoint(address: str, port: int) -> str:
     return f"tcp://{host_port(address, port)}"
 
 
+def target_of(endpoint: str) -> tuple[str, int]:
+    """Of a TCP endpoint."""
+    address, _, port = endpoint.removeprefix("tcp://").rpartition(":")
+    return address.strip("[]"), int(port)
+
+
+def unix_address(endpoint: str) -> str:
+    return endpoint.replace("ipc://@", "\0", 1)
+
+
 def connect(dealer: Socket, endpoint: str) -> None:
     dealer.ipv6 = endpoint.startswith("tcp://[")
     dealer.connect(endpoint)
@@ -109,33 +112,16 @@ def connect(dealer: Socket, endpoint: str) -> None:
 
 def adopt(router: Socket, listener: socket.socket) -> None:
     """Serves a socket that is already listening, so that its port was never free for another to take."""
-    address, port = listener.getsockname()[:2]
+    name = listener.getsockname()
+    endpoint = f"ipc://@{name[1:].decode()}" if listener.family == socket.AF_UNIX else tcp_endpoint(*name[:2])
     listener.setblocking(False)
     router.ipv6 = listener.family == socket.AF_INET6
     router.use_fd = listener.detach()
-    router.bind(tcp_endpoint(address, port))
+    router.bind(endpoint)
 
 
 def readable(source: Socket) -> bool:
     return bool(int(source.get(_EVENTS)) & _POLLIN)
-
-
-def drain(source: Socket, most: int = 1024) -> Iterator[list[bytes]]:
-    """The messages that are waiting, up to a number that keeps one peer from starving the loop."""
-    for _ in range(most):
-        if not readable(source):
-            return
-        yield source.recv_multipart()
-
-
-def route(router: Socket, peer: bytes, *frames: bytes) -> bool:
-    """False if the peer's connection is gone."""
-    try:
-        router.send(peer, MORE | NOBLOCK)
-    except zmq.ZMQError:
-        return False
-    router.send_multipart(frames)
-    return True
 
 
 def send_frames(sender: Socket, frames: Sequence[Frame]) -> None:

@@ -10,7 +10,7 @@ from psrt import _native
 from psrt._native import Task, TaskKind, TaskOperation
 from psrt.compression.arrays import bytes_of, encoded
 from psrt.compression.state import Snapshot
-from psrt.errors import PsrtError
+from psrt.errors import PeerLostError, PsrtError
 from psrt.protocol import wire
 from psrt.protocol.messages import Demand
 from psrt.worker.operation import Request
@@ -106,6 +106,8 @@ class Core:
             self.task_done(task)
         except PsrtError as error:
             self.fail_job(error)
+        except MemoryError:
+            self.fail_job(PeerLostError("a rank ran out of memory in a codec"))
         except Exception as error:
             self.fail_job(PsrtError(f"a codec's work failed with {error!r}"))
 

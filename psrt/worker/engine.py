@@ -6,7 +6,7 @@ from concurrent import futures
 
 from psrt.compression.state import StateStore
 from psrt.config import Config, log_unused_variables
-from psrt.errors import PsrtError
+from psrt.errors import PeerLostError, PsrtError
 from psrt.log import logger
 from psrt.protocol.messages import Message, Roster, StoreRequest, TensorSpec, Waitlisted
 from psrt.protocol.topology import Topology
@@ -38,12 +38,14 @@ class Engine:
         self._membership: Membership | None = None
         self._runner: Runner | None = None
         self.suspended = False
+        self.must_leave = self.has_left = False  # at a step boundary
+        self._scheduler_last_seen = ""
 
     def connect(self, config: Config, resumes: bool = False) -> None:
         """Returns once every process of the job has arrived, or at once if the job is already running."""
-        self.config, self.suspended = config, False
+        self.config, self.suspended, self.has_left = config, False, False
         if config.uses_servers or config.local_size > 1:
-            self._membership = Membership(config, self.states, self.meter, resumes)
+            self._membership = Membership(config, self.states, self.meter, resumes, self._scheduler_last_seen)
             self.waitlisted = self._membership.waitlisted
             if not self.waitlisted:
                 self._run(self._membership)
@@ -76,6 +78,10 @@ class Engine:
     @property
     def failed(self) -> bool:
         return self._runner is not None and self._runner.failed
+
+    @property
+    def is_running(self) -> bool:
+        return self._runner is not None and self._runner.is_running
 
     def call_soon(self, function: Callable[[], object]) -> None:
         """Runs it on the engine's thread, where it must not block. Raises if the job has already failed."""
@@ -130,14 +136,24 @@ class Engine:
         self._meet(BARRIER)
 
     def sync(self) -> bool:
-        """A barrier at which the dead lose their ranks and newcomers get theirs. Returns whether that happened."""
+        """A barrier at which the dead lose their ranks and newcomers get theirs. Returns whether that happened.
+
+        Afterwards this machine `has_left`, if any of its ranks had to.
+        """
         if self.waitlisted and self._membership:
             self._membership.await_admission()
             self.waitlisted = None
             self._run(self._membership)
         elif self._runner and self.config.min_workers:
-            self._runner.loop.regroups = True
-            self.barrier()
+            self._runner.loop.regroups, self._runner.loop.departs = True, self.must_leave
+            try:
+                self.barrier()
+            except PsrtError:
+                if not self._runner.loop.dismissed:
+                    raise
+                self.must_leave, self.has_left = False, True
+                self.suspend()
+                return False
             if self._runner.loop.roster.generation == self.generation:
                 return False
             self._take_place(self._runner.loop.roster)
@@ -167,7 +183,9 @@ class Engine:
         if self._runner:
             self._runner.close(None, resumes=self.config.uses_servers)
         elif self._membership:
-            self._membership.close(None)
+            self._membership.close(PeerLostError("it left before it was admitted"))
+        if self._membership and self.config.uses_servers:
+            self._scheduler_last_seen = self._membership.control.endpoint
         self._runner = self._membership = self.waitlisted = None
         self.rank, self.topology, self.suspended = 0, Topology([1]), True
 
@@ -177,7 +195,7 @@ class Engine:
             if self._runner:
                 self._runner.close(reason)
             elif self._membership:
-                self._membership.close(None)
+                self._membership.close(PeerLostError("it left before it was admitted"))
             self._alone.finish(0 if reason else self.config.timeout)
         finally:
             self.observer.close()

@@ -32,9 +32,9 @@ from psrt.protocol.messages import (
     WatchSends,
 )
 from psrt.protocol.pace_messages import TurnAnswer
+from psrt.protocol.placement import shares_in
 from psrt.worker.membership import Membership
 from psrt.worker.observer import Observer
-from psrt.worker.placement import shares_in
 from psrt.worker.registry import BARRIER, JOIN
 from psrt.worker.relaxed.pacing import Pacing
 from psrt.worker.releases import Releases
@@ -69,12 +69,13 @@ class EventLoop:
         self._releases, self._sends = releases, sends
         self.last_to_join = 0
         self.regroups = False  # the next barrier is a step boundary
+        self.departs = False  # and this machine leaves there
         self._boundary: Barrier | None = None
         self._store_askers: dict[int, Future[bytes]] = {}
         self._request_numbers = itertools.count()
         self._state_requests: list[StateRequest] = []
         self._completed_at_last_report = 0
-        self._leaving = self._dismissed = False
+        self._leaving = self.dismissed = False
         self._goodbye_epoch = -1
         self._restart_counts()
         self._follow(self.roster)
@@ -108,7 +109,7 @@ class EventLoop:
             on_wake()
             if control_is_ready or woke >= next_tick:
                 self._on_control()
-            if self._dismissed:
+            if self.dismissed:
                 return
             self._advance()
             self._observer.on_turn(woke)
@@ -137,7 +138,7 @@ class EventLoop:
             self.control.send(Demands(tuple(demands)))
         for name, round in meetings:
             if name == BARRIER.name and self.regroups:
-                self._boundary, self.regroups = Barrier(round, regroups=True), False
+                self._boundary, self.regroups = Barrier(round, regroups=True, leaves=self.departs), False
             else:
                 self.control.send(Barrier(round) if name == BARRIER.name else Join())
         awaits_quiet = bool(self._state_requests or self._boundary or self._leaving)
@@ -202,13 +203,13 @@ class EventLoop:
         elif isinstance(message, WatchSends | SendCount | SenderLeft):
             self._sends.on_message(message)
         elif isinstance(message, Goodbye):
-            self._dismissed = True
+            self.dismissed = True
 
     def _follow(self, roster: Roster) -> None:
         regrouped, self.roster = roster.generation != self.roster.generation, roster
         self._servers.follow(roster)
         self._pacing.on_roster(roster)
-        self._observer.on_roster(roster, self.control.endpoint, self._native)
+        self._observer.on_roster(roster, self.control.root, self._native)
         epoch = _native.Epoch(roster.epoch, roster.local_sizes, roster.rank, shares_in(roster), regrouped)
         self._membership.io.begin_epoch(epoch, [server.number for server in roster.servers])
         if regrouped:

@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import hashlib
 import os
+import select
 import socket
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-
-import zmq
+from typing import Any, cast
 
 from psrt import _native
 from psrt.compression.state import StateStore
@@ -21,9 +21,11 @@ from psrt.protocol.messages import Ready, Register, Roster, Waitlisted
 from psrt.scheduler.service import Scheduler
 from psrt.transport import addresses, bulk, sockets
 from psrt.transport.control import FIRST_REMINDER_SECONDS, LOOK_SECONDS, REMINDER_SECONDS, Control, start_timeout
+from psrt.transport.pulse import host_identity
 from psrt.transport.shared_memory import OwnedRegion, open_region
 from psrt.worker import local_links
 from psrt.worker.core import Core
+from psrt.worker.probes import Probes
 from psrt.worker.server_links import ServerLinks
 from psrt.worker.stats import Meter
 
@@ -37,8 +39,20 @@ def _new_staging_region() -> OwnedRegion:
         raise SetupError(f"cannot map memory for this machine's ranks to share: {error}") from None
 
 
+def _listen_on(endpoint: str) -> socket.socket:
+    try:
+        return socket.create_server(cast(Any, sockets.unix_address(endpoint)), family=socket.AF_UNIX, backlog=4096)
+    except OSError:
+        raise SetupError(
+            "another job of this machine, or another local rank 0, is running under the same "
+            "PSRT_JOB_ID: give each job its own, or start it with bpslaunch"
+        ) from None
+
+
 class Membership:
-    def __init__(self, config: Config, states: StateStore, meter: Meter, resumes: bool = False) -> None:
+    def __init__(
+        self, config: Config, states: StateStore, meter: Meter, resumes: bool = False, last_seen: str = ""
+    ) -> None:
         """Returns once the whole job has started, or with `waitlisted` set if it had already."""
         self._config = config if config.uses_servers else dataclasses.replace(config, servers=0, min_workers=0)
         self._states, self._meter = states, meter
@@ -47,7 +61,7 @@ class Membership:
         self._listener: socket.socket | None = None
         self.waitlisted: Waitlisted | None = None
         with self._closing_on_failure():
-            self._join(self._config, resumes)
+            self._join(self._config, resumes, last_seen)
 
     @contextlib.contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
@@ -60,7 +74,7 @@ class Membership:
             self.close(PeerLostError(f"worker {self._config.machine} was interrupted while the job was starting"))
             raise
 
-    def _join(self, config: Config, resumes: bool) -> None:
+    def _join(self, config: Config, resumes: bool, last_seen: str) -> None:
         deadline = time.monotonic() + config.start_timeout
         if config.uses_servers:
             scheduler = addresses.scheduler_address(config, deadline)
@@ -77,7 +91,7 @@ class Membership:
             self._cleanup.callback(staging.close)
             if config.local_rank == 0:
                 self._listener = self._cleanup.enter_context(local_links.listen(staging.reference, config.local_size))
-        self.control = Control(context, config, endpoint)
+        self.control = Control(context, config, endpoint, last_seen if config.uses_servers else "")
         self._cleanup.callback(lambda: self.control.close(self._failure))
         identity = Register(
             "worker",
@@ -92,14 +106,29 @@ class Membership:
             staging=staging.reference if staging else None,
             min_workers=config.min_workers,
             resumes=resumes,
+            host=host_identity(),
         )
         self.control.send(identity)
         self._take(self.control.await_place(deadline))
 
     def await_admission(self) -> None:
+        deadline, told = time.monotonic() + self._config.start_timeout, cast(Ready | None, None)
+
+        def prove_reach() -> str:
+            nonlocal told
+            servers = cast(Waitlisted, self.waitlisted).servers
+            if unreached := probes.unreached(servers):
+                return f"{', '.join(unreached)} to answer this newcomer; check firewalls, and the path's MTU"
+            if told != (ready := Ready(tuple(server.number for server in servers))):
+                self.control.send(told := ready)
+            return ""
+
         with self._closing_on_failure():
-            self.control.send(Ready())
-            self._take(self.control.await_place(time.monotonic() + self._config.start_timeout, admission=True))
+            with contextlib.closing(Probes(self._context, self._config, self._scheduler)) as probes:
+                missing = "the running workers to call sync()"
+                while isinstance(place := self.control.await_place(deadline, missing, prove_reach), Waitlisted):
+                    self.waitlisted = place
+            self._take(place)
 
     def _take(self, place: Roster | Waitlisted) -> None:
         if isinstance(place, Waitlisted):
@@ -114,9 +143,9 @@ class Membership:
             raise SetupError(
                 f"the ranks of one DMLC_WORKER_ID must run in one container as one user, to share memory: {error}"
             ) from None
-        self._poller = zmq.Poller()
-        self._poller.register(self.control.socket, zmq.POLLIN)
-        self._poller.register(self.core.native.descriptor, zmq.POLLIN)
+        self._poller = select.poll()
+        self._poller.register(self.control.descriptor, select.POLLIN)
+        self._poller.register(self.core.native.descriptor, select.POLLIN)
         self.servers = ServerLinks(self.io, self._context, self._config, self._scheduler, self._address)
         self._cleanup.callback(self.servers.close)
         self._greet_servers()
@@ -143,7 +172,7 @@ class Membership:
         """Until the scheduler or the core has something. Says whether the scheduler has."""
         ready = dict(self._poller.poll(sockets.milliseconds(seconds)))
         self.core.native.clear_wakeup()
-        return self.control.socket in ready
+        return self.control.descriptor in ready
 
     def _greet_servers(self) -> None:
         """Returns once every server has answered. One may die meanwhile."""
@@ -177,7 +206,7 @@ class Membership:
         job = f"{os.getuid()}/{config.job_id or config.scheduler_port}".encode(errors="backslashreplace")
         endpoint = f"ipc://@psrt-{hashlib.blake2b(job, digest_size=8).hexdigest()}"
         if config.local_rank == 0:
-            scheduler = Scheduler(config, endpoint)
+            scheduler = Scheduler(config, _listen_on(endpoint))
 
             def run() -> None:
                 with contextlib.suppress(PsrtError):  # every rank is told, and raises it

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from psrt._native import WorkerCore
 from psrt.config import Config
 from psrt.log import logger
-from psrt.observe import beacon
 from psrt.observe.native_trace import record_all
 from psrt.observe.recorder import Recorder
 from psrt.protocol.messages import Roster
 from psrt.protocol.progress import Progress
+from psrt.transport import beacon
 from psrt.worker.stats import Meter
 
 _STEPS_KEPT = 9

@@ -5,7 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 
-from psrt.errors import PeerLostError, PsrtError
+from psrt.errors import PeerLostError, PsrtError, lack_of_resources
 from psrt.worker.event_loop import EventLoop
 from psrt.worker.membership import Membership
 from psrt.worker.operation import Request
@@ -26,6 +26,10 @@ class Runner:
     @property
     def failed(self) -> bool:
         return self._failure is not None or os.getpid() != self._pid
+
+    @property
+    def is_running(self) -> bool:
+        return not self._stopped
 
     def check_running(self) -> None:
         if os.getpid() != self._pid:
@@ -74,6 +78,8 @@ class Runner:
             self.loop.run(self._take_calls)
         except PsrtError as error:
             failure = error
+        except (MemoryError, OSError) as error:  # its own trouble, which an elastic job outlives
+            failure = PeerLostError(f"rank {self.loop.roster.rank} {lack_of_resources(error)}")
         except BaseException as error:  # a bug here must not leave anyone waiting
             traceback.print_exc()
             failure = PsrtError(f"rank {self.loop.roster.rank}'s engine failed with {error!r}")

@@ -11,14 +11,16 @@ from psrt.log import logger
 from psrt.protocol import wire
 from psrt.protocol.messages import Abort, Attached, Dropped, Endpoint, Hello, Message, Roster, Unreachable, Welcome
 from psrt.protocol.pace_messages import Weights
+from psrt.protocol.placement import shares_in
 from psrt.transport import addresses, dealers, sockets
 from psrt.transport.access import Handshake
 from psrt.transport.bulk import NO_PAYLOAD
+from psrt.transport.pulse import Clocks
 from psrt.transport.shared_memory import open_region
-from psrt.worker.placement import shares_in
+from psrt.worker.path_health import PathHealth
+from psrt.worker.probes import PROBE_BYTES
 
 _LONGEST_LOOK_SECONDS = 0.5  # a thread that was kept from dialling must not blame the server
-_UNREACHABLE_SECONDS = 3.0  # longer than the scheduler takes to notice a death, which it can name better
 # One flow is trusted with a quarter of Linux's largest send buffer, and with less than clouds allow it.
 _BYTES_IN_A_FLOW, _RATE_OF_A_FLOW, _MOST_FLOWS = 1 << 20, 4e9 / 8, 8
 
@@ -35,17 +37,34 @@ class Connection:
         self.server, self.hello, self._io = server, hello, io
         self.name = b"server %d, connection %d" % (server.number, hello.connection)
         self.description = f"server {server.number} at {addresses.host_port(server.address, server.port)}"
-        target = server.address, server.port
-        self.dealer = dealers.dial(io.sockets, context, config, self.name, target, self.description)
+        endpoint = sockets.tcp_endpoint(server.address, server.port)
+        self.dealer = dealers.dial(io.sockets, context, config, self.name, endpoint, self.description)
         self.welcomed = self.shares_memory = False
-        self.seconds_down = 0.0
+        self.health = PathHealth(Clocks.of(config))
+        self._echoes = self._timeouts = 0
         self.handshake = Handshake(config.token, self.description, self._send, lambda: self._send(hello))
         self.handshake.start()
 
     def _send(self, message: Message) -> None:
         self._io.sockets.send(self.name, wire.pack(message), NO_PAYLOAD)
 
+    def look(self, elapsed: float) -> bool:
+        """Whether the connection has been mended since the last call."""
+        link = self.dealer.link
+        if link.echoes > self._echoes:
+            self.health.prove()
+        self._echoes = link.echoes
+        if was_mended := self.dealer.look():
+            self.handshake.start()
+        timed_out, self._timeouts = link.timeouts > self._timeouts, link.timeouts
+        self.health.look(
+            0.0 if self.dealer.awaits_busy_server() else elapsed, self.dealer.connected, was_mended, timed_out
+        )
+        return was_mended
+
     def consumes(self, message: Message) -> bool:
+        if isinstance(message, Weights) and self.welcomed:
+            return False
         if isinstance(message, Abort):
             # Later, only the scheduler decides who belongs.
             if not self.welcomed and not self.hello.connection:
@@ -60,6 +79,7 @@ class Connection:
 
     def _on_welcome(self, message: Welcome) -> None:
         self.welcomed = True
+        self.dealer.link.ask_for_echo(PROBE_BYTES)
         if message.region and not self.shares_memory:
             try:
                 self.dealer.link.attach(open_region(message.region), is_server=False, sends=True)
@@ -98,9 +118,7 @@ class ServerLinks:
 
     def _greet(self, roster: Roster, server: Endpoint) -> Connection:
         same_host = self._config.shared_memory and server.address == self._address
-        # A server that reaches the scheduler over loopback is on the scheduler's host.
-        if addresses.is_loopback(server.address) and not addresses.is_loopback(self._scheduler):
-            server = server._replace(address=self._scheduler)
+        server = server._replace(address=addresses.seen_from(server.address, self._scheduler))
         return self._dial(server, Hello(roster.job, roster.members[roster.rank], same_host))
 
     def _dial(self, server: Endpoint, hello: Hello) -> Connection:
@@ -128,19 +146,17 @@ class ServerLinks:
         """For the scheduler. While `patient`, a server that has never answered is not given up."""
         now = time.monotonic()
         elapsed, self._looked = min(now - self._looked, _LONGEST_LOOK_SECONDS), now
-        down: dict[int, float] = {}
+        suspects: list[Connection] = []
         for connection in self._by_name.values():
-            number, dealer = connection.server.number, connection.dealer
-            if dealer.look():
-                connection.handshake.start()
-                yield Dropped(number)
-            lost = 0.0 if dealer.awaits_busy_server() else elapsed
-            connection.seconds_down = 0.0 if dealer.connected else connection.seconds_down + lost
-            if connection.seconds_down and (connection.welcomed or not (patient or connection.hello.connection)):
-                down[number] = max(down.get(number, 0.0), connection.seconds_down)
-        overdue = tuple(down) if max(down.values(), default=0) >= _UNREACHABLE_SECONDS else ()
+            if connection.look(elapsed):
+                yield Dropped(connection.server.number)
+            if connection.health.is_suspect and (connection.welcomed or not (patient or connection.hello.connection)):
+                suspects.append(connection)
+        # All at once, since a worker that reaches none is itself the one that is cut off.
+        has_failed = any(suspect.health.has_failed for suspect in suspects)
+        overdue = tuple(sorted({suspect.server.number for suspect in suspects})) if has_failed else ()
         if overdue and overdue != self._reported:
-            yield Unreachable(overdue)
+            yield Unreachable(overdue, any(suspect.health.drops_large_packets for suspect in suspects))
         self._reported = overdue
 
     def close(self) -> None:

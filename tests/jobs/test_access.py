@@ -8,7 +8,7 @@ from processes import BIN, Cluster, psrt_run, run, script
 from relay import Relay
 from test_failover import digests, finish, progresses
 
-from psrt import SetupError
+from psrt import SetupError, _native
 from psrt.config import Config
 from psrt.protocol import wire
 from psrt.protocol.messages import Admitted, Attached, Barrier, Challenge, Hello, Knock, Proof, Register
@@ -22,7 +22,8 @@ TOKEN = "correct horse battery staple"
 
 def ask(port, message, **settings):
     with ClientConnection(Config(**settings), f"tcp://127.0.0.1:{port}", "the service", 20) as outsider:
-        outsider.socket.send(message) if isinstance(message, bytes) else outsider.send(message)
+        header = message if isinstance(message, bytes) else wire.pack(message)
+        outsider.socket.send_multipart(_native.frames_of(header, b"", settings.get("encrypts", False)))
         return outsider.receive(20)[0]
 
 
@@ -116,6 +117,7 @@ def test_lost_control_messages_come_again_in_order():
     sender, receiver = Numbering(), Numbering()
     frames = [sender.numbered(bytes([index])) for index in range(4)]
     assert [receiver.accepts(number) for _, number in (frames[0], frames[2], frames[0])] == [True, False, False]
-    again, _ = sender.on_ping(receiver.on_ping(sender.ping())[1])
+    assert receiver.lacks(sender.ping())
+    again = sender.on_ping(receiver.ping(missing=True))
     assert [frame for frame, number in again if receiver.accepts(number)] == [b"\1", b"\2", b"\3"]
-    assert sender.on_ping(receiver.ping()) == ([], None) and not sender.unconfirmed()
+    assert sender.on_ping(receiver.ping()) == [] and not sender.unconfirmed()

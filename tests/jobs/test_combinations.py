@@ -35,7 +35,7 @@ def started(case, folder, forks):
     if case["worker_death"] or case["newcomer"]:
         variables["PSRT_MIN_WORKERS"] = 2
     with Cluster(folder, workers=3, servers=2, **variables) as cluster:
-        server, *_ = (cluster.start(role) for role in ("server", "server", "scheduler"))
+        server, _, scheduler = (cluster.start(role) for role in ("server", "server", "scheduler"))
         workers = {}
         try:
             for machine, rank in ranks_of(case, (*run.FOUNDERS, *[run.NEWCOMER] * case["newcomer"])):
@@ -44,7 +44,7 @@ def started(case, folder, forks):
                     own |= {"BYTEPS_LOCAL_RANK": rank, "BYTEPS_LOCAL_SIZE": run.SHARDS}
                 texts = {name: str(value) for name, value in (cluster.variables | own).items()}
                 workers[machine, rank] = forks.Process(
-                    target=run.work, args=(case, machine, folder, server.process.pid, texts)
+                    target=run.work, args=(case, machine, folder, (server.process.pid, scheduler.process.pid), texts)
                 )
                 workers[machine, rank].start()
             yield workers

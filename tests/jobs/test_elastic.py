@@ -144,7 +144,7 @@ def test_a_newcomer_waits_for_its_own_boundary_and_the_others(job):
     job.worker("c", 2, counts=(3, 2))
     job.say("a", Barrier(0, True)), job.say("b", Barrier(0, True))
     assert job.got("c", Waitlisted) and job.got("a", Barrier) and not job.got("c", Roster)
-    job.say("c", Ready()), job.say("a", Barrier(4, True))
+    job.say("c", Ready((0, 1))), job.say("a", Barrier(4, True))
     job.event(PeerLostEvent("b"))
     assert not job.got("c", Roster)  # the servers have yet to confirm
     confirm(job)
@@ -156,7 +156,7 @@ def test_a_newcomer_waits_for_its_own_boundary_and_the_others(job):
 
 def test_a_newcomer_with_a_living_workers_id_is_turned_away(job):
     job.worker("twin", 1, host="twin")
-    job.say("twin", Ready()), job.say("a", Barrier(0, True)), job.say("b", Barrier(0, True))
+    job.say("twin", Ready((0, 1))), job.say("a", Barrier(0, True)), job.say("b", Barrier(0, True))
     job.event(TickEvent(), now=31)
     assert "has DMLC_WORKER_ID=1 already" in job.got("twin", Abort)[0].text and not job.exit
 

@@ -89,7 +89,18 @@ def test_with_server_residuals_replicas_agree_and_the_log_says_what_was_lost(tmp
         progresses(workers)
         finish(tmp_path, [*workers, servers[1], scheduler])
         assert digests(workers[0]) == digests(workers[1])
-        assert "any residuals that the servers held are lost" in workers[0].output
+        assert "without any residuals that it held" in workers[0].output
+
+
+@pytest.mark.parametrize("secured", [{}, pytest.param({"PSRT_TOKEN": "a", "PSRT_ENCRYPT": 1}, marks=pytest.mark.slow)])
+def test_residuals_move_with_their_chunks_to_a_new_server(tmp_path, secured):
+    with Cluster(tmp_path, servers=2, CODECS="onebit topk:ratio=0.1", **secured) as cluster:
+        workers, *_ = start(cluster)
+        cluster.start("server")
+        eventually(lambda: "has joined" in workers[0].output)
+        progresses(workers)
+        finish(tmp_path, cluster.roles)
+        assert_undisturbed(workers, codecs=("onebit", "topk:ratio=0.1"))
 
 
 @pytest.mark.parametrize("secured", [{}, {"PSRT_TOKEN": "open sesame", "PSRT_ENCRYPT": 1}])
@@ -182,8 +193,8 @@ def test_a_cut_link(tmp_path, cut):
             hosts[2].unplug()
         time.sleep(0.5)
         progresses(workers, 9.5)
-        assert victim.wait() == 1
         finish(tmp_path, workers + others)
+        assert victim.wait() == 1
         assert digests(workers[0]) == digests(workers[1])
         if cut != "worker":
             assert_undisturbed(workers)

@@ -7,7 +7,9 @@ import signal
 from pathlib import Path
 
 import daemons
+import psutil
 import pytest
+import torch.distributed as dist
 from processes import BIN, SCRIPTS, Role, eventually, free_port, is_gone, run, script
 
 from benchmarks import network
@@ -77,6 +79,27 @@ def test_torchrun_restarts_a_job_whose_host_of_the_scheduler_was_killed(agents):
     found = reports(finished(agents("die-once", *on_loopback(), "--max-restarts=1")))
     assert [(report["totals"], len(report["services"])) for report in found] == [([3], 2)] * 2 + [([3], 1)] * 2
     assert_nothing_left(found)
+
+
+@pytest.mark.slow
+def test_the_recipe_for_elastic_torchrun_outlives_the_host_of_rank_0(tmp_path):
+    assert "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun" in (BIN.parents[1] / "docs/spot-machines.md").read_text()
+    steady_host = dist.TCPStore("127.0.0.1", free_port(), is_master=True, wait_for_workers=False)
+    settings = "is_host=0,last_call_timeout=5,keep_alive_interval=1"
+    command = [BIN / "torchrun", "--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-conf={settings}"]
+    command += [f"--rdzv-endpoint=127.0.0.1:{steady_host.port}", "--local-addr=127.0.0.1", SCRIPTS / "self_hosted.py"]
+    variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
+    roles = [Role([*command, "stay-with-others"], variables, tmp_path / f"{index}.log") for index in range(2)]
+    try:
+        eventually(lambda: all([3] in [report["totals"] for report in reports(role.output)] for role in roles), 120)
+        lost, left = sorted(roles, key=lambda role: reports(role.output)[-1]["rank"])
+        for process in [*psutil.Process(lost.process.pid).children(recursive=True), lost.process]:
+            process.kill()
+        assert left.wait(120) == 0 and [1] in [report["totals"] for report in reports(left.output)], left.output
+    finally:
+        for role in roles:
+            role.process.terminate()
+            role.wait()
 
 
 @pytest.mark.slow

@@ -28,7 +28,8 @@ def test_hosts_find_their_addresses_and_notice_a_pulled_cable(tmp_path):
         assert 180_000 < int(far[-1].output.split()[-2]) < 220_000
         hosts[1].unplug()
         struck = time.monotonic()
-        assert [role.wait() for role in near + far] == [1] * 5 and time.monotonic() - struck < 10
+        assert [role.wait() for role in near] == [1] * 3 and time.monotonic() - struck < 10
+        assert [role.wait() for role in far] == [1] * 2 and time.monotonic() - struck < 20  # after a vain election
         assert all(hosts[1].address in role.output or "rank 1" in role.output for role in near)
         assert all("the scheduler at" in role.output for role in far)
 

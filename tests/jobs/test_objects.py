@@ -174,17 +174,24 @@ def test_servers_come_and_go(tmp_path, monkeypatch):
         eventually(lambda: "has joined" in scheduler.output)
         store.put("after", values)
         assert np.array_equal(store.reduce(["before", "after"]).value, 2 * values)
+        store.put("single", values, replicate=False)
         for server, how in ((killed, signal.SIGKILL), (frozen, signal.SIGSTOP)):
             os.kill(server.process.pid, how)
-            with pytest.raises(psrt.ObjectLostError, match=r"'after' was lost with the server at 127\.0\.0\.1"):
-                store.get("after")
-            store.put("after", values)
-            assert store.reduce(["before", "after"], k=1).names == ["after"]
+            assert np.array_equal(store.get("after"), values)
+            with pytest.raises(psrt.ObjectLostError, match=r"'single' was lost with the server at 127\.0\.0\.1"):
+                store.get("single")
+            assert server is frozen or np.array_equal(store.reduce(["before", "after"]).value, 2 * values)
+            store.put("single", values, replicate=False), store.delete("after"), store.put("after", values)
+        assert store.reduce(["before", "after"], k=1).names == ["after"]  # both of its servers have gone
         with ThreadPoolExecutor() as pool:
-            waiting = pool.submit(store.get, "never")
+            waiting = pool.submit(store.get, "later")
             scheduler.process.kill()
+            store.put("later", values)
+            assert np.array_equal(waiting.result(20), store.get("after"))
+            waiting = pool.submit(store.get, "never")
+            cluster.roles[-1].process.kill()
             with pytest.raises(psrt.PeerLostError, match="the scheduler"):
-                waiting.result(20)
+                waiting.result(40)
 
 
 @pytest.mark.slow

@@ -15,13 +15,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from psrt import SetupError, config
 from psrt.launch.cli import main
-from psrt.observe import beacon, status_views, traces
+from psrt.observe import status_views, traces
 from psrt.observe.breakdown import PARTS, Breakdown
 from psrt.observe.metrics import Exporter
 from psrt.observe.recorder import Recorder
 from psrt.protocol.messages import Register
 from psrt.protocol.progress import Progress
 from psrt.scheduler.status_table import StatusTable
+from psrt.transport import beacon
 
 
 def status_of(port, *flags):

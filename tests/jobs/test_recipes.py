@@ -42,6 +42,7 @@ def kubernetes_roles():
     assert service["metadata"]["name"] == shared["data"]["DMLC_PS_ROOT_URI"]
     assert service["spec"]["selector"] == jobs[0]["spec"]["template"]["metadata"]["labels"]
     for job in jobs:
+        assert job["spec"]["backoffLimit"] and job["spec"]["template"]["spec"]["restartPolicy"] == "OnFailure"
         (container,) = job["spec"]["template"]["spec"]["containers"]
         for index in range(job["spec"]["parallelism"]):
             own = {entry["name"]: entry.get("value", str(index)) for entry in container["env"]}

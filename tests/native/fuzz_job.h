@@ -94,7 +94,7 @@ class Server {
   explicit Server(bool recovers = true) : recovers_(recovers) { handle(kNewEpoch, {}, {}); }
 
   void handle(uint8_t from, const Bytes& header, const Bytes& payload) {
-    if (from == kNewEpoch) core.begin_epoch(Topology(kLocalSizes), core.epoch() + 1, recovers_ ? kRanks : std::vector<int>(), false);
+    if (from == kNewEpoch) core.begin_epoch(Topology(kLocalSizes), core.epoch() + 1, recovers_ ? kRanks : std::vector<int>());
     else if (from != kConfirm) core.on_frame(from, header, payload);
     for (const ReplyPtr& reply : core.take_folds()) {
       size_t elements = 0;

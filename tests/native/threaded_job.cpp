@@ -122,7 +122,7 @@ class Job {
 
   void begin_epoch() {
     ++epoch_;
-    for (Server& server : servers) server.io.begin_epoch(Topology(kLocalSizes), epoch_, {0, 1, 2, 3}, false);
+    for (Server& server : servers) server.io.begin_epoch(Topology(kLocalSizes), epoch_, {0, 1, 2, 3});
     for (int rank = 0; rank < kRanks; ++rank) workers[rank].io.begin_epoch({epoch_, kLocalSizes, rank, {0.6, 0.4}, false}, {0, 1});
   }
 

@@ -179,8 +179,8 @@ void the_decoder_refuses_broken_framing() {
     return decoder.broken;
   };
   CHECK(!breaks(hello + most_frames + zmtp::prefix(0, 0)) && breaks(hello + most_frames + zmtp::prefix(zmtp::kMore, 0) + zmtp::prefix(0, 0)));
-  CHECK(!breaks(unready + zmtp::prefix(zmtp::kCommand, zmtp::kMaxHandshakeBytes)));
-  CHECK(breaks(unready + zmtp::prefix(zmtp::kCommand, zmtp::kMaxHandshakeBytes + 1)));
+  CHECK(!breaks(unready + zmtp::prefix(zmtp::kCommand, zmtp::kMaxStrangerBytes)));
+  CHECK(breaks(unready + zmtp::prefix(zmtp::kCommand, zmtp::kMaxStrangerBytes + 1)));
   CHECK(breaks(hello + zmtp::prefix(0, zmtp::kMaxFrameBytes + 1)) && breaks(hello + zmtp::prefix(0, SIZE_MAX)));
   CHECK(breaks(unready + zmtp::prefix(0, 6) + "\5READY") && breaks(std::string(hello).replace(12, 5, "CURVE")) && breaks(random_text(64)));
 }

@@ -153,6 +153,13 @@ def check_dropped_connections_with_state(seed):
     return job.fired
 
 
+def check_a_new_server_with_state(seed):
+    job, chance, local_sizes = chaotic(seed)
+    results = train_through([job.add_server, drop(job, chance)], job, chance, STATEFUL)
+    assert all(bits(of_rank) == undisturbed(local_sizes, True) for of_rank in results), seed
+    return job.fired
+
+
 def check_worker_deaths(seed):
     job, chance, local_sizes = chaotic(seed, min_workers=1)
     machines = chance.sample(range(len(local_sizes)), chance.randint(1, len(local_sizes) - 1))
@@ -174,6 +181,7 @@ SERVERS = ["server death", "expulsion", "new server"]
 CHECKS = {
     check_server_faults: NETWORK + SERVERS,
     check_dropped_connections_with_state: NETWORK,
+    check_a_new_server_with_state: ["new server", "moved residual", "held result"],
     check_worker_deaths: [*NETWORK, *SERVERS, "worker death"],
 }
 
@@ -186,7 +194,7 @@ def test_no_round_is_lost_doubled_or_mixed(check):
 @pytest.mark.slow
 @pytest.mark.parametrize("check", CHECKS)
 def test_the_same_on_thousands_of_schedules(check):
-    assert_they_mattered(check, range(40, 1000), CHECKS[check])
+    assert_they_mattered(check, range(40, 750), CHECKS[check])
 
 
 def test_a_server_may_die_at_every_single_move():

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from simulation import Deadlock, Inline, Simulation
 from test_simulation import in_place
 
-from psrt import ProtocolError, TensorMismatchError, _native
+from psrt import PeerLostError, ProtocolError, TensorMismatchError, _native
 from psrt.compression.layout import Layout
 from psrt.protocol import wire
 from psrt.protocol.messages import PROTOCOL_VERSION, Barrier, Demand, Demands, Register, SharedRegion, TensorSpec
@@ -50,7 +50,7 @@ def test_another_protocol_version_is_named():
 
 def new_server(local_sizes, epoch=0, recovering=()):
     server = _native.ServerCore()
-    server.begin_epoch(local_sizes, [], epoch, recovering, True)
+    server.begin_epoch(local_sizes, [], epoch, recovering)
     return server
 
 
@@ -220,7 +220,7 @@ def conversation(codec, shape):
     """What a worker hears, and what its server hears, of a round with a grant and a recovery in it."""
     worker, server, heard = Worker(codec, shape), _native.ServerCore(), {"worker": [], "server": []}
     for epoch in (0, 1):
-        server.begin_epoch([1, 1], [], epoch, [0, 1], True)
+        server.begin_epoch([1, 1], [], epoch, [0, 1])
         waiting = worker.begin_epoch(epoch)
         for side in heard.values():
             side.append(epoch)
@@ -248,7 +248,7 @@ def replay(side, events, codec, shape):
             if side == "worker":
                 member.begin_epoch(event) if isinstance(event, int) else member.receive(*event[1:])
             else:
-                member.begin_epoch([1, 1], [], event, [0, 1], True) if isinstance(event, int) else serve(member, *event)
+                member.begin_epoch([1, 1], [], event, [0, 1]) if isinstance(event, int) else serve(member, *event)
     finally:
         assert side == "server" or ((member.fenced[:32] == 7).all() and (member.fenced[-32:] == 7).all())
 
@@ -309,7 +309,7 @@ def test_no_byte_of_a_declaration_crashes_a_server(codec):
     for place in range(8, DECLARATION_HEAD_BYTES):
         for byte in (0, 1, 3, 14, 0x7F, 0xFF):
             server, forged = new_server([1, 1]), sound[:place] + bytes([byte]) + sound[place + 1 :]
-            with contextlib.suppress(ProtocolError):
+            with contextlib.suppress(ProtocolError, PeerLostError):  # the latter for a residual beyond its memory
                 for rank in (0, 1):
                     serve(server, rank, push([Offer(forged, rank, rank + 1)], [Offer(forged, 0, 2)]))
                 serve(server, 1, push([Offer(forged, 0, 1)]))

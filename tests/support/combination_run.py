@@ -130,8 +130,8 @@ def overflows(case):
 
 
 class Run:
-    def __init__(self, case, machine, folder, server):
-        self.case, self.machine, self.folder, self.server = case, machine, folder, server
+    def __init__(self, case, machine, folder, services):
+        self.case, self.machine, self.folder, self.services = case, machine, folder, services
         self.network = self.model = Model(case["parameters"])
         if case["sharded"]:
             self._shard()
@@ -214,9 +214,11 @@ class Run:
             self.state.sync()
         self.steps(0, SAVED)
         self.replay() if case["resume"] else self.steps(SAVED, REPLAYED)
+        if case["scheduler_death"] and ps.rank() == 0:
+            os.kill(self.services[1], signal.SIGKILL)
         self.steps(REPLAYED, SERVER_DEATH)
         if case["server_death"] and ps.rank() == 0:
-            os.kill(self.server, signal.SIGKILL)
+            os.kill(self.services[0], signal.SIGKILL)
         self.steps(SERVER_DEATH, WORKER_DEATH)
         if case["worker_death"]:
             self.network.state_dict()  # CrossBarrier's last step is then complete
@@ -259,7 +261,7 @@ class Run:
         return self.weights()
 
 
-def work(case, machine, folder, server, variables):
+def work(case, machine, folder, services, variables):
     """A worker's process, which is forked from one that has imported torch."""
     os.environ.update(variables)
     log = os.open(folder / f"worker{machine}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -268,5 +270,5 @@ def work(case, machine, folder, server, variables):
     if machine == NEWCOMER:
         eventually((folder / "come").exists)
     ps.init()
-    torch.save(Run(case, machine, folder, server).train(), folder / f"{machine}.{ps.local_rank()}.pt")
+    torch.save(Run(case, machine, folder, services).train(), folder / f"{machine}.{ps.local_rank()}.pt")
     ps.shutdown()

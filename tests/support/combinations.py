@@ -49,6 +49,7 @@ FEATURES = {
     "server_death": {False: None, True: "a server's death"},
     "worker_death": {False: None, True: "a worker's death"},
     "newcomer": {False: None, True: "a newcomer"},
+    "scheduler_death": {False: None, True: "the scheduler's death"},
 }
 PLAIN = {feature: next(iter(choices)) for feature, choices in FEATURES.items()}
 STREAMING = ("streaming", "quorum", "auto_pace")

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import struct
 import threading
 
 
@@ -10,6 +11,7 @@ class Relay:
         self._listener = socket.create_server((address, 0))
         self.port = self._listener.getsockname()[1]
         self._target, self._connections, self.seen = target or ("127.0.0.1", self.port), [], bytearray()
+        self._resets = False
 
     @classmethod
     def beside_port_of_own(cls, address):
@@ -30,6 +32,9 @@ class Relay:
             while True:
                 near, _ = self._listener.accept()
                 try:
+                    if self._resets:
+                        near.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                        raise ConnectionResetError
                     far = socket.create_connection(self._target)
                 except OSError:
                     near.close()
@@ -46,6 +51,14 @@ class Relay:
                 self.seen += data[: max(0, (1 << 22) - len(self.seen))]
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_WR)
+
+    @contextlib.contextmanager
+    def resetting(self):
+        """As a VPN does while it reconnects."""
+        self._resets = True
+        self.drop_connections()
+        yield
+        self._resets = False
 
     def drop_connections(self):
         connections, self._connections = self._connections, []

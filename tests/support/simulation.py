@@ -15,6 +15,7 @@ from psrt.protocol.messages import Abort, Barrier, Dropped, Goodbye, Ready, Regi
 from psrt.protocol.topology import Topology
 from psrt.scheduler.actions import Exit, MessageEvent, PeerLostEvent, Send
 from psrt.scheduler.state import SchedulerState
+from psrt.server import moving_residuals
 from psrt.server.service import plugin_layout
 from psrt.worker.core import Core
 from psrt.worker.operation import Operation
@@ -48,16 +49,34 @@ class Server:
         self.job, self.weight, self.port, self.peer = job, weight, port, b"server %d" % port
         self.native, self.roster, self.alive, self.folding = _native.ServerCore(job.grant_bytes), None, True, []
         self.rank_of, self.workers, self.is_new = {}, {}, job.moves > 0
+        self.arriving = []
 
     def on_control(self, message):
         if isinstance(message, Roster):
             while self.folding:
                 self.finish_fold(0)
-            moved, self.roster = bool(self.roster and self.roster.servers != message.servers), message
+            old, self.roster = self.roster, message
             self.rank_of = {member: rank for rank, member in enumerate(message.members) if member >= 0}
-            self.native.begin_epoch(message.local_sizes, message.absent, message.epoch, [*self.rank_of.values()], moved)
+            self.native.begin_epoch(message.local_sizes, message.absent, message.epoch, [*self.rank_of.values()])
+            if old and old.servers != message.servers:
+                self.move_residuals(old)
+            self.take_residuals()
             self.advance()
             self.job.tell_scheduler(self, Rostered(message.epoch))
+
+    def move_residuals(self, old):
+        roster, places = self.roster, []
+        for each in (old, roster):
+            places += self.job.shares_in(each), [server.port for server in each.servers].index(self.port)
+        for index, pieces in moving_residuals.departures(self.native, *places).items():
+            receiver = self.job.servers[roster.servers[index].port]
+            receiver.arriving += moving_residuals.take(self.native, pieces, roster.job, roster.epoch)
+            receiver.take_residuals()
+
+    def take_residuals(self):
+        while self.arriving and self.roster and self.arriving[0][0].epoch <= self.roster.epoch:
+            moving_residuals.put(self.native, *self.arriving.pop(0))
+            self.job.fired["moved residual"] += 1
 
     def on_data(self, frame):
         if (rank := self.rank_of.get(frame.sender.member)) is not None:
@@ -108,7 +127,7 @@ class Worker:
         if isinstance(message, Abort | Goodbye):
             self.alive = False
         elif isinstance(message, Waitlisted):
-            self.job.tell_scheduler(self, Ready())
+            self.job.tell_scheduler(self, Ready(tuple(server.number for server in message.servers)))
         elif isinstance(message, Barrier):
             self.native.release(BARRIER.name)
             self.advance()
@@ -122,8 +141,7 @@ class Worker:
         self.job.fired["newcomer"] += not self.roster and roster.generation > 0
         self.roster, self.rank, self.member = roster, roster.rank, roster.members[roster.rank]
         self.servers = [self.job.servers[endpoint.port] for endpoint in roster.servers]
-        weights = [server.weight for server in self.servers]
-        shares = [weight / sum(weights) if any(weights) else 1 / len(weights) for weight in weights]
+        shares = self.job.shares_in(roster)
         self.native.begin_epoch(_native.Epoch(roster.epoch, roster.local_sizes, roster.rank, shares, renumbers))
         if renumbers:
             self.native.release(BARRIER.name)
@@ -230,6 +248,10 @@ class Simulation:
             self.register(worker, self._identity._replace(role="worker", **place))
             if script:
                 self.scripts[worker] = itertools.chain(worker.barrier(), script(worker))
+
+    def shares_in(self, roster):
+        weights = [self.servers[endpoint.port].weight for endpoint in roster.servers]
+        return [weight / sum(weights) if any(weights) else 1 / len(weights) for weight in weights]
 
     def is_awaited(self, server):
         return any(worker.awaits(server) for worker in self.workers)

@@ -23,7 +23,7 @@ ALLOWED = {
     "observe": {"protocol", "transport"},
     "objects": SERVICES,
     "scheduler": SERVICES,
-    "server": SERVICES,
+    "server": SERVICES | {"scheduler"},  # it may take over
     "worker": SERVICES | {"scheduler"},  # a job on one machine runs its scheduler on a thread
     "cuda": SERVICES | {"worker"},
     "planner": SERVICES | {"worker"},

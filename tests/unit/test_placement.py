@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from psrt import _native
-from psrt.worker.placement import server_shares
+from psrt.protocol.placement import server_shares
 
 
 def hosts(prefix, count):

@@ -47,7 +47,9 @@ class Ends:
         self.dealer, self.at_router, self.at_dealer, self.mended = None, [], [], False
 
     def dial(self, config):
-        self.dealer = dealers.dial(self.worker.sockets, self.context, config, NAME, self.address, "the server")
+        self.dealer = dealers.dial(
+            self.worker.sockets, self.context, config, NAME, sockets.tcp_endpoint(*self.address), "the server"
+        )
         self.cleanup.callback(self.dealer.close)
         return self.dealer
 

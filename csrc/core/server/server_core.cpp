@@ -35,10 +35,9 @@ void check_payload(const TensorSpec& tensor, const Direction& way, const Bytes& 
 
 }  // namespace
 
-void ServerCore::begin_epoch(Topology topology, uint32_t epoch, const std::vector<int>& ranks, bool chunks_move) {
+void ServerCore::begin_epoch(Topology topology, uint32_t epoch, const std::vector<int>& ranks) {
   topology_ = std::move(topology);
   epoch_ = epoch;
-  if (chunks_move) states_ = std::make_unique<StateStore>();
   declarations_ = {};
   recovery_ = Recovery(ranks);
   receipts_ = {};
@@ -49,6 +48,22 @@ void ServerCore::begin_epoch(Topology topology, uint32_t epoch, const std::vecto
   granted_bytes_ = queued_chunks_ = about_to_push_ = 0;
   replies_.clear();
   outgoing_.clear();
+}
+
+void ServerCore::forget_state_under(const std::string& prefix) {
+  states_.forget_all_under(prefix);
+  for (auto entry = residuals_.begin(); entry != residuals_.end();) entry = entry->first.rfind(prefix, 0) ? std::next(entry) : residuals_.erase(entry);
+}
+
+void ServerCore::forget_residual(const std::string& name) {
+  states_.forget(name);
+  residuals_.erase(name);
+}
+
+void ServerCore::put_residual(const std::string& name, const std::string& identity, ResidualPart part) {
+  if (recovery_.complete()) return;  // too late: folds may be running
+  residuals_.try_emplace(name, identity);
+  states_.put_residual(name, std::move(part));
 }
 
 std::optional<PushHead> ServerCore::on_frame(int rank, const Bytes& header, const Bytes& payload) {
@@ -193,7 +208,7 @@ OpenRound* ServerCore::reopen(int rank, const Offer& offer, const TensorPtr& ten
   try {
     round.state = state_for(round);
   } catch (const std::bad_alloc&) {
-    throw protocol_error("cannot aggregate " + in_quotes(tensor->name) + ": the server ran out of memory for its residual");
+    throw Error("PeerLostError", "a server ran out of memory for the residual of " + in_quotes(tensor->name));
   }
   return &round;
 }
@@ -203,16 +218,17 @@ std::shared_ptr<const StateView> ServerCore::state_for(const OpenRound& round) {
   const Layout& layout = *tensor.layout;
   RoundState state;
   if (layout.move == StateMove::fetch) {
-    state = {states_->kept(tensor.owner, round.step, tensor.lineage), std::make_shared<Snapshot>()};
+    state = {states_.kept(tensor.owner, round.step, tensor.lineage), std::make_shared<Snapshot>()};
   } else if (layout.move == StateMove::store) {
-    state = {states_->settled(tensor.owner, round.step, tensor.lineage), std::make_shared<Snapshot>()};
+    state = {states_.settled(tensor.owner, round.step, tensor.lineage), std::make_shared<Snapshot>()};
     if (!state.view(layout.length).residual.data) state.kept->set_on_host(kResidual, Bytes::zeros(4 * layout.length));
     state.kept->set_scale(round.scale);
   } else if (layout.server_feedback && layout.transcodes()) {
-    state = states_->begin(tensor.owner, round.step, round.scale, {layout.length}, tensor.lineage);
+    state = states_.begin(tensor.owner, round.step, round.scale, {layout.length}, tensor.lineage);
   } else {
     return nullptr;
   }
+  if (layout.move != StateMove::fetch) residuals_[tensor.owner] = tensor.identity;
   return std::make_shared<StateView>(state.view(layout.length));
 }
 

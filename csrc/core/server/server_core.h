@@ -21,17 +21,25 @@ class ServerCore {
     Message message;
   };
 
-  explicit ServerCore(size_t grant_bytes = kGrantBytes) : grant_bytes_(grant_bytes) { begin_epoch(Topology(), 0, {}, true); }
+  explicit ServerCore(size_t grant_bytes = kGrantBytes) : grant_bytes_(grant_bytes) { begin_epoch(Topology(), 0, {}); }
 
   // Forgets every round: `ranks` will say what they hold and lack. No earlier fold may still be running.
-  void begin_epoch(Topology topology, uint32_t epoch, const std::vector<int>& ranks, bool chunks_move);
+  void begin_epoch(Topology topology, uint32_t epoch, const std::vector<int>& ranks);
   // Throws a TensorMismatchError or a ProtocolError, after which the job cannot go on. Returns the head of a partition.
   std::optional<PushHead> on_frame(int rank, const Bytes& header, const Bytes& payload);
   // Run each, and pass it to `fold_done`, in any order.
   std::vector<ReplyPtr> take_folds() { return std::exchange(replies_, {}); }
   void fold_done(const Reply& reply);
-  void forget_state_under(const std::string& prefix) { states_->forget_all_under(prefix); }
+  void forget_state_under(const std::string& prefix);
   std::vector<Outgoing> drain() { return std::exchange(outgoing_, {}); }
+
+  // When chunks move, so do their residuals, before the workers recover. This has each tensor's identity by its name.
+  const std::unordered_map<std::string, std::string>& residuals() const { return residuals_; }
+  void forget_residual(const std::string& name);
+  std::optional<ResidualPart> take_residual(const std::string& name, size_t length, size_t first, size_t end) {
+    return states_.take_residual(name, length, first, end);
+  }
+  void put_residual(const std::string& name, const std::string& identity, ResidualPart part);
 
   uint32_t epoch() const { return epoch_; }
   bool idle() const { return open_.empty() && !granted_bytes_; }
@@ -75,7 +83,8 @@ class ServerCore {
   const size_t grant_bytes_;
   Topology topology_;
   uint32_t epoch_ = 0;
-  std::unique_ptr<StateStore> states_;
+  StateStore states_;
+  std::unordered_map<std::string, std::string> residuals_;
   Declarations declarations_;
   Recovery recovery_;
   Receipts receipts_;

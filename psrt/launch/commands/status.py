@@ -9,9 +9,11 @@ import time
 
 from psrt import config
 from psrt.errors import PeerTimeoutError, SetupError
-from psrt.observe import beacon, status_views
+from psrt.observe import status_views
 from psrt.observe.client import ask
-from psrt.transport import addresses, sockets
+from psrt.transport import addresses, beacon, sockets
+from psrt.transport.locator import Locator
+from psrt.transport.pulse import Clocks
 
 _ANSWER_SECONDS = 5.0
 _WATCH_SECONDS = 1.0
@@ -64,7 +66,8 @@ def run(options: argparse.Namespace) -> int:
     endpoint = _endpoint(options.scheduler, settings)
     if pid := beacon.jobs().get(endpoint):
         settings = config.parse({**os.environ, **beacon.access_variables(pid)})
-    status = ask(settings, endpoint, _ANSWER_SECONDS)
+    locator, clocks = Locator(settings, endpoint), Clocks.of(settings)
+    status = ask(locator, _ANSWER_SECONDS)
     while True:
         if options.json:
             print(json.dumps(status_views.as_json(status)), flush=True)
@@ -75,7 +78,7 @@ def run(options: argparse.Namespace) -> int:
             return 0
         time.sleep(_WATCH_SECONDS)
         try:
-            status = ask(settings, endpoint, _ANSWER_SECONDS)
+            status = ask(locator, clocks.silence + clocks.canvass if locator.standbys else _ANSWER_SECONDS)
         except PeerTimeoutError:
             print("The scheduler no longer answers, so the job has probably ended.", file=sys.stderr)
             return 0

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import torch
 
-from psrt.compression.arrays import Floats, bytes_of
+from psrt import _native
+from psrt.compression.arrays import Floats, bytes_of, encoded
 from psrt.compression.codec import MOMENTUM, RESIDUAL
 from psrt.compression.layout import FETCH, STORE
 from psrt.compression.spec import parse_spec
 from psrt.protocol.messages import SERVER_RESIDUAL, TensorSpec
 from psrt.torch._gradients.gradients import Gradients
 from psrt.worker.operation import Operation
-from psrt.worker.placement import local_elements
 
 
 def machines_of(gradients: Gradients) -> list[tuple[int, ...]]:
@@ -32,7 +32,7 @@ def own_elements(gradients: Gradients, tensor: TensorSpec, rank: int) -> slice:
     length, neighbours = math.prod(tensor.shape), neighbours_of(gradients, rank)
     if parse_spec(tensor.codec).per_rank:
         return slice(0, length)
-    return local_elements(tensor.name, length, neighbours.index(rank), len(neighbours))
+    return slice(*_native.local_elements(encoded(tensor.name), length, neighbours.index(rank), len(neighbours)))
 
 
 def on_servers(gradients: Gradients, tensor: TensorSpec) -> bool:

@@ -252,7 +252,8 @@ class LocalStepsPacer(Pacer[LocalSteps]):
     def sign(self, parcel: Parcel) -> None:
         engine = self.engine
         if self.may_regroup and engine.config.min_workers:
-            parcel.signals[REGROUP] = self.stream.has_arrivals or len(engine.pacing.ranks) < engine.size
+            has_deaths = len(engine.pacing.ranks) < engine.size
+            parcel.signals[REGROUP] = self.stream.has_arrivals or has_deaths or engine.must_leave
 
     def _count_as_sent(self, parcel: Parcel) -> None:
         self.outer.bases |= parcel.bases
@@ -384,6 +385,8 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         self.stream.activity = WORKING
 
     def state_dict(self) -> dict[str, Any]:
+        if self.engine.failed:
+            return {**super().state_dict(), **stream_state.save_without_rounds(self)}
         if self.stream.sender:
             self.await_rounds()
         with self.at_work():

@@ -15,6 +15,14 @@ if TYPE_CHECKING:
 STREAM_VERSION = 2  # a reader of version 1 would miss the progress that is in the bases
 
 
+def save_without_rounds(pacer: "LocalStepsPacer") -> dict[str, Any]:
+    """Those under way will never end, so a run that loads this starts from the worker's own weights."""
+    held = pacer.outer.momenta
+    momenta = {index: held[parameter] for index, parameter in enumerate(pacer.gradients.names) if parameter in held}
+    shard = {"shard": pacer.gradients.shard} if pacer.gradients.shard else {}
+    return {"steps": 0, "job_steps": pacer.job_steps, "anchors": {}, "momenta": momenta, **shard}
+
+
 def save(pacer: "LocalStepsPacer") -> dict[str, Any]:
     """No round may be under way."""
     stream, outer = pacer.stream, pacer.outer

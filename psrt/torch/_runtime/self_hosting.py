@@ -10,7 +10,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -22,16 +21,11 @@ from psrt.log import listing, logger
 from psrt.service_process import ServiceProcess
 from psrt.transport import addresses
 from psrt.transport.control import FIRST_REMINDER_SECONDS, REMINDER_SECONDS, start_timeout
+from psrt.transport.pulse import host_identity
 
 _LOOK_AGAIN_SECONDS = 0.02  # a store can only block on keys that are absent, and stale ones are present
 _DIAL_SECONDS = 5.0
 _REDIAL_SECONDS = 0.2
-
-
-def _host_identity() -> str:
-    """Equal for processes that can share memory and a loopback interface. Host names prove neither."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return " ".join([boot, os.readlink("/proc/self/ns/net"), os.readlink("/proc/self/ns/pid"), str(os.getuid())])
 
 
 def _store_host(store: Any) -> str:
@@ -90,7 +84,7 @@ class Hosting:
         self._listener: socket.socket | None = None
         self.services: list[ServiceProcess] = []
         # Two torchrun agents on one host are two machines, with local ranks of their own.
-        self._card = [secrets.token_hex(8), _host_identity(), os.environ.get("GROUP_RANK", "")]
+        self._card = [secrets.token_hex(8), host_identity(), os.environ.get("GROUP_RANK", "")]
         self.config = self._follow_plan(self._lead() if rank == 0 else self._await_plan())
 
     def _watch_store(self, look: Callable[[], str]) -> None:

@@ -27,6 +27,9 @@ report = {
 }
 os.write(1, f"report {json.dumps(report)}\n".encode())
 ps.barrier()
+while mode == "stay-with-others" and ps.size() > 1:
+    time.sleep(0.1)
+    ps.barrier()
 if mode == "die-once" and ps.rank() == 0 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     os.kill(os.getpid(), signal.SIGKILL)
 if mode == "stay":

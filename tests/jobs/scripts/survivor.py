@@ -29,10 +29,15 @@ def in_place(name, values, op, codec="none"):
 def main():
     settings = config.for_worker()
     log.configure(settings.log_level)
-    worker, stop = engine.start(settings), np.zeros(1, np.int64)
+    worker, stop = engine.start(settings), np.zeros(2, np.int64)
     for step in range(10**9):
+        if "BARRIERS" in os.environ:  # so that no step ends without a scheduler
+            worker.sync() if settings.min_workers else worker.barrier()
         stop[0], results = Path(sys.argv[1], "stop").exists(), [gradient(worker.rank, step) for _ in CODECS]
         operations = [in_place(codec, values, "mean", codec) for codec, values in zip(CODECS, results, strict=True)]
+        if stop[1]:
+            operations.append(in_place("large", np.ones(1 << 24, np.float32), "mean", "onebit"))
+        stop[1] = Path(sys.argv[1], "grow").exists() and not stop[1]
         worker.submit(operations := [*operations, in_place("stop", stop, "max")])
         worker.wait(operations)
         print("step", step, hashlib.sha1(np.array(results)).hexdigest())

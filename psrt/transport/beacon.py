@@ -1,10 +1,11 @@
-"""How `psrt status` finds the jobs of this host without being told an address.
+"""How `psrt status` and newcomers find the jobs of this host without being told an address.
 
 A worker binds an abstract socket whose name holds the scheduler's endpoint. Nothing listens on it, and the kernel
 removes it with the process.
 """
 
 import contextlib
+import hashlib
 import os
 import re
 import socket
@@ -13,11 +14,24 @@ from pathlib import Path
 _PREFIX = "psrt-job"
 
 
-def light(endpoint: str) -> socket.socket:
+def light(endpoint: str, prefix: str = _PREFIX) -> socket.socket:
     beacon = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     with contextlib.suppress(OSError):
-        beacon.bind(f"\0{_PREFIX}|{os.getpid()}|{endpoint}")
+        beacon.bind(f"\0{prefix}|{os.getpid()}|{endpoint}")
     return beacon
+
+
+def _successor_prefix(root: str) -> str:
+    return f"psrt-moved-{hashlib.blake2b(root.encode(), digest_size=8).hexdigest()}"
+
+
+def light_for_successor(root: str, endpoint: str) -> socket.socket:
+    return light(endpoint, _successor_prefix(root))
+
+
+def successors(root: str) -> list[str]:
+    """Where processes of this host have followed the job that began at `root`."""
+    return sorted(_find(_successor_prefix(root)))
 
 
 def _holds(pid: str, inode: str) -> bool:
@@ -34,11 +48,15 @@ def _holds(pid: str, inode: str) -> bool:
 
 def jobs() -> dict[str, int]:
     """By scheduler endpoint, one of the job's processes."""
+    return _find(_PREFIX)
+
+
+def _find(prefix: str) -> dict[str, int]:
     try:
         table = Path("/proc/net/unix").read_text(errors="replace")
     except OSError:
         return {}
-    found = re.findall(rf"(\d+) @{_PREFIX}\|(\d+)\|(\S+)$", table, re.MULTILINE)
+    found = re.findall(rf"(\d+) @{prefix}\|(\d+)\|(\S+)$", table, re.MULTILINE)
     return {endpoint: int(pid) for inode, pid, endpoint in found if _holds(pid, inode)}
 
 

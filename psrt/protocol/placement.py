@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from psrt import _native
-from psrt.compression.arrays import encoded
 from psrt.protocol.messages import Roster
 
 
@@ -33,8 +31,3 @@ def server_shares(machine_addresses: Sequence[str], server_addresses: Sequence[s
 def shares_in(roster: Roster) -> list[float]:
     servers = [server.address for server in roster.servers]
     return server_shares(roster.machine_addresses, servers) if servers else []
-
-
-def local_elements(name: str, length: int, member: int, members: int) -> slice:
-    """The elements that one of a machine's ranks pushes and keeps state for."""
-    return slice(*_native.local_elements(encoded(name), length, member, members))

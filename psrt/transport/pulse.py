@@ -1,0 +1,108 @@
+"""One clock for every kind of outage: a peer is lost when it has not answered for PS_HEARTBEAT_TIMEOUT."""
+
+import functools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from psrt import _native
+from psrt.config import Config
+
+_LONGEST_LOOK_SECONDS = 0.5  # a thread that was kept from asking must not blame its peer
+_LAST_WORDS_SECONDS = 0.2
+
+
+class Clocks(NamedTuple):
+    """Each side waits a little longer than the one that can do more about the loss."""
+
+    interval: float
+    timeout: float
+
+    @classmethod
+    def of(cls, config: Config) -> "Clocks":
+        return cls(config.heartbeat_interval, config.heartbeat_timeout)
+
+    @property
+    def silence(self) -> float:
+        """A member's wait for its scheduler."""
+        return self.interval + self.timeout
+
+    @property
+    def death(self) -> float:
+        """The scheduler's wait for a member."""
+        return self.silence + min(1.0, self.timeout / 2)
+
+    @property
+    def unreachable(self) -> float:
+        """A worker's wait for a server."""
+        return self.death + min(1.0, self.timeout / 2)
+
+    @property
+    def vote(self) -> float:
+        """A member's wait for one standby."""
+        return max(self.silence / 2, self.interval + 1)
+
+    @property
+    def canvass(self) -> float:
+        """A standby's wait for the last votes."""
+        return self.vote + self.interval
+
+    @property
+    def succession(self) -> float:
+        """The longest that a job goes without a scheduler."""
+        return 2 * self.silence + 3 * self.vote
+
+
+@functools.cache
+def host_identity() -> str:
+    """Equal for processes that can see each other, and share memory and loopback. Host names prove neither."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return " ".join([boot, os.readlink("/proc/self/ns/net"), os.readlink("/proc/self/ns/pid"), str(os.getuid())])
+
+
+def has_exited(host: str, pid: int) -> bool:
+    """Only a process of this host can be seen to."""
+    if host != host_identity() or not 0 < pid < 1 << 31:
+        return False
+    try:
+        os.kill(pid, 0)
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"Z"
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+
+
+class Pulse:
+    """The peer's I/O thread returns the echoes, so one that holds the GIL is late, not dead."""
+
+    def __init__(self, link: _native.Link, clocks: Clocks, now: float) -> None:
+        self._link, self._clocks = link, clocks
+        self.process = "", 0
+        self.silent_seconds = 0.0
+        self.is_blocked = False  # a message is missing, so small ones that get through prove nothing
+        self._echoes, self._looked, self._heard, self._next_echo = link.echoes, now, now, now
+        self._exited_at: float | None = None
+
+    def beat(self, now: float) -> None:
+        if not self.is_blocked:
+            self.silent_seconds, self._heard = 0.0, now
+
+    def look(self, now: float, asks: bool = True) -> bool:
+        """Call it several times a second. True once in each interval."""
+        self.silent_seconds += min(now - self._looked, _LONGEST_LOOK_SECONDS)
+        before, self._echoes, self._looked = self._echoes, self._link.echoes, now
+        if self._echoes > before:
+            self.beat(now)
+        is_doubtful = not self._link.up or self.silent_seconds > self._clocks.interval + _LONGEST_LOOK_SECONDS
+        # After a longer silence it may have followed another scheduler before it ended.
+        is_fresh = now - self._heard < self._clocks.timeout
+        if self._exited_at is None and is_doubtful and is_fresh and has_exited(*self.process):
+            self._exited_at = now
+        if now < self._next_echo or not (asks and self._link.up):
+            return False
+        self._next_echo = now + self._clocks.interval
+        self._link.ask_for_echo(0)
+        return True
+
+    @property
+    def has_exited(self) -> bool:
+        return self._exited_at is not None and self._looked - self._exited_at >= _LAST_WORDS_SECONDS
