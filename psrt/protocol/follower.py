@@ -131,7 +131,7 @@ class Follower:
         self._vote(self.term + 1)
 
     def _why_nobody_took_over(self) -> str:
-        if not self.candidate:
+        if not any(electorate.standbys for electorate in self.electorates.pending):
             return ""
         count = len(self.electorates.pending[0].voters)
         return (
