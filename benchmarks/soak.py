@@ -12,7 +12,6 @@ import os
 import random
 import re
 import signal
-import statistics
 import sys
 import tempfile
 import time
@@ -199,11 +198,12 @@ def _report(job: _Job, codes: list[int], stalls: dict[str, list[float]], memory:
     print(f"steps on which replicas differed: {differing}; exit codes {codes}")
     for fault, times in sorted(stalls.items()):
         print(f"  {fault:<18}{len(times):4} times; training stood still for at most {max(times):.1f} s")
-    half, grew = max(1, len(memory) // 2), False
+    grew = False
     for role in memory[0] if memory else ():
-        early, late = (statistics.median(m[role] for m in part) for part in (memory[:half], memory[-half:]))
-        print(f"  {role:<10} {early:.1f} MiB in the third quarter, {late:.1f} MiB in the last")
-        grew |= late > 1.1 * early
+        parts = np.array_split([reading[role] for reading in memory], min(5, len(memory)))
+        medians = [float(np.median(part)) for part in parts]
+        print(f"  {role:<10} MiB in each fifth of the second half: {', '.join(f'{mib:.1f}' for mib in medians)}")
+        grew |= medians[-1] > 1.1 * medians[len(medians) // 3]
     if differing or grew or any(codes):
         raise SystemExit("the soak failed")
 

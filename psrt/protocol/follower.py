@@ -131,7 +131,7 @@ class Follower:
         self._vote(self.term + 1)
 
     def _why_nobody_took_over(self) -> str:
-        if not any(electorate.standbys for electorate in self.electorates.pending):
+        if not self.electorates.electable:
             return ""
         count = len(self.electorates.pending[0].voters)
         return (
@@ -149,10 +149,7 @@ class Follower:
 
     def _follow(self, elected: Elected) -> None:
         self.candidate, self.term, self.electorates = None, elected.electorates.term, elected.electorates
-        if self._copy and not any(standby.voter == voter_of(self.member) for standby in self._all_standbys()):
+        if self._copy and voter_of(self.member) not in self.electorates.electable:
             self._copy.drop()  # it may hold entries that the successor lacks
         self._extend(elected.log)
         self.outgoing += list(self._unsettled)[elected.received - self._settled :]
-
-    def _all_standbys(self) -> list[Standby]:
-        return [standby for electorate in self.electorates.pending for standby in electorate.standbys]

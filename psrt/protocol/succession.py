@@ -45,6 +45,11 @@ class Electorates(NamedTuple):
         newest = self.pending[-1].standbys if self.pending else ()
         return [standby for standby in newest if all(standby in electorate.standbys for electorate in self.pending)]
 
+    @property
+    def electable(self) -> set[int]:
+        """The voters who are a standby in any of them."""
+        return {standby.voter for electorate in self.pending for standby in electorate.standbys}
+
 
 class Entry(NamedTuple):
     """One input of the scheduler's state machine."""

@@ -87,14 +87,13 @@ class Leader:
         """The replica has applied the entries. Whoever has not voted is dead."""
         replica, self._mandate = self.replica, Mandate(electorates)
         self._stable, self._entries, self._needs_proposal = first, entries, True
-        standbys = {standby.voter for electorate in electorates.pending for standby in electorate.standbys}
         for member, vote in votes.items():
             account = replica.accounts.get(member)
             if vote.delivered > (account.confirmed + len(account.outbox) if account else 0):
                 self._out.append(Send(member, EXPELLED))
                 continue
             peer = self._peers[member] = _Peer(first)
-            if voter_of(member) in standbys:
+            if voter_of(member) in electorates.electable:
                 self._copying[member], peer.copy_from, peer.has_copy = peer, first, True
             self._hold(
                 Send(member, m) for m in (account.outbox[vote.delivered - account.confirmed :] if account else ())
@@ -286,7 +285,7 @@ class Leader:
 
     def _stabilise(self) -> None:
         """A standby that has died counts until it can no longer be elected."""
-        electable = {standby.voter for each in self._mandate.electorates.pending for standby in each.standbys}
+        electable = self._mandate.electorates.electable
         holders = {
             voter: peer.logged
             for member, peer in self._copying.items()

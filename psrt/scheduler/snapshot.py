@@ -17,20 +17,19 @@ _MAPPINGS = {kind.__name__: kind for kind in (dict, collections.Counter)}
 def dump(state: object) -> bytes:
     """A list of nodes, each of which refers to earlier ones by `[number]`. What was shared stays shared."""
     nodes: list[list[Any]] = []
-    numbers: dict[int, int] = {}
-
-    def refer(value: Any) -> Any:
-        if type(value) in _SCALARS:
-            return value
-        if id(value) not in numbers:
-            kind = type(value)
-            name = f"{kind.__module__}:{kind.__name__}" if kind.__module__.startswith("psrt.") else kind.__name__
-            nodes.append([name, *map(refer, _parts(value))])
-            numbers[id(value)] = len(nodes) - 1
-        return [numbers[id(value)]]
-
-    refer(state)
+    _refer(state, nodes, {})
     return bytes(msgpack.packb(nodes, unicode_errors="backslashreplace"))
+
+
+def _refer(value: Any, nodes: list[list[Any]], numbers: dict[int, int]) -> Any:
+    if type(value) in _SCALARS:
+        return value
+    if id(value) not in numbers:
+        kind = type(value)
+        name = f"{kind.__module__}:{kind.__name__}" if kind.__module__.startswith("psrt.") else kind.__name__
+        nodes.append([name, *(_refer(part, nodes, numbers) for part in _parts(value))])
+        numbers[id(value)] = len(nodes) - 1
+    return [numbers[id(value)]]
 
 
 def _parts(value: Any) -> list[Any]:

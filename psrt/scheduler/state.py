@@ -80,7 +80,7 @@ class SchedulerState:
                 actions = self._lose(event.peer)
             else:
                 actions = self._receive(event.peer, event.message, now)
-            actions += self._update_catalog()
+            actions += self._follow_epoch()
             return actions + self._finish(self.running, now) if self.running and self.running.over else actions
         except PsrtError as error:
             actions = [Send(peer, wire.abort_for(error)) for peer in self._identities()]
@@ -90,10 +90,11 @@ class SchedulerState:
             self._deadline = min(self._deadline, now + REFUSAL_SECONDS)
             return [*actions, *self._keep_refusing(error, event, now)]
 
-    def _update_catalog(self) -> list[Action]:
+    def _follow_epoch(self) -> list[Action]:
         if self._catalog_epoch == self.members.epoch:
             return []
         self._catalog_epoch = self.members.epoch
+        self._status_table.keep_only(self._identities())
         holders = [Holder(s.number, s.identity.address, s.identity.port) for s in self.members.servers]
         return self._from_catalog(self._catalog.on_servers(holders))
 

@@ -1,7 +1,7 @@
 """What the members last reported, for `psrt status` and the metrics."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from psrt.protocol.messages import Register
 from psrt.protocol.progress import MemberStatus, Progress, Rates, Status
@@ -19,10 +19,12 @@ class StatusTable:
         reports = self._reports.setdefault(peer, collections.deque(maxlen=_REPORTS_KEPT))
         reports.append((now, progress._replace(oldest=progress.oldest[:_MAX_NAME_LENGTH])))
 
+    def keep_only(self, peers: Container[bytes]) -> None:
+        self._reports = {peer: reports for peer, reports in self._reports.items() if peer in peers}
+
     def status(
         self, members: Mapping[bytes, Register], ranks: Mapping[bytes, int], epoch: int, missing: str, now: float
     ) -> Status:
-        self._reports = {peer: reports for peer, reports in self._reports.items() if peer in members}
         rows = [self._row(peer, member, ranks.get(peer, -1), now) for peer, member in members.items()]
         rows.sort(key=lambda row: (row.role == "server", row.rank, row.machine))
         return Status(self._job, epoch, float(now - self._started), missing, tuple(rows))

@@ -24,13 +24,15 @@ class Herald:
         self._thread.start()
 
     def _run(self) -> None:
-        config = self._config
+        config, patience = self._config, self._config.heartbeat_timeout
+        context = sockets.new_context(config)
         while not self._ended.is_set():
             with contextlib.suppress(OSError, PsrtError):
                 endpoint = sockets.tcp_endpoint(addresses.resolve(config.scheduler_host), config.scheduler_port)
-                with ClientConnection(config, endpoint, "the first scheduler", config.heartbeat_timeout) as root:
+                with ClientConnection(config, endpoint, "the first scheduler", patience, context) as root:
                     self._keep_telling(root)
             self._ended.wait(_PAUSE_SECONDS)
+        context.term()
 
     def _keep_telling(self, root: ClientConnection) -> None:
         while not root.watch.update():

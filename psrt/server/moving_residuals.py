@@ -64,7 +64,8 @@ def put(holder: Holder, residual: Residual, payload: memoryview) -> None:
     try:
         name, layout = _tensor_of(residual.tensor)
         values = bytes(payload[: residual.kept_bytes]), bytes(payload[residual.kept_bytes :])
-        holder.put_residual(name, residual.tensor, layout.length, *residual[3:8], *values)
+        state = residual.lineage, residual.step, residual.kept_scale, residual.candidate_scale
+        holder.put_residual(name, residual.tensor, layout.length, residual.first, *state, *values)
     except (ValueError, TypeError) as error:
         raise ProtocolError(f"a residual does not fit its tensor ({str(error)[:200]})") from None
 
@@ -96,7 +97,7 @@ class Move:
         if earlier and not earlier.is_done:
             earlier._thread.join()
         for index, pieces in self._pieces.items():
-            server, residuals = self._roster.servers[index], take(self._io, pieces, *self._roster[:2])
+            server, residuals = self._roster.servers[index], take(self._io, pieces, self._roster.job, self._roster.epoch)
             try:
                 self._send(server, residuals)
             except PsrtError as error:
@@ -110,15 +111,15 @@ class Move:
             for residual in residuals:
                 receiver.send(*residual)
                 if (under_way := under_way + 1) == _WINDOW:
-                    under_way -= self._await_receipt(receiver)
-            while under_way:
-                under_way -= self._await_receipt(receiver)
+                    self._await_receipt(receiver)
+                    under_way -= 1
+            for _ in range(under_way):
+                self._await_receipt(receiver)
 
-    def _await_receipt(self, receiver: ClientConnection) -> int:
+    def _await_receipt(self, receiver: ClientConnection) -> None:
         if time.monotonic() >= self._deadline:
             raise PeerTimeoutError("they took longer than PS_HEARTBEAT_TIMEOUT, or the servers changed again")
         while not receiver.socket.poll(100):
             if time.monotonic() >= self._deadline:
                 break
         receiver.receive(0)
-        return 1

@@ -70,6 +70,7 @@ class Channel:
             if not isinstance(message, Open):
                 return False
             self.is_open, self.pulse.process = True, (message.host, message.pid)
+            self.look(now)  # libzmq tells of a connection apart from its messages, and `send` must know of it
         return True
 
     def _on_ping(self, ping: Ping) -> None:

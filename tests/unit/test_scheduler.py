@@ -2,6 +2,8 @@ import pytest
 
 from psrt import PeerLostError, PeerTimeoutError, SetupError
 from psrt.protocol.messages import Abort, Barrier, Goodbye, Leave, Notice, Register, Roster, RoundCount, Stall, Waiting
+from psrt.protocol.progress import Progress
+from psrt.scheduler import snapshot
 from psrt.scheduler.actions import Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
 from psrt.scheduler.state import SchedulerState
 
@@ -146,3 +148,13 @@ def test_waiting_for_a_rank_that_has_left_fails_only_if_it_never_submitted(runni
     assert not running.exit
     running.say("a", waiting(1.0, round=5))
     assert "rank 2 (worker 1 on host1, pid 1) finished without submitting 'w'" in str(running.exit.error)
+
+
+def test_members_that_have_gone_leave_nothing_behind(running):
+    sizes = []
+    for number in range(100, 140):
+        running.server(f"s{number}", port=number)
+        running.say(f"s{number}", Progress())
+        running.event(PeerLostEvent(f"s{number}"))
+        sizes.append(len(snapshot.dump(running.state)))
+    assert running.exit is None and sizes[-1] == sizes[0]
