@@ -50,6 +50,11 @@ class Host:
     def command(self, *arguments: str) -> list[str]:
         return ["ip", "netns", "exec", self.namespace, *arguments]
 
+    def bytes_sent(self) -> int:
+        """With all protocol headers."""
+        counter = self.command("cat", f"/sys/class/net/{INTERFACE}/statistics/tx_bytes")
+        return int(subprocess.run(counter, check=True, capture_output=True).stdout)
+
     def ignore(self, other: "Host") -> None:
         _run(f"ip -n {self.namespace} route add blackhole {other.address}/32")
 

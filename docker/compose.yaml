@@ -14,6 +14,7 @@ x-service: &service
 x-worker: &worker
   build: {context: .., dockerfile: docker/Dockerfile, target: worker}
   command: [bpslaunch, python, -m, psrt.demo.train, "rotate:bits=2", "600"]
+  shm_size: 8gb # for NCCL and data loaders; the default is 64 MB
 
 services:
   scheduler:

@@ -1,48 +1,15 @@
-"""Lightning on psrt. Copy the two classes at the top into your project.
+"""Lightning on psrt.
 
 psrt run --workers 2 --servers 1 -- python examples/with_lightning.py
 """
 
 import lightning
 import torch
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import psrt.torch as ps
-
-
-class PsrtEnvironment(LightningEnvironment):
-    """The processes exist already, and psrt knows their ranks."""
-
-    @property
-    def creates_processes_externally(self) -> bool:
-        return True
-
-    def world_size(self) -> int:
-        return ps.size()
-
-    def global_rank(self) -> int:
-        return ps.rank()
-
-    def local_rank(self) -> int:
-        return ps.local_rank()
-
-    def node_rank(self) -> int:
-        return ps.rank() // ps.local_size()
-
-
-class PsrtStrategy(DDPStrategy):
-    def __init__(self, compression: str | None = None) -> None:
-        ps.init()
-        super().__init__(cluster_environment=PsrtEnvironment())
-        self.compression = compression
-
-    def _setup_model(self, model: nn.Module) -> nn.parallel.DistributedDataParallel:
-        wrapped = super()._setup_model(model)
-        ps.register_hook(wrapped, compression=self.compression)
-        return wrapped
+from psrt.integrations.lightning import PsrtStrategy
 
 
 class Autoencoder(lightning.LightningModule):

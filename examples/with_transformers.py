@@ -6,25 +6,14 @@ psrt run --workers 2 --servers 1 -- python examples/with_transformers.py
 import argparse
 import tempfile
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 import transformers
 
 import psrt.torch as ps
+from psrt.integrations.transformers import PsrtCallback
 
 MODEL, LENGTH, HELD_OUT = "distilbert/distilgpt2", 64, 8
-
-
-class Compress(transformers.TrainerCallback):
-    """Puts psrt's hook on the DDP wrapper that the Trainer makes."""
-
-    def __init__(self, trainer: transformers.Trainer, compression: str) -> None:
-        self.trainer, self.compression = trainer, compression
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        if ps.size() > 1:  # a job of one gets no wrapper
-            ps.register_hook(self.trainer.model_wrapped, compression=self.compression)
 
 
 def main() -> None:
@@ -33,7 +22,7 @@ def main() -> None:
     parser.add_argument("--compression", default="rotate:bits=2")
     options = parser.parse_args()
 
-    ps.init()  # before TrainingArguments, which then adopts psrt's process group
+    ps.init()  # under psrt's own launchers, before TrainingArguments, which then adopts psrt's process group
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     tokens = torch.tensor(tokenizer(" ".join(" ".join(topics.values()).split()), verbose=False)["input_ids"])
     rows = tokens.unfold(0, LENGTH, LENGTH)
@@ -57,8 +46,9 @@ def main() -> None:
             save_strategy="no",
             disable_tqdm=True,
         )
-        trainer = transformers.Trainer(model, arguments, train_dataset=samples)
-        trainer.add_callback(Compress(trainer, options.compression))
+        trainer = transformers.Trainer(
+            model, arguments, train_dataset=samples, callbacks=[PsrtCallback(options.compression)]
+        )
         report("before")
         trainer.train()
         report("after")

@@ -100,3 +100,8 @@ spec:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
           resources:
             limits: {nvidia.com/gpu: 1}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        # For NCCL and data loaders; the default is 64 MB.
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}

@@ -118,6 +118,7 @@ class Config:
     compression: str = _variable("PSRT_COMPRESSION", str, "none")
     replica_check: str = _variable("PSRT_REPLICA_CHECK", _replica_check, "warn")
     replica_check_steps: int = _variable("PSRT_REPLICA_CHECK_STEPS", _integer(1, 1 << 50), 100)
+    codec_check_steps: int = _variable("PSRT_CODEC_CHECK_STEPS", _integer(0, 1 << 50), 100)
     plan_directory: str = _variable("PSRT_PLAN_DIR", str, "")
     gpu_pipeline: bool = _variable("PSRT_GPU_PIPELINE", _switch, True)
     start_timeout: float = _variable("PSRT_START_TIMEOUT", _seconds, 300.0)
@@ -147,6 +148,10 @@ class Config:
         if self.trace_start is None:
             return 0, self.trace_end or 20
         return self.trace_start, self.trace_end or max(20, self.trace_start + 10)
+
+    @property
+    def fixes_min_compress_bytes(self) -> bool:
+        return "BYTEPS_MIN_COMPRESS_BYTES" in self.given
 
     @property
     def describes_a_job(self) -> bool:

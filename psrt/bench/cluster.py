@@ -1,6 +1,8 @@
 """One worker's part of `psrt bench`."""
 
 import functools
+import os
+import socket
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -8,8 +10,10 @@ import torch
 import torch.distributed as dist
 
 import psrt.torch as ps
+from psrt.bench.devices import Gpus, deal_out
 from psrt.bench.turns import take_turns
 from psrt.errors import SetupError
+from psrt.observe.recorder import clock_identity
 from psrt.tables import size
 from psrt.torch._runtime import sessions
 
@@ -25,9 +29,10 @@ def _why_exact(tensor_bytes: int) -> str:
 
 def measure(mib: float, specs: Sequence[str], repeats: int, with_peer: bool) -> None:
     ps.init()
-    device = (
-        torch.device("cuda", ps.local_rank()) if ps.local_size() <= torch.cuda.device_count() else torch.device("cpu")
-    )
+    visible = " ".join(os.environ.get(f"{maker}_VISIBLE_DEVICES", "") for maker in ("CUDA", "NVIDIA"))
+    own = Gpus(f"{socket.gethostname()} {clock_identity()}", visible, torch.cuda.device_count())
+    gpu, backend = deal_out(ps.allgather_object(own), ps.rank())
+    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     length = max(1, int(mib * 2**18))
@@ -54,7 +59,6 @@ def measure(mib: float, specs: Sequence[str], repeats: int, with_peer: bool) -> 
 
     reductions: dict[str, Callable[[], object]] = {}
     if with_peer:
-        backend = "nccl" if device.type == "cuda" else "gloo"
         reductions[backend] = functools.partial(dist.all_reduce, tensor, group=dist.new_group(backend=backend))
     reductions |= {f"psrt {spec}": functools.partial(through_psrt, spec) for spec in specs}
     contenders = {name: functools.partial(finished, reduce) for name, reduce in reductions.items()}

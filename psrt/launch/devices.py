@@ -1,9 +1,13 @@
 """How many worker processes a machine gets."""
 
+import re
 import subprocess
 from collections.abc import Mapping
 
 from psrt.config import Config
+
+# An index or a UUID, alone or in a CDI name such as nvidia.com/gpu=0.
+_ONE_GPU = re.compile(r"([\w.-]+/[\w.-]+=)?(\d+(:\d+)?|(gpu|mig)-[\w/-]+)")
 
 
 def _installed_gpus() -> int:
@@ -22,6 +26,9 @@ def local_size(settings: Config, environ: Mapping[str, str]) -> int:
         text = environ.get(variable, "").strip().lower()
         if text in ("none", "-1") or (variable == "CUDA_VISIBLE_DEVICES" and variable in environ and not text):
             return 1
-        if text not in ("", "all", "void"):
-            return max(1, len([item for item in text.split(",") if item.strip()]))
+        # A container runtime may put a path or a class of devices there, which says nothing of their number.
+        if (items := [item.strip() for item in text.split(",") if item.strip()]) and all(
+            map(_ONE_GPU.fullmatch, items)
+        ):
+            return len(items)
     return max(1, _installed_gpus())

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from psrt.observe.advice import Advice
 from psrt.observe.traces import Process
 from psrt.tables import duration, size, table
 
@@ -135,19 +136,7 @@ class Breakdown:
             if seconds < 0.6 * blame.total():
                 return "Ranks take turns at being last: even out their batches, and give each its own cores."
             return f"The others wait for rank {rank}: look at its data loading, its batch sizes and its machine's load."
-        codecs = {event.details["codec"] for worker in self.workers for event in worker.events["round"]}
-        compressed = bool(codecs - {"none"})
-        if worst == "wire":
-            first = "use fewer bits" if compressed else 'set compression="auto"'
-            return (
-                f"The network is the limit: {first}, or add spare servers. `psrt plan` predicts the gain. "
-                "Where processes outnumber cores, waiting for a core also counts as wire."
-            )
-        if worst == "server":
-            return "Servers are the limit: add some, give them cores, or raise BYTEPS_SERVER_ENGINE_THREAD."
-        if worst != "engine" and compressed:
-            return 'Codec work is the limit: raise BYTEPS_THREADPOOL_SIZE, or let compression="auto" pick what pays.'
-        return "The worker's engine is the limit: leave each rank a free core, and exchange fewer, larger tensors."
+        return Advice(self.workers).on(worst)
 
     def lines(self) -> Iterator[str]:
         step = sum(map(self.mean, PARTS))

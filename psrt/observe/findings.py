@@ -2,7 +2,7 @@
 
 import statistics
 
-from psrt.protocol.progress import MemberStatus, Status
+from psrt.protocol.progress import CodecStats, MemberStatus, Status
 
 _SLOWER = 1.25  # than the others' compute
 _SHARE_OF_STEP = 0.1
@@ -11,6 +11,13 @@ _LATE_SECONDS = 3.0
 
 def workers_of(status: Status) -> list[MemberStatus]:
     return [member for member in status.members if member.role != "server"]
+
+
+def codecs_of(status: Status) -> list[CodecStats]:
+    """For each codec, the rank with the worst figures. Ranks differ in their residuals and their shards."""
+    reported = (codec for worker in workers_of(status) for codec in worker.progress.codecs)
+    rising = sorted(reported, key=lambda c: (bool(c.growing_residual), c.relative_error, c.residual_ratio))
+    return sorted({codec.codec: codec for codec in rising}.values())
 
 
 def stragglers(status: Status) -> dict[int, str]:

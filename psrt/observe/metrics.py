@@ -32,6 +32,12 @@ _OF_MEMBERS: tuple[tuple[str, _Kind, str, bool, str], ...] = (
     ("pending_rounds", GaugeMetricFamily, "pending", False, "Rounds under way"),
     ("oldest_pending_seconds", GaugeMetricFamily, "oldest_seconds", False, "Age of the oldest round under way"),
 )
+_OF_CODECS = {
+    "relative_error": "Norm of the result's error, over the exact mean's",
+    "norm_ratio": "Norm of the result, over the exact mean's",
+    "residual_ratio": "Norm of the residual, over the exact mean's",
+    "growing_residual": "1 if some tensor's residual keeps growing",
+}
 
 
 def _per_member(
@@ -73,6 +79,13 @@ class Exporter(Collector):
         gauge = GaugeMetricFamily
         yield _per_member(gauge, "silent_seconds", "Time since the last report", ranked, lambda m: m.silent_seconds)
         yield _per_member(gauge, "straggler", "1 if the others wait for it", workers, lambda m: m.rank in slow)
+        for name, meaning in _OF_CODECS.items():
+            family = gauge(f"psrt_codec_{name}", meaning, labels=(*_LABELS, "codec"))
+            for worker, codec in [(each, codec) for each in workers for codec in each.progress.codecs]:
+                value = getattr(codec, name)
+                labels = [worker.role, str(worker.rank), worker.hostname, codec.codec]
+                family.add_metric(labels, bool(value) if isinstance(value, str) else value)
+            yield family
 
     def close(self) -> None:
         self._server.shutdown()

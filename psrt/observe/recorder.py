@@ -14,6 +14,8 @@ from psrt.log import logger
 
 TRACE_VERSION = 1
 FILE_NAME = "comm.json"
+# Who starts the servers: the user, one by one or from a hostfile; the user, on this host; or the ranks themselves.
+ROLES, ONE_HOST, ANOTHER_LAUNCHER = "roles", "one host", "another"
 _MAX_EVENTS = 1_000_000  # a job that never counts a step would otherwise fill the disk
 _TAIL = b"\n]}\n"
 

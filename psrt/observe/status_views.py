@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from psrt.observe.findings import stragglers, workers_of
-from psrt.protocol.progress import MemberStatus, Status
+from psrt.observe.findings import codecs_of, stragglers, workers_of
+from psrt.protocol.progress import CODEC_FIGURES, MemberStatus, Status
 from psrt.tables import duration, printable, size, table
 
 STATUS_VERSION = 1
@@ -15,6 +15,10 @@ STATUS_VERSION = 1
 def _number(value: Any) -> Any:
     """JSON has no NaN, and a peer may report anything."""
     return 0.0 if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _numbers(record: dict[str, Any]) -> dict[str, Any]:
+    return {key: _number(value) for key, value in record.items()}
 
 
 def _ratio(members: list[MemberStatus]) -> float | None:
@@ -30,7 +34,8 @@ def _member(member: MemberStatus) -> dict[str, Any]:
     identity = {"role": member.role, "rank": member.rank if member.rank >= 0 else None}
     identity |= {key: getattr(member, key) for key in ("machine", "hostname", "address", "pid", "silent_seconds")}
     rates = {f"{key}_per_second": value for key, value in member.rates._asdict().items()}
-    return {key: _number(value) for key, value in (identity | member.progress._asdict() | rates).items()}
+    codecs = [_numbers(codec._asdict()) for codec in member.progress.codecs]
+    return _numbers(identity | member.progress._asdict() | rates | {"codecs": codecs})
 
 
 def as_json(status: Status) -> dict[str, Any]:
@@ -48,6 +53,7 @@ def as_json(status: Status) -> dict[str, Any]:
         "compression_ratio": _ratio(workers),
         "pending_rounds": max((each.pending for each in progress), default=0),
         "stragglers": [{"rank": rank, "reason": reason} for rank, reason in stragglers(status).items()],
+        "codecs": [_numbers(codec._asdict()) for codec in codecs_of(status)],
         "members": [_member(member) for member in status.members],
     }
 
@@ -80,5 +86,11 @@ def as_lines(status: Status) -> Iterator[str]:
         yield ""
         head = "", "host", "pid", "sent", "received", "CPU", "steps", "step", "compute", "ratio", "pending rounds"
         yield from table([head, *map(_row, status.members)], left=(0, 1, 10))
+    if codecs := codecs_of(status):
+        rows = [(c.codec, str(c.tensors), *(f"{getattr(c, name):.3g}" for name in CODEC_FIGURES)) for c in codecs]
+        yield ""
+        yield from table([("codec", "tensors", "relative error", "norm ratio", "residual ratio"), *rows])
+    for codec in (codec for codec in codecs if codec.growing_residual):
+        yield printable(f"The residual of {codec.growing_residual!r} keeps growing: use a milder codec for it")
     for straggler in summary["stragglers"]:
         yield printable(f"Straggler: rank {straggler['rank']} {straggler['reason']}")

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from psrt.errors import SetupError
-from psrt.observe.recorder import FILE_NAME, TRACE_VERSION
+from psrt.observe.recorder import FILE_NAME, ROLES, TRACE_VERSION
 
 _DETAILS: dict[str, dict[str, type]] = {
     "step": {"step": int},
     "wait": {},
+    "compression": {"setting": str, "auto": bool},
     "engine": {},
     "round": {"tensor": str, "round": int, "codec": str, "bytes": int},
     "encode": {"server": int, "push": int, "bytes": int},
@@ -42,6 +43,7 @@ class Process:
     offset: float  # to the job's clock
     expected: dict[str, int]  # processes of each role, where it knew
     events: dict[str, list[Event]]  # by stage
+    launcher: str = ROLES
 
     @property
     def name(self) -> str:
@@ -94,9 +96,8 @@ def _read(path: Path) -> Process:
         texts = (str(header[key]) for key in ("job", "role", "host", "clock"))
         job, role, host, clock = texts
         started = float(header["started_unix"])
-        return Process(
-            path, job, role, int(header["rank"]), host, clock, started, started - header["started"], expected, events
-        )
+        rank, offset, launcher = int(header["rank"]), started - header["started"], str(header.get("launcher", ROLES))
+        return Process(path, job, role, rank, host, clock, started, offset, expected, events, launcher)
     except (TypeError, KeyError, ValueError):
         raise SetupError(f"{path} is not a trace that a psrt process wrote") from None
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from psrt.compression.spec import parse_spec
+from psrt.config import Config
 from psrt.errors import SetupError
 from psrt.planner import documents
 from psrt.planner.profile import require_distinct
@@ -50,6 +51,7 @@ class Plan:
     predicted_seconds: float | None = None
     dense_seconds: float | None = None  # predicted too
     pace: PlannedPace | None = None
+    min_compress_bytes: int = Config.min_compress_bytes
 
     def __post_init__(self) -> None:
         require_distinct(tensor.name for tensor in self.tensors)

@@ -65,7 +65,8 @@ class Planner:
                 raise ValueError("psrt compresses only after the reduction inside a machine")
             spec = self._spec(option) if self._model.payloads(option.codec)[0][index] else "none"
             tensors.append(PlannedTensor(tensor.name, math.prod(tensor.shape), spec))
-        return Plan(tuple(tensors), self.timeline.seconds(choices), self.uniform_seconds("none"))
+        seconds = self.timeline.seconds(choices), self.uniform_seconds("none")
+        return Plan(tuple(tensors), *seconds, min_compress_bytes=self.profile.min_compress_bytes)
 
     def _spec(self, option: Option) -> str:
         return option.codec if option.on_gpu == self._devices(option.codec)[0] else on_cpu(option.codec)

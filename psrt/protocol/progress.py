@@ -3,6 +3,20 @@
 from typing import NamedTuple
 
 
+class CodecStats(NamedTuple):
+    """From the latest samples of the tensors that use one codec. Each figure is a norm over the exact mean's."""
+
+    codec: str
+    tensors: int
+    relative_error: float  # of the difference between the result and the exact mean
+    norm_ratio: float  # of the result
+    residual_ratio: float  # of this machine's residual
+    growing_residual: str = ""  # a tensor whose residual keeps growing
+
+
+CODEC_FIGURES = "relative_error", "norm_ratio", "residual_ratio"
+
+
 class Progress(NamedTuple):
     """A member's totals since it started. It tells the scheduler about twice a second."""
 
@@ -19,6 +33,7 @@ class Progress(NamedTuple):
     pending: int = 0  # rounds under way
     oldest: str = ""  # the one that has been under way longest
     oldest_seconds: float = 0.0
+    codecs: tuple[CodecStats, ...] = ()
 
 
 class Rates(NamedTuple):

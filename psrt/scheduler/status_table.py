@@ -7,7 +7,7 @@ from psrt.protocol.messages import Register
 from psrt.protocol.progress import MemberStatus, Progress, Rates, Status
 
 _REPORTS_KEPT = 20
-_MAX_NAME_LENGTH = 256
+_MAX_NAME_LENGTH, _MOST_CODECS = 256, 16
 
 
 class StatusTable:
@@ -17,7 +17,13 @@ class StatusTable:
 
     def report(self, peer: bytes, progress: Progress, now: float) -> None:
         reports = self._reports.setdefault(peer, collections.deque(maxlen=_REPORTS_KEPT))
-        reports.append((now, progress._replace(oldest=progress.oldest[:_MAX_NAME_LENGTH])))
+        codecs = tuple(
+            each._replace(
+                codec=each.codec[:_MAX_NAME_LENGTH], growing_residual=each.growing_residual[:_MAX_NAME_LENGTH]
+            )
+            for each in progress.codecs[:_MOST_CODECS]
+        )
+        reports.append((now, progress._replace(oldest=progress.oldest[:_MAX_NAME_LENGTH], codecs=codecs)))
 
     def keep_only(self, peers: Container[bytes]) -> None:
         self._reports = {peer: reports for peer, reports in self._reports.items() if peer in peers}

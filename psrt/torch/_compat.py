@@ -590,3 +590,77 @@ def mark_as_wrapped(step: Callable[..., Any], earlier: Callable[..., Any] | None
 def mark_as_stepped(optimizer: Any) -> None:
     """For learning-rate schedulers."""
     optimizer._opt_called = True
+
+
+# Scripts that do not mention psrt
+
+
+def _call_after(owner: Any, name: str, callback: Callable[..., object]) -> None:
+    """`callback` gets the first argument."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def followed(first: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(first, *args, **kwargs)
+        callback(first)
+        return result
+
+    setattr(owner, name, followed)
+
+
+def after_default_group_starts(callback: Callable[[], None]) -> None:
+    """However `init_process_group` was imported."""
+    _call_after(dist.distributed_c10d, "_update_default_pg", lambda group: None if group is None else callback())
+
+
+def when_ddp_trains(callback: Callable[[Any], None]) -> None:
+    """In each forward pass with gradients, after any hook that DDP adds itself; and at `join()`."""
+    ddp, untraced = torch.nn.parallel.DistributedDataParallel, torch.compiler.disable(callback)
+    _call_after(ddp, "_pre_forward", lambda model: torch.is_grad_enabled() and untraced(model))
+    _call_after(ddp, "join_hook", callback)
+
+
+def comm_hook_of(model: torch.nn.parallel.DistributedDataParallel) -> str:
+    if model._delay_all_reduce_all_params:
+        return "delay_all_reduce_named_params"
+    return str(model._get_ddp_logging_data().get("comm_hook", ""))
+
+
+def before_ddp_broadcasts_weights(to_skip: Callable[[torch.nn.Module, Any], Iterable[str]]) -> None:
+    """`to_skip` gets the module and the process group, and returns names."""
+    ddp: Any = sys.modules[torch.nn.parallel.DistributedDataParallel.__module__]
+    broadcast = ddp._sync_module_states
+
+    def broadcast_the_rest(module: Any, process_group: Any, params_and_buffers_to_ignore: Any, **options: Any) -> None:
+        skipped = {*params_and_buffers_to_ignore, *to_skip(module, process_group)}
+        broadcast(module=module, process_group=process_group, params_and_buffers_to_ignore=skipped, **options)
+
+    ddp._sync_module_states = broadcast_the_rest
+
+
+def before_fsdp_forward(callback: Callable[[torch.nn.Module | None], None]) -> None:
+    """Of a root module, which it passes the first time."""
+    state_class = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_state").FSDPState
+    lazy_init = state_class._lazy_init
+
+    @functools.wraps(lazy_init)
+    def announced(self: Any) -> None:
+        if self._is_root is not False:
+            callback(None if self._is_root else self._modules[0])
+        lazy_init(self)
+
+    state_class._lazy_init = announced
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def after_optimizer_gains_parameters(callback: Callable[[Any], None]) -> None:
+    _call_after(torch.optim.Optimizer, "add_param_group", torch.compiler.disable(callback))
+
+
+def when_scaler_scales(callback: Callable[[Any], None]) -> None:
+    sharded = importlib.import_module("torch.distributed.fsdp.sharded_grad_scaler").ShardedGradScaler
+    for scaler_class in (torch.amp.GradScaler, sharded):
+        _call_after(scaler_class, "scale", torch.compiler.disable(callback))

@@ -13,11 +13,12 @@ from psrt.torch._c10d.handle import Handle
 from psrt.torch._codecs.choice import choose
 from psrt.torch._runtime import sessions
 from psrt.torch._runtime.buffers import check_dense, dtype_name
-from psrt.torch._runtime.lifecycle import init, local_rank, local_size, rank, shutdown, size
+from psrt.torch._runtime.lifecycle import init, local_rank, local_size, rank, resume, shutdown, size, suspend
 from psrt.torch.compression import Compression
 
 __all__ = [
     "byteps_push_pull",
+    "byteps_torch_set_num_grads",
     "declare",
     "init",
     "local_rank",
@@ -26,10 +27,13 @@ __all__ = [
     "push_pull",
     "push_pull_async",
     "push_pull_async_inplace",
+    "push_pull_group_sync_inplace",
     "push_pull_inplace",
     "rank",
+    "resume",
     "shutdown",
     "size",
+    "suspend",
     "synchronize",
 ]
 
@@ -142,6 +146,23 @@ def push_pull_async_inplace(
 
 
 byteps_push_pull = push_pull_async_inplace
+
+
+def byteps_torch_set_num_grads(num_grads: int) -> int:
+    """Where the count of `push_pull_group_sync_inplace` starts again."""
+    session = sessions.current()
+    session.calls_in_a_group, session.counters["group sync"] = num_grads, 0
+    return 0
+
+
+def push_pull_group_sync_inplace(
+    tensor: torch.Tensor, average: bool = True, name: str | None = None, version: int = 0, priority: int = 0
+) -> tuple[Handle[torch.Tensor], int]:
+    """`push_pull_async_inplace`, and the number of this call in its group, from 1. BytePS's own DDP uses it."""
+    session = sessions.current()
+    earlier = session.next_number("group sync")
+    count = 1 + (earlier % session.calls_in_a_group if session.calls_in_a_group > 0 else earlier)
+    return push_pull_async_inplace(tensor, average, name, version, priority), count
 
 
 def push_pull_inplace(

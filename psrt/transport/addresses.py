@@ -100,7 +100,8 @@ def listen(address: str, port: int, variable: str, everywhere: bool = False) -> 
     """Binds all interfaces if `address` is not this host's, as behind a service address or NAT."""
     family = _family(address)
     try:
-        return socket.create_server(("" if everywhere else address, port), family=family, backlog=4096)
+        place, takes_both = ("" if everywhere else address, port), address == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(place, family=family, backlog=4096, dualstack_ipv6=takes_both)
     except OSError as error:
         if error.errno == errno.EADDRNOTAVAIL and not everywhere:
             logger.warning("%s is not an address of this host, so listening on all interfaces", address)
@@ -117,8 +118,10 @@ def scheduler_listener(config: Config) -> socket.socket:
     named = not _literal(host) and not is_loopback(host)
     try:
         address = resolve(host)
-    except OSError:
-        address = "0.0.0.0"
+    except OSError:  # it may turn out to have either kind of address
+        return listen(
+            "::" if socket.has_dualstack_ipv6() else "0.0.0.0", config.scheduler_port, "DMLC_PS_ROOT_PORT", True
+        )
     # A name may lead to loopback here (Debian's /etc/hosts) and to a real interface elsewhere.
     return listen(address, config.scheduler_port, "DMLC_PS_ROOT_PORT", config.bind_everywhere or named)
 

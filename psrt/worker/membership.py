@@ -141,7 +141,9 @@ class Membership:
             if not place.staging:
                 raise
             raise SetupError(
-                f"the ranks of one DMLC_WORKER_ID must run in one container as one user, to share memory: {error}"
+                f"the ranks of one machine must run in one container as one user, to share memory ({error}). "
+                "Start one container for each machine, and torchrun or bpslaunch inside it, as in "
+                "`srun --ntasks-per-node=1 apptainer exec IMAGE torchrun ...`"
             ) from None
         self._poller = select.poll()
         self._poller.register(self.control.descriptor, select.POLLIN)

@@ -9,14 +9,21 @@ from psrt._native import WorkerCore
 from psrt.config import Config
 from psrt.log import logger
 from psrt.observe.native_trace import record_all
-from psrt.observe.recorder import Recorder
+from psrt.observe.recorder import ANOTHER_LAUNCHER, ONE_HOST, ROLES, Recorder
 from psrt.protocol.messages import Roster
 from psrt.protocol.progress import Progress
 from psrt.transport import beacon
+from psrt.transport.addresses import is_loopback
 from psrt.worker.stats import Meter
 
 _STEPS_KEPT = 9
 _SHORTEST_TURN_SECONDS = 50e-6
+
+
+def _launcher(config: Config) -> str:
+    if not config.describes_a_job:
+        return ANOTHER_LAUNCHER
+    return ONE_HOST if is_loopback(config.scheduler_host) else ROLES
 
 
 class Observer:
@@ -52,7 +59,7 @@ class Observer:
             self._recorder = Recorder(
                 config.trace_directory, roster.job, "worker", number,
                 machine=config.machine, local_sizes=roster.local_sizes, servers=len(roster.servers),
-                first_step=first_step, end_step=end_step,
+                first_step=first_step, end_step=end_step, launcher=_launcher(config),
             )  # fmt: skip
             self._closers.append(self._recorder.close)
         self._begin_step(time.monotonic())
@@ -73,6 +80,12 @@ class Observer:
             self._tracing.record("step", self._step_start, now, step=self._meter.steps - 1)
             self._flush()
         self._begin_step(now)
+
+    def on_compression(self, setting: str, is_auto: bool) -> None:
+        """So that advice can name where this user sets it."""
+        if self._recorder:
+            now = time.monotonic()
+            self._recorder.record("compression", now, now, setting=setting, auto=is_auto)
 
     def on_wait(self, seconds: float) -> None:
         if self._tracing:
@@ -108,6 +121,7 @@ class Observer:
             pending=pending,
             oldest=oldest,
             oldest_seconds=max(0.0, now - submitted_at),
+            codecs=tuple(stats.codecs.values()),
         )
 
     def close(self) -> None:

@@ -1,9 +1,14 @@
 """What a worker has moved, and how long it took."""
 
 import dataclasses
+import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from psrt import _native
+from psrt.protocol.progress import CODEC_FIGURES, CodecStats
 
 
 @dataclass
@@ -19,8 +24,30 @@ class Stats:
     decode_seconds: float = 0.0
     wait_seconds: float = 0.0  # time that the caller spent blocked on results
 
+    def __post_init__(self) -> None:
+        self.codecs: dict[str, CodecStats] = {}  # by spec. It is no field, since programs take those for numbers
+
     def __sub__(self, earlier: "Stats") -> "Stats":
-        return Stats(**{name: value - getattr(earlier, name) for name, value in dataclasses.asdict(self).items()})
+        interval = Stats(**{name: value - getattr(earlier, name) for name, value in dataclasses.asdict(self).items()})
+        interval.codecs = self.codecs
+        return interval
+
+    def as_dict(self, prefix: str = "psrt/") -> dict[str, float]:
+        """Flat, as TensorBoard and W&B take it."""
+        figures = {prefix + name: value for name, value in dataclasses.asdict(self).items()}
+        for spec, codec in self.codecs.items():
+            tag = re.sub(r"[^\w.-]+", "_", spec)  # loggers refuse or rewrite other characters
+            figures |= {f"{prefix}{tag}/{name}": getattr(codec, name) for name in CODEC_FIGURES}
+        return figures
+
+
+class SquaredNorms(NamedTuple):
+    """Of one tensor at one step, estimated from a sample."""
+
+    exact: float
+    error: float
+    result: float
+    residual: float
 
 
 class Meter:
@@ -28,6 +55,26 @@ class Meter:
 
     def __init__(self) -> None:
         self.counters, self.steps, self.wait_seconds = _native.Counters(), 0, 0.0
+        self._samples: dict[str, tuple[list[tuple[str, SquaredNorms]], Mapping[str, str]]] = {}  # by wrapper
+        self._codecs: dict[str, CodecStats] = {}
+
+    def set_codec_samples(
+        self, wrapper: str, norms: list[tuple[str, SquaredNorms]], growing: Mapping[str, str]
+    ) -> None:
+        """Each of `norms` comes with its codec's spec, and `growing` names a tensor by that."""
+        samples = {**self._samples, wrapper: (norms, growing)}
+        by_codec, named, codecs = dict[str, list[SquaredNorms]](), dict[str, str](), {}
+        for of_tensors, of_codecs in samples.values():
+            named |= of_codecs
+            for spec, of_tensor in of_tensors:
+                by_codec.setdefault(spec, []).append(of_tensor)
+        for spec, tensors in by_codec.items():
+            exact, *others = map(math.fsum, zip(*tensors, strict=True))
+            error, result, residual = (math.sqrt(other / exact) if exact else 0.0 for other in others)
+            codecs[spec] = CodecStats(spec, len(tensors), error, result, residual, named.get(spec, ""))
+        self._samples, self._codecs = {name: held for name, held in samples.items() if held[0]}, codecs
 
     def read(self) -> Stats:
-        return Stats(self.steps, *self.counters.read(), self.wait_seconds)
+        stats = Stats(self.steps, *self.counters.read(), self.wait_seconds)
+        stats.codecs = dict(self._codecs)
+        return stats

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from processes import BIN, psrt_run, run
 
+from psrt.bench.devices import Gpus, deal_out
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -31,3 +33,13 @@ def test_bench_does_not_name_a_codec_that_it_could_not_apply():
 
 def test_a_command_whose_reader_has_gone_ends_quietly():
     assert run(["sh", "-c", '"$0" codecs | true', BIN / "psrt"]).stderr == ""
+
+
+def test_ranks_that_see_the_same_gpus_take_different_ones():
+    def dealt(*seen):
+        return [deal_out(seen, rank) for rank in range(len(seen))]
+
+    assert dealt(*[Gpus("a", "", 8)] * 2) == [(0, "nccl"), (1, "nccl")]
+    assert dealt(*[Gpus("a", "", 1)] * 2) == [(0, "gloo"), (0, "gloo")]
+    assert dealt(Gpus("a", "0", 1), Gpus("a", "1", 1), Gpus("b", "0", 1)) == [(0, "nccl")] * 3
+    assert dealt(Gpus("a", "", 8), Gpus("b", "", 0)) == [(None, "gloo")] * 2

@@ -31,7 +31,7 @@ def ranks_of(case, machines):
 @contextlib.contextmanager
 def started(case, folder, forks):
     variables = {"BYTEPS_MIN_COMPRESS_BYTES": 0, "PSRT_TIMEOUT": 40, "PSRT_REPLICA_CHECK": "error"}
-    variables |= {"PSRT_REPLICA_CHECK_STEPS": 1, "BYTEPS_PARTITION_BYTES": 16384}
+    variables |= {"PSRT_REPLICA_CHECK_STEPS": 1, "PSRT_CODEC_CHECK_STEPS": 2, "BYTEPS_PARTITION_BYTES": 16384}
     if case["worker_death"] or case["newcomer"]:
         variables["PSRT_MIN_WORKERS"] = 2
     with Cluster(folder, workers=3, servers=2, **variables) as cluster:

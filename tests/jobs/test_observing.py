@@ -16,9 +16,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from psrt import SetupError, config
 from psrt.launch.cli import main
 from psrt.observe import status_views, traces
+from psrt.observe.advice import Advice
 from psrt.observe.breakdown import PARTS, Breakdown
 from psrt.observe.metrics import Exporter
-from psrt.observe.recorder import Recorder
+from psrt.observe.recorder import ANOTHER_LAUNCHER, ONE_HOST, ROLES, Recorder
 from psrt.protocol.messages import Register
 from psrt.protocol.progress import Progress
 from psrt.scheduler.status_table import StatusTable
@@ -167,7 +168,11 @@ def test_a_trace_that_cannot_be_written_costs_a_warning(tmp_path, caplog, monkey
 
 @pytest.mark.parametrize(
     "encode, fold, remedy",
-    [(1, 1, "network is the limit: use fewer bits"), (6, 1, "Codec work"), (1, 6, "Servers are the limit")],
+    [
+        (1, 1, 'network is the limit: set compression="rotate:bits=1"'),
+        (6, 1, "Codec work"),
+        (1, 6, "Servers are the limit"),
+    ],
 )
 def test_a_step_splits_into_its_parts(tmp_path, encode, fold, remedy):
     worker = Recorder(str(tmp_path), "job", "worker", 0, local_sizes=[1], servers=1)
@@ -182,6 +187,27 @@ def test_a_step_splits_into_its_parts(tmp_path, encode, fold, remedy):
     breakdown = Breakdown(traces.load([str(tmp_path)])[0])
     assert [breakdown.mean(part) for part in PARTS] == pytest.approx([4, encode, 9 - encode - fold, fold, 1, 0, 0])
     assert breakdown.splits[0].busy["encode"] == pytest.approx(2 + encode) and remedy in breakdown.remedy()
+
+
+@pytest.mark.parametrize(
+    "launcher, setting, codec, is_auto, part, said, unsaid",
+    [
+        (ANOTHER_LAUNCHER, "--compression", "none", False, "wire", "pass --compression auto", "server"),
+        (ANOTHER_LAUNCHER, "--compression", "rotate", True, "wire", "pass --compression rotate:bits=1", "auto"),
+        (ANOTHER_LAUNCHER, "--compression", "rotate", True, "server", "first rank more cores", "add some"),
+        (ANOTHER_LAUNCHER, "compression=", "rotate", True, "encode", "BYTEPS_THREADPOOL_SIZE", "auto"),
+        (ROLES, "PSRT_COMPRESSION", "none", False, "wire", "PSRT_COMPRESSION=auto, or add spare servers", "--"),
+        (ROLES, "compression=", "rotate:bits=1", False, "wire", "less often", "bits"),
+        (ONE_HOST, "compression=", "none", False, "wire", "on one host", "spare"),
+    ],
+)
+def test_advice_names_only_what_this_user_can_change(tmp_path, launcher, setting, codec, is_auto, part, said, unsaid):
+    worker = Recorder(str(tmp_path), "job", "worker", 0, local_sizes=[1, 1], servers=2, launcher=launcher)
+    worker.record("compression", 0, 0, setting=setting, auto=is_auto)
+    worker.record("round", 0, 1, tensor="w", round=0, codec=codec, bytes=8)
+    worker.close()
+    advice = Advice(traces.load([str(tmp_path)])[0]).on(part)
+    assert said in advice and unsaid not in advice
 
 
 def test_status_names_who_has_not_submitted_and_keeps_names_as_text():

@@ -58,6 +58,14 @@ def test_a_recipe_describes_a_whole_job(roles):
     assert not any(config.unknown_variables(variables) for variables, _ in roles())
 
 
+def test_workers_get_more_shared_memory_than_a_containers_default():
+    services = yaml.safe_load(COMPOSE.read_text())["services"]
+    assert {service["shm_size"] for name, service in services.items() if name.startswith("worker")} == {"8gb"}
+    pod = list(yaml.safe_load_all(KUBERNETES.read_text()))[-1]["spec"]["template"]["spec"]
+    ((mount,), (volume,)) = pod["containers"][0]["volumeMounts"], pod["volumes"]
+    assert (mount["mountPath"], mount["name"], volume["emptyDir"]["medium"]) == ("/dev/shm", volume["name"], "Memory")
+
+
 @pytest.mark.slow
 def test_the_server_images_packages_serve_the_compose_files_workers(tmp_path):
     """The native module is copied in, since test_install.py covers building it."""

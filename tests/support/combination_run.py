@@ -18,12 +18,16 @@ from torch.distributed.fsdp import fully_shard
 
 import psrt.torch as ps
 from psrt.torch import elastic
+from psrt.torch._adoption import models, optimizers
+from psrt.torch._codecs.control import HookControl
+from psrt.torch._gradients.gradients import owner_of
 
 FOUNDERS, VICTIM, SHORT, NEWCOMER = (0, 1, 2), 1, 2, 3  # machines
 OVERFLOW, SAVED, REPLAYED, SERVER_DEATH, WORKER_DEATH, REGROUPING, JOIN, LAST = 2, 4, 6, 7, 8, 10, 12, 14  # steps
 STEPS, RATE, DECAY, MAX_NORM = 16, 0.5, 0.05, 3.0
 SHAPES = {"bias": (400,), "matrix": (64, 96), "rare": (64, 64), "rare_bias": (30,), "never": (5,)}
 SHARDS = 2
+HOOKED = "hook", "adopted"
 SPECS = {"topk": "topk:ratio=0.25"}
 PACES = {
     "first_k": ps.FirstK(4),
@@ -138,12 +142,13 @@ class Run:
         self.optimizer = self.control = sgd(self.network, case)
         self.scaler = torch.amp.GradScaler("cpu", init_scale=16.0, enabled=case["scaler"])
         self._wrap()
-        self.control.attach(self.optimizer, self.scaler)
+        if case["attach"] != "adopted":  # which finds both
+            self.control.attach(self.optimizer, self.scaler)
         self.state = elastic.State(model=self.model, optimizer=self.optimizer, scaler=self.scaler)
 
     def _shard(self):
         """Both ranks of a machine have its batch."""
-        if self.case["attach"] == "hook" and not (self.case["worker_death"] or self.case["newcomer"]):
+        if self.case["attach"] in HOOKED and not (self.case["worker_death"] or self.case["newcomer"]):
             mesh = init_device_mesh("cpu", (len(FOUNDERS), SHARDS), mesh_dim_names=("replicate", "shard"))
         else:
             mesh = elastic.machine_mesh("cpu")
@@ -157,6 +162,11 @@ class Run:
             self.model = self.control = ps.DistributedDataParallel(
                 self.network, compression=compression, **finds_unused
             )
+        elif case["attach"] == "adopted":
+            models.adopt(self.network, compression)
+            optimizers.notice(self.optimizer)
+            if not case["sharded"]:
+                self.model = nn.parallel.DistributedDataParallel(self.network, **finds_unused)
         elif case["attach"] == "hook" and case["sharded"]:
             self.control = ps.register_hook(self.network, compression)
         elif case["attach"] == "hook":
@@ -174,7 +184,7 @@ class Run:
         self.optimizer.zero_grad()
         time.sleep(0.05 * (case["pace"] == "auto_pace"))  # so that its period is short
         for part in range(1 + case["accumulation"]):
-            if case["sharded"] and case["attach"] == "hook":
+            if case["sharded"] and case["attach"] in HOOKED:
                 self.network.set_requires_gradient_sync(part == case["accumulation"])
             with self.model.no_sync() if is_ddp and part < case["accumulation"] else contextlib.nullcontext():
                 loss = self.model(self.machine, step, part) * (torch.inf if is_poisoned else 1)
@@ -256,6 +266,8 @@ class Run:
         self.steps(REGROUPING, JOIN)
         self.uneven_steps() if self.case["join"] else self.steps(JOIN, LAST)
         self.weights()
+        if self.case["attach"] == "adopted":
+            self.control = HookControl(owner_of(self.optimizer.param_groups[0]["params"][0]))
         self.control.set_compression("none")
         self.steps(LAST, STEPS)
         return self.weights()

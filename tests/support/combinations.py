@@ -18,6 +18,7 @@ FEATURES = {
         "ddp": "psrt's DDP",
         "hook": "`register_hook`",
         "cross_barrier": "`CrossBarrier`",
+        "adopted": "`psrt exec`, integrations",
     },
     "sharded": {False: None, True: "a sharded model"},
     "pace": {
@@ -66,9 +67,9 @@ class Refusal(NamedTuple):
         return all(case.get(feature) in choices for feature, choices in self.choices.items())
 
     def cases(self):
-        """Streaming and a quorum are settings of `LocalSteps`, which no refusal looks at."""
+        """No refusal looks at the settings of `LocalSteps`, nor that of adoption at the kind of pace."""
         for chosen in itertools.product(*self.choices.values()):
-            if not {"streaming", "quorum"} & set(chosen):
+            if not {"streaming", "quorum"} & set(chosen) and not ("adopted" in chosen and set(chosen) & set(PACES[1:])):
                 yield {**PLAIN, **dict(zip(self.choices, chosen, strict=True))}
 
 
@@ -96,7 +97,7 @@ REFUSALS = [
         "These need the whole model on every rank.",
     ),
     Refusal(
-        {"attach": ("hook",), "sharded": (True,), "parameters": ("sparse",)},
+        {"attach": ("hook", "adopted"), "sharded": (True,), "parameters": ("sparse",)},
         "FSDP cannot reduce sparse gradients",
         "",
     ),
@@ -127,6 +128,17 @@ REFUSALS = [
         "DDP's `join()` needs a fixed set of ranks, so it is refused where workers may die or arrive.",
     ),
     Refusal({"attach": ("ddp",), "join": (True,), "newcomer": (True,)}, _FIXED_RANKS, ""),
+    Refusal(
+        {"attach": ("adopted",), "pace": PACES},
+        "cannot train with DistributedOptimizer",
+        "They attach to DDP or HSDP. `psrt exec` leaves a model alone whose optimizer the script has wrapped.",
+    ),
+    Refusal(
+        {"attach": ("adopted",), "worker_death": (True,)},
+        "a fixed set of ranks",
+        "The script's own process group dies with any rank, so `PSRT_MIN_WORKERS` is refused. Let torchrun restart it.",
+    ),
+    Refusal({"attach": ("adopted",), "newcomer": (True,)}, "a fixed set of ranks", ""),
 ]
 
 
@@ -171,6 +183,8 @@ def table():
         case = {"sharded": False, **case}
         for number, refusal in enumerate(explained, 1):
             if refusal.covers(case):
+                return f"no ({number})"
+            if "newcomer" in case and refusal.covers({**case, "worker_death": True}) and is_refused(case):
                 return f"no ({number})"
             if "join" in case and "join" in refusal.choices and refusal.covers({**case, "worker_death": True}):
                 return f"yes, but ({number})"

@@ -65,6 +65,23 @@ def test_processes_for_a_machine(variables, size):
     assert devices.local_size(config.parse(variables), variables) == size
 
 
+@pytest.mark.parametrize(
+    "visible, size",
+    [
+        ("/var/run/nvidia-container-devices", 8),
+        ("nvidia.com/gpu=all", 8),
+        ("nvidia.com/gpu=0,nvidia.com/gpu=3", 2),
+        ("GPU-fef8089b-4820,MIG-GPU-5c89852c/1/0, 0:1", 3),
+        ("void", 8),
+    ],
+)
+def test_a_variable_that_lists_no_gpus_leaves_the_count_to_the_driver(visible, size, tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + "echo GPU 0: H100\n" * 8)
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert devices.local_size(config.parse({}), {"NVIDIA_VISIBLE_DEVICES": visible}) == size
+
+
 def test_the_manual_lists_every_variable():
     manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE))

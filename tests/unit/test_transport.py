@@ -15,7 +15,7 @@ from processes import run
 from psrt import _native
 from psrt.config import Config
 from psrt.errors import ProtocolError
-from psrt.transport import bulk, dealers, sockets
+from psrt.transport import addresses, bulk, dealers, sockets
 from psrt.transport.shared_memory import OwnedRegion, open_region
 
 DIRECT, LIBZMQ = Config(server_io_threads=2), Config(io_threads=1)
@@ -277,3 +277,11 @@ assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 assert ends.round_trip(b"after") == peer and ends.dealer.link.handshakes == 1
 ends.cleanup.close()
 """)
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_a_scheduler_whose_name_does_not_resolve_yet_listens_on_both_kinds_of_address():
+    unresolvable = Config(scheduler_host="not..yet", scheduler_port=0)
+    with addresses.scheduler_listener(unresolvable) as listener:
+        for loopback in ("::1", "127.0.0.1"):
+            socket.create_connection((loopback, listener.getsockname()[1]), 5).close()

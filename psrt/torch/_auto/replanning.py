@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from psrt.compression.small_tensors import min_bytes_by_cost
+from psrt.compression.spec import parse_spec
 from psrt.errors import SetupError
 from psrt.log import logger
 from psrt.planner.goal import Goal
@@ -115,10 +117,14 @@ class Auto:
         if planner is None or not numbers[0]:
             return
         codecs = {name: self._specs[int(number)] for name, number in zip(names, numbers[1:], strict=True)}
-        self._switch(gradients, Choice(rules_by_name(codecs), goal=self._goal))
+        self._switch(gradients, gradients.choice._replace(rules=rules_by_name(codecs)))
         sizes = {gradients.own_name(parameter): parameter.numel() for parameter in gradients.names}
         tensors = tuple(PlannedTensor(name, size, codecs[name]) for name, size in sizes.items())
-        self.profile, self.plan = profile, Plan(tensors, planner.seconds_of(codecs), planner.uniform_seconds("none"))
+        seconds, least = (
+            (planner.seconds_of(codecs), planner.uniform_seconds("none")),
+            planner.profile.min_compress_bytes,
+        )
+        self.profile, self.plan = profile, Plan(tensors, *seconds, min_compress_bytes=least)
         self._usual_step = self.plan.predicted_seconds or 0.0
         if leads:
             self._publish(planner.profile, self.plan, reason or "the members have changed")
@@ -128,7 +134,8 @@ class Auto:
         if not tensors:
             return None
         hardware = training_on(self._clock.device, hardware, self._codecs)
-        least = gradients.group.engine.config.min_compress_bytes
+        strongest = [(tensor.dtype, tensor.shape, parse_spec(self._goal.codecs[-1])) for tensor in tensors]
+        least = min_bytes_by_cost(strongest, gradients.group.engine.config)
         measured = Profile(tuple(tensors), cluster, hardware, self._codecs, least)
         in_use = {gradients.own_name(parameter): gradients.codec_of(parameter).spec for parameter in gradients.names}
         return without_stalls(measured, self._goal, in_use, progress)

@@ -23,6 +23,10 @@ from psrt.torch._codecs import saved_state
 from psrt.torch._gradients.gradients import Gradients
 
 KEY, PACE_KEY = "psrt", "psrt_pace"
+MODELS_KEY, MODELS_VERSION = (
+    "psrt_models",
+    1,
+)  # in a plain optimizer's dictionary: the state of the models that it trains
 
 
 def _this_thread() -> tuple[int, int]:
@@ -101,6 +105,7 @@ def take_loaded(gradients: Gradients) -> None:
 
 _models: "weakref.WeakKeyDictionary[torch.nn.Module, weakref.ref[Gradients]]" = weakref.WeakKeyDictionary()
 _unclaimed: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()  # by module or optimizer
+loaded_for_models: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()  # by optimizer
 
 
 def _gradients_of(module: torch.nn.Module) -> Gradients | None:
@@ -114,6 +119,8 @@ def _on_save(module: torch.nn.Module, metadata: dict[str, Any]) -> None:
 
 
 def _on_load(owner: Any, loaded: Mapping[str, Any]) -> None:
+    if loaded.get(MODELS_KEY):
+        loaded_for_models[owner] = dict(loaded[MODELS_KEY])
     if not (own := {key: loaded[key] for key in (KEY, PACE_KEY) if key in loaded}):
         return
     if gradients := _gradients_of(owner):
@@ -131,6 +138,10 @@ def carry_in(module: torch.nn.Module, gradients: Gradients) -> None:
     _models[module] = weakref.ref(gradients)
     if own := loaded_before_wrapping(module):
         gradients.loaded = unpacked(gradients, own[KEY])
+
+
+def stop_carrying(module: torch.nn.Module) -> None:
+    _models.pop(module, None)
 
 
 _compat.watch_state_dicts(_on_save, _on_load)

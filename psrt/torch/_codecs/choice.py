@@ -3,20 +3,31 @@
 import glob
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
+from psrt import _exec
 from psrt.compression import foreign
 from psrt.compression.codec import Codec
 from psrt.compression.rules import Rules, ordered, parse_rules, rule
+from psrt.compression.small_tensors import Tensor, min_bytes_by_cost
 from psrt.compression.spec import parse_spec
+from psrt.config import Config
 from psrt.errors import SetupError
 from psrt.planner.goal import Goal, is_auto, parse_goal
 from psrt.planner.plan import Plan, is_plan_path, load_plan
 from psrt.torch._runtime import sessions
+from psrt.torch._runtime.buffers import dtype_name
 from psrt.torch.compression import FP16Compressor, NoneCompressor
 
 _BUILT_IN = {NoneCompressor: "none", FP16Compressor: "fp16"}
+
+
+def trained_tensors(named_parameters: Iterable[tuple[str, torch.Tensor]], rules: Rules) -> list[Tensor]:
+    known = ((name, p) for name, p in named_parameters if p.requires_grad and not torch.nn.parameter.is_lazy(p))
+    return [(dtype_name(p), tuple(p.shape), rules.codec_for(name, p.numel())) for name, p in known]
 
 
 class Choice(NamedTuple):
@@ -26,6 +37,19 @@ class Choice(NamedTuple):
     goal: Goal | None = None  # auto's, whose latest plan the rules are
     replay: tuple[Plan, str] | None = None  # with its path
     explicit: bool = False  # the script's own, rather than PSRT_COMPRESSION
+    min_bytes: int = Config.min_compress_bytes  # smaller tensors stay exact, unless the user's variable says otherwise
+
+    @property
+    def setting(self) -> str:
+        """Where the user changes it."""
+        return "compression=" if self.explicit else "--compression" if _exec.is_active() else "PSRT_COMPRESSION"
+
+    def fitted_to(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> "Choice":
+        """With the threshold that follows from the cost. A plan has its own."""
+        if self.goal or self.replay:
+            return self
+        config = sessions.current().engine.config
+        return self._replace(min_bytes=min_bytes_by_cost(trained_tensors(named_parameters, self.rules), config))
 
     @property
     def is_exact(self) -> bool:
@@ -60,10 +84,10 @@ def choose_for_model(compression: Any) -> Choice:
     if not _is_planned(compression):
         return choose(compression)
     if isinstance(compression, str) and is_auto(compression):
-        return Choice(parse_rules("none"), goal=parse_goal(compression))
+        return Choice(parse_rules("none"), goal=parse_goal(compression), min_bytes=0)
     path = os.fspath(compression).strip()
     plan = load_plan(path)
-    return Choice(rules_by_name(plan.codecs), replay=(plan, path))
+    return Choice(rules_by_name(plan.codecs), replay=(plan, path), min_bytes=plan.min_compress_bytes)
 
 
 def choose(compression: Any) -> Choice:
@@ -95,6 +119,8 @@ def choose(compression: Any) -> Choice:
 
 def choose_for_gradients(compression: Any) -> Choice:
     """Joins the job if need be, but only once an explicit argument has proved sound."""
+    if isinstance(compression, Choice):
+        return compression
     if compression is None:
         return choose_for_model(sessions.start().engine.config.compression)
     return choose_for_model(compression)._replace(explicit=True)

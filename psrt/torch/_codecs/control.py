@@ -17,7 +17,8 @@ from psrt.torch import _compat
 from psrt.torch._auto.replanning import Auto
 from psrt.torch._codecs import carried_state, distributed_checkpoints, saved_state
 from psrt.torch._codecs.choice import Choice, choose_for_gradients
-from psrt.torch._codecs.residuals import hand_over, own_elements
+from psrt.torch._codecs.residuals import hand_over
+from psrt.torch._codecs.shares import own_elements
 from psrt.torch._gradients.gradients import Gradients, owner_of
 from psrt.torch._gradients.summary import log_summary
 
@@ -28,6 +29,7 @@ def switch(gradients: Gradients, choice: Choice) -> None:
     gradients.use(choice)
     changed = {p: old for p, old in before.items() if gradients.tensor(p).codec != old.codec}
     gradients.lineages.update(changed.keys())
+    gradients.codec_check.forget(old.name for old in changed.values())
     hand_over(gradients, changed)
 
 
@@ -53,6 +55,7 @@ def steer(gradients: Gradients) -> Gradients:
     _check_fit(gradients, gradients.choice)
     crosses_machines = len(engine.topology.machines_of(gradients.group.ranks)) > 1 or engine.config.min_workers
     gradients.auto = Auto(gradients, goal, switch) if goal and gradients.crosses_servers and crosses_machines else None
+    engine.observer.on_compression(gradients.choice.setting, bool(goal))
     gradients.before_step = functools.partial(carried_state.take_loaded, gradients)
     if gradients.may_have_state or gradients.kind == "optimizer":
         distributed_checkpoints.install()
@@ -84,10 +87,9 @@ class CompressionControl:
     def save_plan(self, path: str | os.PathLike[str]) -> None:
         """Writes each tensor's present codec, for `compression=path`. One rank may call it alone."""
         gradients = self._idle_gradients()
-        if gradients.auto:
-            _planned(gradients)
+        least = _planned(gradients).min_compress_bytes if gradients.auto else gradients.min_bytes
         tensors = (PlannedTensor(gradients.own_name(p), p.numel(), gradients.codec_of(p).spec) for p in gradients.names)
-        Plan(tuple(tensors)).save(path)
+        Plan(tuple(tensors), min_compress_bytes=least).save(path)
 
     def save_profile(self, path: str | os.PathLike[str]) -> None:
         """Writes what `auto` measured, for `psrt plan`. One rank may call it alone."""
@@ -110,7 +112,9 @@ class CompressionControl:
         for parameter in gradients.names:
             residual = gradients.snapshot(parameter).arrays.get(RESIDUAL)
             if residual is not None and parameter.grad is not None:
-                share = residual[own_elements(gradients, gradients.tensor(parameter), gradients.group.engine.rank)]
+                share = residual[
+                    own_elements(gradients.group, gradients.tensor(parameter), gradients.group.engine.rank)
+                ]
                 if len(share):
                     owed = math.sqrt(np.einsum("i,i", share, share, dtype=np.float64) * len(residual) / len(share))
                     ratios[gradients.own_name(parameter)] = (

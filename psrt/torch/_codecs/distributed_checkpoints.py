@@ -12,13 +12,23 @@ from psrt.log import logger
 from psrt.torch import _compat
 from psrt.torch._c10d.broadcasts import copy_object
 from psrt.torch._c10d.collectives import Group
-from psrt.torch._codecs.carried_state import KEY, PACE_KEY, Carrier, unpacked
+from psrt.torch._codecs.carried_state import (
+    KEY,
+    MODELS_KEY,
+    MODELS_VERSION,
+    PACE_KEY,
+    Carrier,
+    loaded_for_models,
+    unpacked,
+)
 from psrt.torch._gradients.gradients import Gradients, owner_of
 from psrt.torch._runtime import sessions
 
 _VERSION = 1
+_KEYS = KEY, PACE_KEY, MODELS_KEY
 
 Optimizers = Sequence[torch.optim.Optimizer]
+before_helpers: list[Callable[[torch.nn.Module], None]] = []  # each gets the model whose optimizer is saved or loaded
 
 
 class HasOwnState:
@@ -48,6 +58,8 @@ def _shards_of(optimizers: Optimizers) -> str:
 
 
 def _after_get(model: torch.nn.Module, optimizers: Optimizers, state: dict[str, Any]) -> None:
+    for prepare in before_helpers:
+        prepare(model)
     for optimizer in optimizers:
         if isinstance(optimizer, HasOwnState):
             optimizer._before_distributed_save()
@@ -67,6 +79,8 @@ def _around_set(
     from_rank_0: bool,
     load: Callable[[dict[str, Any]], None],
 ) -> None:
+    for prepare in before_helpers:
+        prepare(model)
     saved, models = state.get(KEY), _models_of(optimizers)
     if from_rank_0 and (models or any(isinstance(optimizer, HasOwnState) for optimizer in optimizers)):
         session = sessions.current()
@@ -84,6 +98,9 @@ def _around_set(
             optimizer._load_own_state(its_own)
     for gradients, loaded in zip(models, of_models, strict=False):
         gradients.loaded = loaded
+    if own["models"] and not models:  # they may be adopted when they start to train
+        numbered = {str(index): its_own for index, its_own in enumerate(own["models"])}
+        loaded_for_models[optimizers[0]] = {"version": MODELS_VERSION, **numbered}
 
 
 def _make_room(template: Any, stored: list[tuple[Any, ...]]) -> None:
@@ -100,9 +117,9 @@ def _make_room(template: Any, stored: list[tuple[Any, ...]]) -> None:
     of_others = [path for path in stored if len(path) > 2 and "shard " in str(path[1]) and path[1] not in wanted]
     if not any("shard " in str(path[1]) and path[1] in wanted for path in stored):
         del of_others[:1]  # so that loading can say why nothing fits
-    template.update({key: {} for key in (KEY, PACE_KEY) if key in template})
+    template.update({key: {} for key in _KEYS if key in template})
     for *keys, room in (path for path in stored if not any(path is other for other in of_others)):
-        if keys[0] in (KEY, PACE_KEY):
+        if keys[0] in _KEYS:
             functools.reduce(lambda parent, key: parent.setdefault(key, {}), keys[:-1], template)[keys[-1]] = room
 
 

@@ -6,33 +6,14 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import torch
 
-from psrt import _native
-from psrt.compression.arrays import Floats, bytes_of, encoded
+from psrt.compression.arrays import Floats, bytes_of
 from psrt.compression.codec import MOMENTUM, RESIDUAL
 from psrt.compression.layout import FETCH, STORE
 from psrt.compression.spec import parse_spec
 from psrt.protocol.messages import SERVER_RESIDUAL, TensorSpec
+from psrt.torch._codecs.shares import machines_of, neighbours_of, own_elements
 from psrt.torch._gradients.gradients import Gradients
 from psrt.worker.operation import Operation
-
-
-def machines_of(gradients: Gradients) -> list[tuple[int, ...]]:
-    """The group's ranks on each of its machines."""
-    topology = gradients.group.engine.topology
-    on_each = topology.machines_of(gradients.group.ranks)
-    return [tuple(topology.first_rank[machine] + local for local in ranks) for machine, ranks in on_each.items()]
-
-
-def neighbours_of(gradients: Gradients, rank: int) -> tuple[int, ...]:
-    return next(ranks for ranks in machines_of(gradients) if rank in ranks)
-
-
-def own_elements(gradients: Gradients, tensor: TensorSpec, rank: int) -> slice:
-    """Those for which the rank keeps a residual or momentum."""
-    length, neighbours = math.prod(tensor.shape), neighbours_of(gradients, rank)
-    if parse_spec(tensor.codec).per_rank:
-        return slice(0, length)
-    return slice(*_native.local_elements(encoded(tensor.name), length, neighbours.index(rank), len(neighbours)))
 
 
 def on_servers(gradients: Gradients, tensor: TensorSpec) -> bool:
@@ -58,12 +39,12 @@ def run(gradients: Gradients, operations: Iterable[Operation]) -> None:
 
 def for_each_machine(gradients: Gradients, of_servers: Floats) -> Floats:
     """What every machine adds to its push, so that the result gains the servers' residual once."""
-    return of_servers / np.float32(len(machines_of(gradients))) if gradients.op == "sum" else of_servers
+    return of_servers / np.float32(len(machines_of(gradients.group))) if gradients.op == "sum" else of_servers
 
 
 def hand_over(gradients: Gradients, changed: Mapping[torch.Tensor, TensorSpec]) -> None:
     """Makes what each old codec left, on workers and servers, the state that the new one starts from."""
-    engine, neighbours = gradients.group.engine, neighbours_of(gradients, gradients.group.engine.rank)
+    engine, neighbours = gradients.group.engine, neighbours_of(gradients.group, gradients.group.engine.rank)
     operations, fetched = [], []
     for parameter, old in changed.items():
         step, length = gradients.kept_steps[old.name], math.prod(old.shape)
@@ -72,7 +53,7 @@ def hand_over(gradients: Gradients, changed: Mapping[torch.Tensor, TensorSpec]) 
         snapshot, codec = engine.states.settled(old.name, step), parse_spec(old.codec)
         arrays = snapshot.arrays
         if codec.per_rank != parse_spec(gradients.tensor(parameter).codec).per_rank and len(neighbours) > 1:
-            share = own_elements(gradients, old, engine.rank)
+            share = own_elements(gradients.group, old, engine.rank)
             for slot in (slot for slot in (RESIDUAL, MOMENTUM) if slot in arrays):
                 arrays[slot][: share.start] = arrays[slot][share.stop :] = 0
                 joined = TensorSpec(

@@ -15,7 +15,7 @@ from psrt.compression.state import Snapshot
 from psrt.errors import PeerLostError, SetupError
 from psrt.log import logger
 from psrt.protocol.messages import StatePart, TensorSpec
-from psrt.torch._codecs import residuals
+from psrt.torch._codecs import residuals, shares
 from psrt.torch._codecs.choice import rules_by_name
 from psrt.torch._gradients.gradients import Gradients
 from psrt.worker.operation import Operation
@@ -52,7 +52,7 @@ def _holders(per_rank: bool, machines: list[tuple[int, ...]]) -> list[tuple[int,
 
 def save(gradients: Gradients, own_machine_only: bool = False) -> dict[str, Any]:
     """With `own_machine_only`: what a newcomer starts from, which is this machine's momentum and no debts."""
-    engine, machines = gradients.group.engine, residuals.machines_of(gradients)
+    engine, machines = gradients.group.engine, shares.machines_of(gradients.group)
     machines = [ranks for ranks in machines if engine.rank in ranks or not own_machine_only]
     collection, entries = Collection(engine.states, engine.rank), {}
     fetches: list[Operation] = []
@@ -70,7 +70,7 @@ def save(gradients: Gradients, own_machine_only: bool = False) -> dict[str, Any]
                 arrays[slot] = np.zeros((len(holders), length), np.float32)
                 for row, ranks in zip(arrays[slot], holders, strict=True):
                     for rank in ranks:
-                        share = residuals.own_elements(gradients, tensor, rank)
+                        share = shares.own_elements(gradients.group, tensor, rank)
                         collection.add(rank, StatePart(tensor.name, step, slot, share.start, share.stop), row[share])
         if step and residuals.on_servers(gradients, tensor) and not own_machine_only:
             arrays[_SERVER_RESIDUAL] = np.empty(length, np.float32)
@@ -143,7 +143,7 @@ def _check(gradients: Gradients, state: Mapping[str, Any]) -> None:
 
 
 def _own_row(gradients: Gradients, tensor: TensorSpec, rows: Floats, per_rank: bool, local_sizes: list[int]) -> Floats:
-    machines = residuals.machines_of(gradients)
+    machines = shares.machines_of(gradients.group)
     if local_sizes == [len(ranks) for ranks in machines] and per_rank == parse_spec(tensor.codec).per_rank:
         holders = _holders(per_rank, machines)
         return np.array(rows[next(i for i, ranks in enumerate(holders) if gradients.group.engine.rank in ranks)])
@@ -152,7 +152,7 @@ def _own_row(gradients: Gradients, tensor: TensorSpec, rows: Floats, per_rank: b
 
 def _convert_to_op(gradients: Gradients, arrays: dict[str, Floats], per_rank: bool) -> None:
     """From a state of means to one of sums, or back."""
-    on_machine = 1 if per_rank else len(residuals.neighbours_of(gradients, gradients.group.engine.rank))
+    on_machine = 1 if per_rank else len(shares.neighbours_of(gradients.group, gradients.group.engine.rank))
     for slot, ranks in ((RESIDUAL, on_machine), (_SERVER_RESIDUAL, len(gradients.group.members))):
         if slot in arrays:
             arrays[slot] *= ranks if gradients.op == "sum" else 1 / ranks
@@ -189,7 +189,7 @@ def load(gradients: Gradients, state: Mapping[str, Any]) -> None:
     if any(_SERVER_RESIDUAL in entry for entry in state["tensors"].values()):
         # A server takes up its residual at a round's first push, so none may come before that is in place.
         gradients.group.vote(f"{gradients.prefix}/(servers have their state)", [0]).wait()
-    local_sizes = [len(ranks) for ranks in residuals.machines_of(gradients)]
+    local_sizes = [len(ranks) for ranks in shares.machines_of(gradients.group)]
     if owed and local_sizes != list(state["local_sizes"]) and gradients.group.position == 0:
         logger.warning(
             "%s: the compression state is of machines with %s ranks, and this job's have %s; every machine starts "

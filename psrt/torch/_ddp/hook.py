@@ -61,16 +61,16 @@ def _plans(gradients: Gradients, bucket: dist.GradBucket) -> tuple[list[Plan], b
     if gradients.choice.compressor:
         return [gradients.average(parameter, values) for parameter, values in _gradients_in(bucket)], False
 
-    def send(memory: memoryview | Resident) -> list[Bucket]:
-        return [gradients.bucket(bucket.index(), parameters, buffer, views, memory)]
+    def send(values: torch.Tensor, memory: memoryview | Resident) -> list[Bucket]:
+        return [gradients.bucket(bucket.index(), parameters, values, views, memory)]
 
     def views() -> Iterator[torch.Tensor]:
         return (in_memory_order(values) for _, values in _gradients_in(bucket))
 
     if resident := residents.resident(gradients.group.engine, buffer, buffer):
-        return [Plan(send(resident), lambda: None)], True
+        return [Plan(send(buffer, resident), lambda: None)], True
     host = on_host(buffer)
-    return [Plan(send(bytes_of(host)), lambda: write_back(host, buffer))], buffer.is_cpu
+    return [Plan(send(host, bytes_of(host)), lambda: write_back(host, buffer))], buffer.is_cpu
 
 
 def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -172,24 +172,24 @@ def register_hook(model: torch.nn.Module, compression: Any = None) -> HookContro
     `set_compression`, `attach` and the other methods that psrt's own wrapper adds.
     """
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
-        return _register_with_ddp(model, compression, model.module)
+        return HookControl(register_with_ddp(model, compression, model.module))
     if fsdp.is_sharded(model):
         return HookControl(fsdp.average_shards(model, compression))
     if isinstance(model, torch.nn.Module) and (wrapper := _compat.ddp_of_replicate(model)) is not None:
-        return _register_with_ddp(wrapper, compression, model)
+        return HookControl(register_with_ddp(wrapper, compression, model))
     raise TypeError(
         "register_hook needs a DistributedDataParallel model, or one that fully_shard or replicate was applied to, "
         f"not a {type(model).__name__}"
     )
 
 
-def _register_with_ddp(
+def register_with_ddp(
     model: torch.nn.parallel.DistributedDataParallel, compression: Any, module: torch.nn.Module
-) -> HookControl:
+) -> Gradients:
     if sessions.start().engine.waitlisted:
         raise refuse_newcomer()
     gradients = gradients_of(model, compression, module)
     install(model, HookState(gradients))
     if (engine := gradients.group.engine).config.min_workers:
         vars(model)["join_hook"] = functools.partial(_join_hook_while_ranks_last, model, engine.generation)
-    return HookControl(gradients)
+    return gradients

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from psrt.compression.state import UNKNOWN_SCALE
+from psrt.torch._c10d.collectives import Group
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._runtime.kept_steps import Counts, KeptSteps
 from psrt.worker.operation import Request
@@ -83,6 +84,11 @@ class Attachment:
     def read_scale(self) -> None:
         """Once a step, since asking a scaler waits for the GPU."""
         self.scale = (float(self._scaler.get_scale()) if self._scaler else UNKNOWN_SCALE) or UNKNOWN_SCALE
+
+    def agree_on_scale(self, group: Group, name: str, has_joined: bool) -> None:
+        """A rank that has run out of batches no longer updates its scaler."""
+        scale = torch.tensor([UNKNOWN_SCALE if has_joined else self.scale], dtype=torch.float64, device="cpu")
+        self.scale = float(group.start([group.reduce(name, scale, scale, "max")], scale).wait())
 
     def parameters_with_momentum(self) -> set[torch.Tensor]:
         groups = (group for group in self.groups() if group.get("momentum") or group.get("betas", (0,))[0])

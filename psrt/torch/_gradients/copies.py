@@ -19,15 +19,18 @@ def fingerprints(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [digest_of_all(pair) for pair in zip(digests(tensors), sums, strict=True)]
 
 
+def same_everywhere(group: Group, name: str, tensors: Mapping[str, torch.Tensor]) -> set[str]:
+    differs = disputed(group.vote(f"{name} (digests)", ballot(fingerprints(list(tensors.values())))).wait())
+    return {
+        key for key, is_unequal in zip(tensors, differs, strict=True) if not is_unequal and is_digestible(tensors[key])
+    }
+
+
 def make_equal(group: Group, name: str, tensors: Mapping[str, torch.Tensor]) -> None:
     """Every member ends with the values of the first one that is alive."""
-    differs = disputed(group.vote(f"{name} (digests)", ballot(fingerprints(list(tensors.values())))).wait())
+    equal = same_everywhere(group, name, tensors)
     root = min((rank for rank in group.engine.pacing.ranks if rank in group.members), default=group.engine.rank)
-    unequal = (
-        item
-        for item, is_unequal in zip(tensors.items(), differs, strict=True)
-        if is_unequal or not is_digestible(item[1])
-    )
+    unequal = (item for item in tensors.items() if item[0] not in equal)
     group.start([group.broadcast(f"{name} {key}", tensor, root) for key, tensor in unequal], None).wait()
 
 

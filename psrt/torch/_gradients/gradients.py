@@ -23,6 +23,7 @@ from psrt.torch._c10d.collectives import Group, Plan
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._codecs.choice import Choice
 from psrt.torch._gradients.attachment import Attachment, Sent
+from psrt.torch._gradients.codec_check import CodecCheck
 from psrt.torch._gradients.replica_check import ReplicaCheck
 from psrt.torch._runtime import residents, sessions
 from psrt.torch._runtime.buffers import bytes_of, dtype_name, in_memory_order, on_host, write_back
@@ -44,6 +45,7 @@ def owner_of(parameter: torch.Tensor) -> "Gradients | None":
 
 def _release(group: Group, prefix: str) -> None:
     group.engine.releases.add(Release(prefix, tuple(group.ranks)))
+    group.engine.meter.set_codec_samples(prefix, [], {})
 
 
 class StepWatcher(Protocol):
@@ -103,6 +105,8 @@ class Gradients:
         session.wrappers[self.prefix], session.has_wrapped = self, True
         weakref.finalize(self, _release, group, self.prefix).atexit = False
         self._replica_check = ReplicaCheck(group, self.prefix) if in_lockstep else None
+        self.codec_check = CodecCheck(group, self.prefix, session.kept_steps, in_lockstep)
+        self._has_joined = False
         self._in_name_order: list[torch.Tensor] = []
         self._in_step = False
         self._buckets: dict[int, _KnownBucket] = {}  # by DDP's index
@@ -155,6 +159,11 @@ class Gradients:
         engine, ranks = self.group.engine, self.group.ranks
         return engine.config.uses_servers and (not ranks or len(engine.topology.machines_of(ranks)) > 1)
 
+    @property
+    def min_bytes(self) -> int:
+        config = self.group.engine.config
+        return config.min_compress_bytes if config.fixes_min_compress_bytes else self.choice.min_bytes
+
     def _usual_shape(self, parameter: torch.Tensor) -> tuple[int, ...]:
         """DDP's buckets hold a gradient in its parameter's memory order, if that has no gaps."""
         if self.shard:
@@ -166,7 +175,7 @@ class Gradients:
         """How the gradient travels."""
         dtype, shape = self.sent_as.get(parameter) or (dtype_name(parameter), self._usual_shape(parameter))
         config, lineage = self.group.engine.config, self.lineages[parameter]
-        least = config.min_compress_bytes if config.uses_servers and parameter.dim() > 1 else math.inf
+        least = self.min_bytes if config.uses_servers and parameter.dim() > 1 else math.inf
         # A shard is compressed if its whole parameter would be.
         length = parameter.numel() if self.shard and all(shape) else math.prod(shape)
         spec = applied_spec(self.codec_of(parameter), dtype, length, least)
@@ -228,7 +237,7 @@ class Gradients:
         if self._replica_check:
             self.before_step()
             self._replica_check.begin(self._weights, has_joined)
-        self._in_step = True
+        self._in_step, self._has_joined = True, has_joined
 
     def _collect_earlier(self) -> None:
         """A dropped wrapper is a cycle of references, and Python may not look for those for a long time."""
@@ -261,6 +270,8 @@ class Gradients:
             self._attachment.ledger.begin(self.prefix)
             self._take_back_unused()
             self._attachment.read_scale()
+            if self.is_joined() and any(rule.codec.stateful for rule in self.choice.rules.rules):
+                self._attachment.agree_on_scale(self.group, f"{self.prefix}/(loss scale)", self._has_joined)
         return len(self._step) + self._sent_in_buckets
 
     def _tensor_like(self, parameter: torch.Tensor, values: torch.Tensor) -> TensorSpec:
@@ -297,7 +308,7 @@ class Gradients:
         views: Callable[[], Iterable[torch.Tensor]],
         memory: memoryview | Resident,
     ) -> Bucket:
-        """Averages the gradients that lie end to end in `memory`. `views` gives each, if the bucket is new."""
+        """Averages the gradients that lie end to end in `buffer`, which is `memory`. `views` gives each one's form."""
         priority = self._before_sending(parameters)
         known, form = self._buckets.get(index), (buffer.dtype, buffer.numel(), *map(id, parameters))
         if known is None or known.form != form:
@@ -305,6 +316,10 @@ class Gradients:
             slots = self.kept_steps.slots(tensor.name for tensor in tensors)
             known = self._buckets[index] = _KnownBucket(form, TensorList(tensors), slots)
         steps = self.kept_steps.at(known.slots)
+        if self._counts_steps and buffer.is_floating_point() and self.codec_check.is_due(steps):
+            parts = buffer.split([parameter.numel() * (1 + parameter.is_complex()) for parameter in parameters])
+            for parameter, step, values in zip(parameters, steps.tolist(), parts, strict=True):
+                self.codec_check.begin(self._tensors[parameter], step, values)
         request = Bucket(known.tensors, memory, priority, steps, self._attachment.scale, self._counts_steps)
         self._step[parameters[0]] = Sent(request, (known.slots, steps) if self._counts_steps else None)
         self._sent_in_buckets += len(parameters) - 1
@@ -315,10 +330,11 @@ class Gradients:
         compressor = self.choice.compressor
         values, context = compressor.compress(gradient) if compressor else (gradient, None)
         if resident := residents.resident(self.group.engine, values, values):
-            plan = Plan([self._operation(parameter, values, resident)], lambda: None)
+            plan = self._checked(Plan([self._operation(parameter, values, resident)], lambda: None), parameter, values)
         elif values.is_floating_point() or values.is_complex():
             host = on_host(values)
             plan = Plan([self._operation(parameter, host, bytes_of(host))], lambda: write_back(host, values))
+            plan = self._checked(plan, parameter, host)
         else:
             plan = self.group.reduce(self.names[parameter], values, values, "mean")
             self._step[parameter] = Sent(plan.operations[0])
@@ -329,6 +345,12 @@ class Gradients:
                 gradient.detach().copy_(compressor.decompress(values, context).view_as(gradient))
 
         return Plan(plan.operations, deliver)
+
+    def _checked(self, plan: Plan, parameter: torch.Tensor, values: torch.Tensor) -> Plan:
+        tensor = self._tensors[parameter]
+        sample = tensor.codec != "none" and self.codec_check.begin(tensor, self.kept_steps[tensor.name], values)
+        # Under CrossBarrier, the optimizer may overwrite the result before the step ends.
+        return Plan(plan.operations, lambda: (sample.result, plan.deliver())) if sample else plan
 
     def average_sparse(self, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         """Blocks."""
@@ -349,6 +371,7 @@ class Gradients:
             self.group.engine.count_step()
             self._attachment.ledger.finish(self.prefix, sent, self._sparse_overflow, self._overflow_vote(sent))
             self._sparse_overflow, self._last_sent = False, sent if self.unused and self._counts_steps else []
+            self.codec_check.end(self._attachment.scale, is_valid=not self._has_joined)
             if self.auto:
                 self.auto.on_step()
         if self._replica_check:

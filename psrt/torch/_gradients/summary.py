@@ -3,7 +3,11 @@
 from collections.abc import Iterator
 
 from psrt.compression.layout import layout_of
+from psrt.compression.small_tensors import bytes_sent, min_bytes_by_cost
+from psrt.torch._codecs.choice import trained_tensors
 from psrt.torch._gradients.gradients import Gradients
+
+_WORTH_SAYING = 1.5
 
 
 def log_summary(gradients: Gradients) -> None:
@@ -15,7 +19,7 @@ def log_unused_compression(gradients: Gradients, reason: str) -> None:
     """For a wrapper that averages nothing."""
     choice = gradients.choice
     if not choice.is_exact:
-        gradients.log(f"{'compression=' if choice.explicit else 'PSRT_COMPRESSION'} is unused, since {reason}")
+        gradients.log(f"{choice.setting} is unused, since {reason}")
 
 
 def _unused_rules(gradients: Gradients) -> Iterator[str]:
@@ -45,7 +49,8 @@ def _summary(gradients: Gradients) -> str:
     if choice.replay:
         return f"replaying {choice.replay[1]}: {choice.replay[0]}"
     if spec == "none":
-        how = "change compression=" if choice.explicit else "pass compression= or set PSRT_COMPRESSION"
+        has_one_way = choice.setting != "PSRT_COMPRESSION"
+        how = f"change {choice.setting}" if has_one_way else "pass compression= or set PSRT_COMPRESSION"
         return f"gradients are exact; {how} to compress them"
     if not config.uses_servers:
         return f"gradients stay on this machine, so they are exact and {spec} is not applied"
@@ -56,5 +61,12 @@ def _summary(gradients: Gradients) -> str:
     return (
         f"compressing {sum(layout.lossy for layout in layouts)} of {len(layouts)} gradients with {spec}, "
         f"{dense / 1e6:.3g} MB to {bound}{sent / 1e6:.3g} MB a step; "
-        f"1-D tensors and those under {config.min_compress_bytes} bytes stay exact"
+        f"1-D tensors and those under {gradients.min_bytes} bytes stay exact{_on_small_tensors(gradients)}"
     )
+
+
+def _on_small_tensors(gradients: Gradients) -> str:
+    tensors = trained_tensors(((gradients.own_name(p), p) for p in gradients.names), gradients.choice.rules)
+    least = min_bytes_by_cost(tensors, gradients.group.engine.config)
+    gain = bytes_sent(tensors, gradients.min_bytes) / max(1, bytes_sent(tensors, least))
+    return f". BYTEPS_MIN_COMPRESS_BYTES={least} would send {gain:.2g} times less" if gain >= _WORTH_SAYING else ""

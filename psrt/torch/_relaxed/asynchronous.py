@@ -41,7 +41,7 @@ class AsyncPacer(Pacer[Async]):
 
     def _tensor(self, parameter: torch.Tensor, dtype: str) -> TensorSpec:
         compressible = parameter.dim() > 1 and not parameter.is_complex()
-        least = self.engine.config.min_compress_bytes if compressible else math.inf
+        least = self.gradients.min_bytes if compressible else math.inf
         spec = applied_spec(self.gradients.codec_of(parameter), dtype, parameter.numel(), least)
         return TensorSpec(self.gradients.names[parameter], dtype, tuple(values_of(parameter).shape), "sum", spec)
 

@@ -10,7 +10,7 @@ import torch
 from psrt.compression.sparsifiers import SparseLoCo
 from psrt.compression.spec import parse_spec
 from psrt.protocol.pace_messages import FINISHED, JOINING, PAUSED, WORKING
-from psrt.torch._codecs.residuals import machines_of
+from psrt.torch._codecs.shares import machines_of
 from psrt.torch._gradients.digests import ballot, disputed
 from psrt.torch._relaxed import stream_state
 from psrt.torch._relaxed.islands import Island
@@ -276,7 +276,7 @@ class LocalStepsPacer(Pacer[LocalSteps]):
     def _apply(self, logged: Round[Parcel], keeps_base: bool) -> None:
         weight, *sent = logged.payload.shares.tolist()  # means, in which those that sent zeros count too
         # A machine is one sender, so a rank without work counts if its neighbour has some.
-        machines = machines_of(self.gradients) if sent else ()
+        machines = machines_of(self.gradients.group) if sent else ()
         senders = sum(len(ranks) * max(sent[rank] for rank in ranks) for ranks in machines)
         self.outer_steps[logged.payload.fragment] += weight > 0
         for parameter, values in logged.payload.values():

@@ -273,7 +273,7 @@ def keep_pace(
     shard = find_shard(names)
     if shard and len(shard.holders.members) != session.engine.size:
         raise SetupError("a pace needs every rank to hold a part of the same model, so it takes no pipeline stages")
-    first = first_choice(choice.goal) if choice.goal and pace is None else choice
+    first = first_choice(choice.goal, parameters) if choice.goal and pace is None else choice
     group = shard.replicas if shard else Group.everyone(session.engine)
     gradients = Gradients(group, "optimizer", first, in_lockstep=False, shard=shard)
     gradients.may_have_state |= bool(choice.goal)

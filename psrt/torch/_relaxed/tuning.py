@@ -41,9 +41,10 @@ def local_steps_of(pace: PlannedPace) -> LocalSteps:
     return LocalSteps(pace.steps, lr=1, momentum=0, fragments=pace.fragments, delay=pace.delay)
 
 
-def first_choice(goal: Goal) -> Choice:
+def first_choice(goal: Goal, parameters: list[torch.Tensor]) -> Choice:
     """Until the link is known, take it to be slow."""
-    return Choice(parse_rules(goal.codecs[-1] if goal.error == float("inf") else "none"), explicit=True)
+    strongest = Choice(parse_rules(goal.codecs[-1]), explicit=True).fitted_to(("", p) for p in parameters)
+    return strongest if goal.error == float("inf") else strongest._replace(rules=parse_rules("none"))
 
 
 class AutoPacer(LocalStepsPacer):
@@ -231,7 +232,7 @@ class AutoPacer(LocalStepsPacer):
             Gradient(gradients.own_name(p), tuple(p.shape), 0.0, str(wide_dtype(p)).removeprefix("torch."))
             for p in self.parameters
         )
-        least = self.engine.config.min_compress_bytes
+        least = gradients.min_bytes
         profile = Profile(tuple(tensors), cluster, training_on(device, hardware, self._facts), self._facts, least)
         planner, names = PacePlanner(profile, float(step), choices), list(choices)
         stateful = any(parse_rules(spec).rules[0].codec.stateful for spec in specs)
@@ -270,7 +271,7 @@ class AutoPacer(LocalStepsPacer):
     def _switch(self, candidate: Candidate) -> None:
         stream, pace = self.stream, candidate.pace
         if self.goal:
-            switch(self.gradients, Choice(parse_rules(candidate.codec), explicit=True))
+            switch(self.gradients, self.gradients.choice._replace(rules=parse_rules(candidate.codec)))
         self.refresh_anchors()
         if pace.lockstep and not self.planned.lockstep:
             self._follow(PlannedPace(1))
@@ -309,7 +310,8 @@ class AutoPacer(LocalStepsPacer):
             raise SetupError(f"auto has not chosen a pace yet: it measures the first {_TRIAL_STEPS} steps")
         gradients = self.gradients
         tensors = (PlannedTensor(gradients.own_name(p), p.numel(), gradients.codec_of(p).spec) for p in gradients.names)
-        return Plan(tuple(tensors), (self.chosen and self.chosen.step_seconds) or None, pace=self.planned)
+        seconds = (self.chosen and self.chosen.step_seconds) or None
+        return Plan(tuple(tensors), seconds, pace=self.planned, min_compress_bytes=self.gradients.min_bytes)
 
     def choice_for_newcomers(self) -> Any:
         return self.planned, self.chosen

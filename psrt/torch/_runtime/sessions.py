@@ -50,6 +50,7 @@ class Session:
         self.kept_steps = KeptSteps()
         self.wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # their Gradients
         self.has_wrapped = False
+        self.calls_in_a_group = 0  # of push_pull_group_sync_inplace
         # The others' rounds need a rank until it has called finish(), even if its script has dropped the optimizer.
         self.running_paces: set[Any] = set()
         self.paces: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # running or not, by prefix
@@ -138,6 +139,10 @@ def current() -> Session:
     if _session is None:
         raise PsrtError("psrt is not running: call psrt.torch.init() first")
     return _session
+
+
+def has_wrappers() -> bool:
+    return bool(_session and _session.wrappers)
 
 
 def start(meeting: Meeting | None = None) -> Session:

@@ -1,0 +1,40 @@
+"""Hugging Face's `Trainer`: `Trainer(..., callbacks=[PsrtCallback()])`."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import TrainerCallback
+
+from psrt import log
+from psrt.torch._adoption import models, optimizers
+from psrt.torch._codecs.choice import choose_for_model
+
+__all__ = ["PsrtCallback"]
+
+
+class PsrtCallback(TrainerCallback):
+    """Sends the gradients of Trainer's DDP or HSDP model through psrt. Its checkpoints then hold the codecs' state.
+
+    `compression` defaults to `PSRT_COMPRESSION`, and then to "auto".
+    """
+
+    def __init__(self, compression: Any = None) -> None:
+        if compression is not None:
+            choose_for_model(compression)  # fail before the model loads
+        self.compression = compression
+
+    def on_init_end(self, *_: Any, model: torch.nn.Module, **__: Any) -> None:
+        if dist.is_initialized():
+            models.adopt(model, self.compression)
+
+    def on_train_begin(self, *_: Any, model: torch.nn.Module, optimizer: Any, **__: Any) -> None:
+        """The callback may have been added late, and `model_init` makes a new model."""
+        self.on_init_end(model=model)
+        optimizers.notice(getattr(optimizer, "optimizer", optimizer))  # inside Accelerate's wrapper
+        self._has_looked = False
+
+    def on_step_end(self, arguments: Any, *_: Any, model: torch.nn.Module, **__: Any) -> None:
+        if not self._has_looked and not models.was_found(model) and arguments.process_index == 0:
+            log.logger.warning("PsrtCallback does nothing, since Trainer uses neither DDP nor FSDP2 in this job")
+        self._has_looked = True

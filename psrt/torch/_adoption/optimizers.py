@@ -1,0 +1,109 @@
+"""Finds an adopted model's optimizers and loss scaler, and puts its codecs' state into the optimizers' dictionaries."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from psrt.errors import SetupError
+from psrt.torch import _compat
+from psrt.torch._codecs import carried_state
+from psrt.torch._codecs.carried_state import MODELS_KEY, MODELS_VERSION, Carrier
+from psrt.torch._gradients.gradients import Gradients
+
+Optimizer = torch.optim.Optimizer
+
+
+class _ScalerOfThisPass:
+    """Whichever has scaled a loss since the last forward pass."""
+
+    scaler: Any = None
+
+    def get_scale(self) -> float:
+        return float(self.scaler.get_scale()) if self.scaler else 0.0
+
+
+_in_use = _ScalerOfThisPass()
+_scalers_announced: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_models: "list[weakref.ref[Gradients]]" = []
+_attached: "weakref.WeakKeyDictionary[Optimizer, list[weakref.ref[Gradients]]]" = weakref.WeakKeyDictionary()
+_has_news = False
+
+
+def _alive(references: "list[weakref.ref[Gradients]]") -> list[Gradients]:
+    return [gradients for reference in references if (gradients := reference()) and not gradients.is_dropped()]
+
+
+def notice(optimizer: Optimizer) -> None:
+    """It is new, or has new parameters."""
+    global _has_news
+    _attached.setdefault(optimizer, [])
+    _has_news = True
+
+
+def watch_construction() -> None:
+    _compat.after_optimizer_gains_parameters(notice)
+
+
+def watch_scalers() -> None:
+    _compat.when_scaler_scales(_on_scaling)
+
+
+def _on_scaling(scaler: Any) -> None:
+    _in_use.scaler = scaler
+    if scaler not in _scalers_announced and scaler.is_enabled() and (models := _alive(_models)):
+        _scalers_announced.add(scaler)
+        models[-1].log(f"found its {type(scaler).__name__}")
+
+
+def follow(gradients: Gradients) -> None:
+    global _has_news
+    _models[:], _has_news = map(weakref.ref, [*_alive(_models), gradients]), True
+    gradients.attach(None, _in_use)
+
+
+def before_pass() -> None:
+    global _has_news
+    if _compat.backward_pass_number() >= 0:  # activation checkpointing repeats a forward pass
+        return
+    _in_use.scaler = None
+    if _has_news:
+        _has_news = False
+        for optimizer in list(_attached):
+            _attach(optimizer)
+    for optimizer in list(carried_state.loaded_for_models):
+        _claim_loaded(optimizer)
+
+
+def _attach(optimizer: Optimizer) -> None:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for gradients in _alive(_models):
+        if gradients not in _alive(_attached[optimizer]) and any(p in gradients.names for p in parameters):
+            if not _attached[optimizer]:
+                optimizer.register_state_dict_post_hook(_add_state)
+            _attached[optimizer] = [*map(weakref.ref, _alive(_attached[optimizer])), weakref.ref(gradients)]
+            gradients.settled().attach(optimizer, None)
+            gradients.log(f"found its {type(optimizer).__name__}")
+
+
+def _add_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    _claim_loaded(optimizer)
+    models = enumerate(_alive(_attached.get(optimizer, [])))
+    if own := {g.state_key(str(index)): Carrier(g, g.settled) for index, g in models if g.may_have_state}:
+        state[MODELS_KEY] = {"version": MODELS_VERSION, **own}
+
+
+def _claim_loaded(optimizer: Optimizer) -> None:
+    """A model that has yet to train finds its part later."""
+    if not (loaded := carried_state.loaded_for_models.get(optimizer)):
+        return
+    if (version := loaded["version"]) != MODELS_VERSION:
+        raise SetupError(
+            f"psrt's part of the optimizer's state has version {version!r}; this psrt reads {MODELS_VERSION}"
+        )
+    for index, gradients in enumerate(_alive(_attached.get(optimizer, []))):
+        if keys := [key for key in loaded if key.partition(" ")[0] == str(index)]:
+            own = {key: loaded.pop(key) for key in keys}
+            gradients.loaded = carried_state.unpacked(gradients, carried_state.own_among(gradients, own, str(index)))
+    if len(loaded) == 1:
+        del carried_state.loaded_for_models[optimizer]

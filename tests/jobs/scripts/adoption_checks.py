@@ -1,0 +1,175 @@
+"""Runs under `psrt exec --compression topk:ratio=0.1`, on two machines of two ranks."""
+
+import io
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from checks import logged, run_checks
+from torch import nn
+from torch.distributed._composable import replicate
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import psrt.torch as ps
+
+SPEC = "topk:ratio=0.1"
+dist.init_process_group("gloo")
+rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+
+
+def network(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(256, 128), nn.Tanh(), nn.Linear(128, 256))
+
+
+def sharded():
+    return fully_shard(network(), mesh=mesh)
+
+
+def stock():
+    return DistributedDataParallel(network())
+
+
+def adam(model):
+    return torch.optim.Adam(model.parameters(), 1e-2)
+
+
+def train(model, optimizer, steps, scaler=None):
+    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    for step in steps:
+        inputs = torch.randn(8, 256, generator=torch.Generator().manual_seed(100 * step + rank))
+        scaler.scale(nn.functional.mse_loss(model(inputs), inputs)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return [p.full_tensor() if hasattr(p, "full_tensor") else p.detach().clone() for p in model.parameters()]
+
+
+def assert_same(one, other):
+    torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+def assert_said(lines, *parts):
+    assert rank or all(any(part in line for line in lines) for part in parts), lines
+
+
+def sent_by(model, optimizer):
+    before = ps.stats()
+    train(model, optimizer, range(2))
+    return (ps.stats() - before).steps
+
+
+def check_the_optimizer_and_the_scaler_are_found_as_if_attached():
+    for make in (stock, sharded):
+        results = []
+        for is_explicit in (True, False):
+            model, scaler = make(), torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
+            optimizer = adam(model)
+            with logged() as lines:
+                if is_explicit:
+                    ps.register_hook(model, SPEC).attach(optimizer, scaler)
+                results.append(train(model, optimizer, range(8), scaler))
+        assert_same(*results)
+        assert_said(lines, "attached to ", "found its Adam", "found its GradScaler", "compressing 2 of 4")
+
+
+def check_momentum_in_both_the_codec_and_the_found_optimizer_is_refused():
+    from psrt import SetupError
+    from psrt.torch._adoption import models
+
+    model = stock()
+    models.adopt(model, "topk:momentum=0.9")
+    try:
+        train(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), range(1))
+    except SetupError as error:
+        assert "both apply momentum" in str(error)
+    else:
+        raise AssertionError("it trained")
+
+
+def check_a_scripts_own_hook_stays_and_is_named():
+    for name, register in {
+        "fp16_compress_hook": lambda model: model.register_comm_hook(None, default_hooks.fp16_compress_hook),
+        "ALLREDUCE": lambda model: model._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE),
+    }.items():
+        with logged() as lines:
+            register(model := stock())
+            assert sent_by(model, adam(model)) == 0
+        assert_said(lines, "not attached to DistributedDataParallel(Sequential)", name)
+
+
+def check_a_model_that_is_sharded_over_all_ranks_is_left_alone():
+    with logged() as lines:
+        model = fully_shard(network(), mesh=init_device_mesh("cpu", (4,)))
+        assert sent_by(model, adam(model)) == 0
+    assert_said(lines, "no replicate dimension")
+
+
+def check_other_forms_of_ddp_are_found():
+    on_machines = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0]
+    for model in (
+        replicate(network()),
+        torch.compile(stock(), backend="eager"),
+        DistributedDataParallel(network(), process_group=on_machines, static_graph=True),
+    ):
+        assert sent_by(model, adam(model)) == 2
+
+
+def check_a_rank_without_batches_joins():
+    model, scaler = stock(), torch.amp.GradScaler("cpu", growth_interval=2)
+    with model.join():
+        train(model, adam(model), range(7 * bool(rank)), scaler)
+    weights = ps.allgather(model.module[0].weight.detach()[None])
+    assert (weights == weights[0]).all() and not torch.equal(weights[0], network()[0].weight)
+
+
+def check_only_the_weights_that_differ_are_broadcast():
+    module, expected = network(), network(7)[2].weight
+    if rank == 0:
+        module[2].weight.data.copy_(expected)
+    sent, broadcast = [], dist._broadcast_coalesced
+    dist._broadcast_coalesced = lambda group, tensors, *rest: (sent.extend(tensors), broadcast(group, tensors, *rest))
+    try:
+        DistributedDataParallel(module)
+    finally:
+        dist._broadcast_coalesced = broadcast
+    assert len(sent) == 1 and torch.equal(module[2].weight, expected)
+
+
+def check_a_plain_checkpoint_resumes_bit_for_bit():
+    model = stock()
+    train(model, optimizer := adam(model), range(3))
+    file = io.BytesIO()
+    if rank == 0:
+        torch.save([model.state_dict(), optimizer.state_dict()], file)
+    saved, expected = ps.broadcast_object(file.getvalue()), train(model, optimizer, range(3, 6))
+    for keeps_codec_state in (True, False):
+        weights, state = torch.load(io.BytesIO(saved))
+        assert "psrt" not in weights._metadata["module"]
+        if not keeps_codec_state:
+            del state["psrt_models"]
+        (model := stock()).load_state_dict(weights)
+        (optimizer := adam(model)).load_state_dict(state)
+        assert all(map(torch.equal, train(model, optimizer, range(3, 6)), expected)) == keeps_codec_state
+
+
+def check_a_distributed_checkpoint_resumes_bit_for_bit():
+    for make in (stock, sharded):
+        model, path = make(), Path(sys.argv[1], make.__name__)
+        train(model, optimizer := adam(model), range(3))
+        dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=path)
+        expected, model = train(model, optimizer, range(3, 6)), make()
+        state = dict(zip("mo", get_state_dict(model, optimizer := adam(model)), strict=True))
+        dcp.load(state, checkpoint_id=path)
+        set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+        assert_same(train(model, optimizer, range(3, 6)), expected)
+
+
+run_checks(globals(), rank)
+dist.destroy_process_group()

@@ -1,0 +1,20 @@
+"""Whether a codec is hurting, as stats(), psrt status and the metrics report it."""
+
+import pytest
+from processes import free_port, script
+from verdicts import checks_in, on_machines_of_2_and_1
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def verdicts(tmp_path_factory):
+    folder, variables = tmp_path_factory.mktemp("reports"), {"PSRT_METRICS_PORT": free_port()}
+    return on_machines_of_2_and_1(
+        folder, script("codec_report_checks.py", folder), PSRT_CODEC_CHECK_STEPS=5, **variables
+    )
+
+
+@pytest.mark.parametrize("check", checks_in("codec_report_checks.py"))
+def test_codec_reports(verdicts, check):
+    verdicts.assert_passed(check)
