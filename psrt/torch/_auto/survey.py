@@ -153,11 +153,14 @@ class Survey:
             row[:] = [step.get(parameter, (0.0, 0.0)) for parameter in parameters]
         readings = dict(zip(parameters, self.reduce("ready times", own).transpose(1, 0, 2), strict=True))
         found, progress = [], {}
+        # On a CPU, the kernel's work on dense traffic slows most steps' backward by more than the model takes out.
+        is_disturbed = clock.device.type != residents.DEVICE_TYPE and self._gradients.choice.rules.text == "none"
+        usual = np.min if is_disturbed else np.median
         for parameter in self._gradients.names:
             of_steps = readings[parameter]
             if len(sent := of_steps[of_steps[:, 0] > 0]):
                 name, (_, dtype, shape, *_) = self._gradients.own_name(parameter), self._gradients.tensor(parameter)
-                ready, progress[name] = np.median(sent, axis=0).tolist()
+                ready, progress[name] = usual(sent, axis=0).tolist()
                 if self._gradients.shard:  # a machine's shards share its link
                     shape = tuple(parameter.shape)
                 found.append(Gradient(name, shape, ready, dtype))
