@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # They start hundreds of processes, each of which would compile psrt anew under PYTHONDONTWRITEBYTECODE.
 PYTEST := $(BIN)/python -m compileall -q psrt && $(BIN)/python -m pytest -q --numprocesses=3 --dist=loadfile
 
-.PHONY: demo gpu-check test test-slow test-oldest lint
+.PHONY: demo gpu-check test test-slow test-oldest lint wheel
 
 demo: .venv/psrt.stamp
 	$(BIN)/psrt demo
@@ -26,7 +26,22 @@ test-oldest:
 	$(OLDEST)/bin/pip install --quiet . hypothesis psutil pytest pytest-timeout pytest-xdist
 	cd tests && ../$(OLDEST)/bin/pytest -q --numprocesses=2 --dist=loadfile $(addprefix jobs/test_,api.py combinations.py release.py torch.py)
 
-# The one target without .venv: it uses what $(PYTHON) has, and the wheels in $(WHEELS). docs/gpu.md lists the needs.
+# A manylinux wheel in dist/, for the version of $(PYTHON). conda-forge's compiler links against a glibc as old as torch's.
+DIST ?= dist
+TOOLCHAIN := $(CURDIR)/build/toolchain
+MACHINE := $(shell uname -m)
+CONDA_PLATFORM := linux-$(patsubst x86_64,64,$(MACHINE))
+wheel:
+	test -d "$(TOOLCHAIN)" || micromamba create --quiet --yes --prefix "$(TOOLCHAIN)" --override-channels --channel conda-forge \
+		gxx_impl_$(CONDA_PLATFORM) sysroot_$(CONDA_PLATFORM)=2.28
+	rm -rf build/wheel
+	$(PYTHON) -m venv build/wheel
+	build/wheel/bin/pip install --quiet --constraint constraints.txt auditwheel build patchelf
+	CXX="$(TOOLCHAIN)/bin/$(MACHINE)-conda-linux-gnu-g++" LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL" \
+		build/wheel/bin/python -m build --outdir build/wheel/raw .
+	PATH="$(CURDIR)/build/wheel/bin:$$PATH" auditwheel repair --plat manylinux_2_28_$(MACHINE) --wheel-dir "$(DIST)" build/wheel/raw/*.whl
+
+# This uses no .venv, but what $(PYTHON) has, and the wheels in $(WHEELS). docs/gpu.md lists the needs.
 WHEELS ?= .whl
 gpu-check:
 	rm -rf build/gpu-check
