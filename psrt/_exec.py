@@ -1,7 +1,6 @@
 """How a process learns that it runs under `psrt exec`, as do the ranks that a script starts itself."""
 
 import contextlib
-import importlib
 import os
 import socket
 from typing import TYPE_CHECKING
@@ -11,7 +10,7 @@ from psrt.errors import SetupError
 if TYPE_CHECKING:
     from psrt.config import Config
 
-VARIABLE = "_PSRT_EXEC"  # names the socket at which `psrt exec` listens
+VARIABLE = "_PSRT_EXEC"  # names the socket at which `psrt exec` listens. psrt_autoload reads it too
 NOTHING_FOUND = (
     "found nothing to attach to, so no gradient goes through psrt. It attaches to torch's DistributedDataParallel and "
     "to fully_shard, which frameworks use only in a job of several processes"
@@ -20,12 +19,6 @@ NOTHING_FOUND = (
 
 def is_active() -> bool:
     return bool(os.environ.get(VARIABLE))
-
-
-def after_torch_import() -> None:
-    """torch calls this entry point in every process that imports it."""
-    if is_active():
-        importlib.import_module("psrt.torch")
 
 
 def report_outcome() -> None:

@@ -141,3 +141,8 @@ def test_ranks_in_user_namespaces_of_their_own_are_told_the_remedy():
 def test_psrt_imports_neither_framework():
     loaded = "import sys, psrt.integrations; print({'torch', 'transformers', 'lightning'} & set(sys.modules))"
     assert run([sys.executable, "-c", loaded]).stdout == "set()\n"
+
+
+def test_outside_psrt_exec_torchs_entry_point_needs_nothing_of_psrt():
+    call = "import sys, psrt_autoload; psrt_autoload.after_torch_import(); print('psrt' in sys.modules)"
+    assert run([sys.executable, "-c", call]).stdout == "False\n"

@@ -83,7 +83,10 @@ def test_torchrun_restarts_a_job_whose_host_of_the_scheduler_was_killed(agents):
 
 @pytest.mark.slow
 def test_the_recipe_for_elastic_torchrun_outlives_the_host_of_rank_0(tmp_path):
-    assert "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun" in (BIN.parents[1] / "docs/spot-machines.md").read_text()
+    assert (
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun"
+        in (BIN.parents[1] / "docs/recipes/spot-machines.md").read_text()
+    )
     steady_host = dist.TCPStore("127.0.0.1", free_port(), is_master=True, wait_for_workers=False)
     settings = "is_host=0,last_call_timeout=5,keep_alive_interval=1"
     command = [BIN / "torchrun", "--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-conf={settings}"]

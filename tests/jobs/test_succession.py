@@ -144,7 +144,7 @@ def test_a_job_outlives_the_machine_of_its_scheduler_and_then_that_of_the_succes
 @on_test_hosts
 def test_the_spot_recipe(tmp_path):
     """The manual's commands, on three machines. The first gets notice and goes, and a new one takes its place."""
-    manual = (BIN.parents[1] / "docs/spot-machines.md").read_text()
+    manual = (BIN.parents[1] / "docs/recipes/spot-machines.md").read_text()
     (tmp_path / "start.sh").write_text(re.search(r"```sh\n(#!.*?)```", manual, re.DOTALL)[1])
     training = script("spot_training.py", tmp_path)
     with network.shaped_hosts(4, None) as hosts, contextlib.ExitStack() as cleanup:

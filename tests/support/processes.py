@@ -74,6 +74,9 @@ class Role:
     def children(self):
         return psutil.Process(self.process.pid).children()
 
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
+
     def child(self):
         (child,) = self.children()
         return child
