@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+import numpy as np
+
 from psrt import _native
 from psrt.compression.arrays import Floats, bytes_of, encoded, floats_of
 from psrt.compression.codec import SLOTS
@@ -48,6 +50,25 @@ class Snapshot:
                 owner, address, nbytes, first = away
                 _native.copy(owner.fetch(address, nbytes), memory[4 * first : 4 * first + nbytes])
                 self.native.set_on_host(index, memory)
+
+    def on_host(self, slot: str) -> Floats | None:
+        """Without fetching anything."""
+        memory = self.native.on_host(SLOTS.index(slot))
+        return None if memory is None else floats_of(memory)
+
+    def peek_on_device(self, slot: str, pieces: int, length: int) -> Floats | None:
+        """Evenly spaced runs of an array that is on a device, and stays there."""
+        if not (away := self.native.on_device(SLOTS.index(slot))):
+            return None
+        owner, address, nbytes, _ = away
+        stride = -(-nbytes // 4 // pieces)
+        runs = [
+            (4 * start, min(4 * min(length, stride), nbytes - 4 * start))
+            for start in range(0, nbytes // 4, stride or 1)
+        ]
+        return np.concatenate(
+            [np.empty(0, np.float32), *(floats_of(owner.fetch(address + at, size)) for at, size in runs)]
+        )
 
     def put(self, slot: str, array: Floats) -> None:
         self.native.set_on_host(SLOTS.index(slot), bytes_of(array))

@@ -119,12 +119,12 @@ class _Server:
                     self._plugin_threads.submit(self._io.fold, folds, plugin_layout)
                 self._standby.turn()
                 poller.poll(sockets.milliseconds(LOOK_SECONDS))
+        except PsrtError as error:  # first, since a timeout is also an OSError
+            failure = error
+            raise
         except (MemoryError, OSError) as error:  # its own trouble, which the other servers outlive
             failure = PeerLostError(f"server {self._roster.rank} {lack_of_resources(error)}")
             raise failure from None
-        except PsrtError as error:
-            failure = error
-            raise
         finally:
             self._standby.close(failure)
             self._plugin_threads.shutdown(cancel_futures=True)

@@ -343,6 +343,13 @@ def uses_python_reducer(model: torch.nn.parallel.DistributedDataParallel) -> boo
     return bool(getattr(model, "_use_python_reducer", False))
 
 
+def _count_active_ranks(model: torch.nn.parallel.DistributedDataParallel) -> Callable[[], int]:
+    """In place of the all-reduce by which DDP tells the ranks that have joined whether backward will communicate."""
+    count = torch.full((1,), float(model.require_backward_grad_sync), device=model.device)
+    work = dist.all_reduce(count, group=model.process_group, async_op=True)
+    return functools.cache(lambda: work.wait() and int(count))
+
+
 class Ddp(torch.nn.parallel.DistributedDataParallel):
     """Turns DDP's private steps into calls of the four methods that a subclass defines."""
 
@@ -391,9 +398,7 @@ class Ddp(torch.nn.parallel.DistributedDataParallel):
         self._count_active_ranks_with(None)
         if is_joined_rank or self._divide_by_initial_world_size:
             return super()._check_global_requires_backward_grad_sync(is_joined_rank)
-        count = torch.full((1,), float(self.require_backward_grad_sync), device=self.device)
-        work = dist.all_reduce(count, group=self.process_group, async_op=True)
-        self._count_active_ranks_with(functools.cache(lambda: work.wait() and int(count)))
+        self._count_active_ranks_with(_count_active_ranks(self))
         return None
 
     def _delayed_all_reduce_hook(self, grad: torch.Tensor) -> torch.Tensor:
@@ -620,19 +625,58 @@ def when_ddp_trains(callback: Callable[[Any], None]) -> None:
     _call_after(ddp, "join_hook", callback)
 
 
+def count_active_ranks_for(state_of: Callable[[Any], Any]) -> None:
+    """As `Ddp` does, for each stock model that has a hook's state, which gets `active_ranks`."""
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    check = ddp._check_global_requires_backward_grad_sync
+
+    def check_and_count(self: Any, is_joined_rank: bool) -> Any:
+        counts = not (is_joined_rank or self._divide_by_initial_world_size)
+        if (state := state_of(self)) is not None:
+            state.active_ranks = _count_active_ranks(self) if counts else None
+        return None if state is not None and counts else check(self, is_joined_rank)
+
+    ddp._check_global_requires_backward_grad_sync = check_and_count
+
+
+def before_comm_hook_is_registered(callback: Callable[[Any], None]) -> None:
+    _call_after(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook", callback)
+
+
+def take_hook_state(model: torch.nn.parallel.DistributedDataParallel) -> Any:
+    """The reducer has the hook by now. The list would make a pickled model need psrt."""
+    hooks = model._comm_hooks
+    return (hooks[-1] if uses_python_reducer(model) else hooks.pop())[1]
+
+
+def timeout_of(group: Any) -> float:
+    """In seconds, or 0 if its backends do not tell."""
+    options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
+    return max((float(each._timeout.total_seconds()) for each in options if each), default=0.0)
+
+
+def has_all_reduce_hook(model: torch.nn.Module) -> bool:
+    return any(getattr(group, "_all_reduce_hook", None) for group in _fsdp_groups(model))
+
+
 def comm_hook_of(model: torch.nn.parallel.DistributedDataParallel) -> str:
     if model._delay_all_reduce_all_params:
         return "delay_all_reduce_named_params"
     return str(model._get_ddp_logging_data().get("comm_hook", ""))
 
 
-def before_ddp_broadcasts_weights(to_skip: Callable[[torch.nn.Module, Any], Iterable[str]]) -> None:
-    """`to_skip` gets the module and the process group, and returns names."""
+def before_ddp_broadcasts_weights(to_skip: Callable[[torch.nn.Module, dict[str, Any], Any], Iterable[str]]) -> None:
+    """`to_skip` gets the module, the tensors that would be sent and the process group, and returns names."""
     ddp: Any = sys.modules[torch.nn.parallel.DistributedDataParallel.__module__]
     broadcast = ddp._sync_module_states
 
     def broadcast_the_rest(module: Any, process_group: Any, params_and_buffers_to_ignore: Any, **options: Any) -> None:
-        skipped = {*params_and_buffers_to_ignore, *to_skip(module, process_group)}
+        named = [
+            *module.named_parameters(),
+            *(module.named_buffers() if options.get("broadcast_buffers", True) else ()),
+        ]
+        sent = {name: tensor for name, tensor in named if name not in params_and_buffers_to_ignore}
+        skipped = {*params_and_buffers_to_ignore, *to_skip(module, sent, process_group)}
         broadcast(module=module, process_group=process_group, params_and_buffers_to_ignore=skipped, **options)
 
     ddp._sync_module_states = broadcast_the_rest

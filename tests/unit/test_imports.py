@@ -13,7 +13,7 @@ import psrt
 
 PACKAGE = Path(__file__).parents[2] / "psrt"
 COMPAT = PACKAGE / "torch/_compat.py"
-BASE = {"_native", "config", "errors", "foreign_launchers", "log", "service_process", "tables"}
+BASE = {"_exec", "_native", "config", "errors", "foreign_launchers", "log", "service_process", "tables"}
 SERVICES = {"compression", "observe", "protocol", "transport"}
 # What each may import, besides itself and the base.
 ALLOWED = {
@@ -29,7 +29,7 @@ ALLOWED = {
     "planner": SERVICES | {"worker"},
     "torch": SERVICES | {"worker", "cuda", "planner"},
 }
-ALLOWED["bench"] = ALLOWED["demo"] = ALLOWED["torch"] | {"torch"}
+ALLOWED["bench"] = ALLOWED["demo"] = ALLOWED["integrations"] = ALLOWED["torch"] | {"torch"}
 ALLOWED["launch"] = ALLOWED["__main__"] = {*ALLOWED, "launch"}
 SOURCES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 

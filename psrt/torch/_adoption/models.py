@@ -19,14 +19,19 @@ from psrt.torch._adoption import optimizers
 from psrt.torch._c10d.backend import group_of
 from psrt.torch._codecs import carried_state, distributed_checkpoints
 from psrt.torch._codecs.choice import Choice, choose_for_gradients, choose_for_model
-from psrt.torch._ddp.hook import register_with_ddp
+from psrt.torch._ddp.hook import HookState, register_with_ddp
 from psrt.torch._gradients.copies import same_everywhere
 from psrt.torch._gradients.gradients import Gradients, owner_of
+from psrt.torch._optim.averager import forget_dropped_ddp
 from psrt.torch._runtime import sessions
 from psrt.torch._sharded import fsdp
 
+_OTHER_RANKS = "torch's default process group has other ranks than the job that psrt started with"
+
 _wanted: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()  # with the compression
 _seen: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
+_adopted: "weakref.WeakSet[Gradients]" = weakref.WeakSet()
+_hook_states: "weakref.WeakKeyDictionary[DistributedDataParallel, HookState]" = weakref.WeakKeyDictionary()
 _on_first_model: list[Callable[[], None]] = []
 
 
@@ -59,9 +64,17 @@ def _before_step(*_: object) -> None:
 
 def _on_process_group() -> None:
     """All ranks are here together. Only some may have a model, or reach it at the same time."""
-    _exec.refuse_elasticity(config.for_worker())
-    sessions.start().has_wrapped = True
+    _exec.refuse_elasticity(settings := config.for_worker())
+    # Under psrt's launchers `psrt exec` has joined the job already, so a process that has not is a rank's child.
+    if sessions.is_running() or not (_exec.is_active() and settings.describes_a_job):
+        sessions.start().has_wrapped = True
     _watch_models()
+
+
+def _is_the_job() -> bool:
+    """Whether torch's default group has the ranks with which psrt started."""
+    engine = sessions.current().engine if sessions.is_running() else None
+    return engine is not None and (engine.rank, engine.size) == (dist.get_rank(), dist.get_world_size())
 
 
 @functools.cache
@@ -69,6 +82,8 @@ def _watch_models() -> None:
     """Not before there is a job: the imports are slow, and a data loader's processes have no use for them."""
     _compat.when_ddp_trains(_on_ddp)
     _compat.before_ddp_broadcasts_weights(_equal_already)
+    _compat.count_active_ranks_for(_hook_states.get)
+    _compat.before_comm_hook_is_registered(_refuse_late_hook)
     optimizers.watch_scalers()
     _compat.before_fsdp_forward(_on_fsdp)
     distributed_checkpoints.install()
@@ -89,24 +104,22 @@ def _is_new(model: torch.nn.Module) -> bool:
     _exec.report_outcome()
     while _on_first_model:
         _on_first_model.pop()()
-    is_taken = any(map(owner_of, trained))  # the script has set psrt up itself
-    if is_taken and any(module in _wanted for module in model.modules()) and _has_wrapped_optimizer(trained):
+    forget_dropped_ddp(trained)
+    # A new wrapper takes over from one that was adopted, but not from one that the script has set up itself.
+    kinds = {owner.kind for owner in map(owner_of, trained) if owner and owner not in _adopted}
+    if "optimizer" in kinds and any(module in _wanted for module in model.modules()):
         raise SetupError(
             "psrt's callback or strategy averages gradients in lockstep, so it cannot train with DistributedOptimizer: "
             "use one of the two"
         )
-    return not is_taken
+    return not kinds
 
 
-def _has_wrapped_optimizer(parameters: Iterable[torch.Tensor]) -> bool:
-    return any(owner.kind == "optimizer" for owner in filter(None, map(owner_of, parameters)))
-
-
-def _choice(model: torch.nn.Module, named_by: torch.nn.Module) -> Choice:
+def _choice(model: torch.nn.Module, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> Choice:
     compression = next((_wanted[module] for module in model.modules() if module in _wanted), None)
     if compression is None and "PSRT_COMPRESSION" not in sessions.current().engine.config.given:
         return choose_for_model("auto")
-    return choose_for_gradients(compression).fitted_to(named_by.named_parameters())
+    return choose_for_gradients(compression).fitted_to(named_parameters)
 
 
 def _leave_alone(name: str, reason: str, group: dist.ProcessGroup | None = None) -> None:
@@ -121,7 +134,21 @@ def _announce(gradients: Gradients, name: str, module: torch.nn.Module) -> None:
         f"attached to {name}: {len(trained)} trained tensors, {dense}, on {len(gradients.holders.members)} ranks"
     )
     carried_state.stop_carrying(module)  # the optimizer's dictionary does, so that files of weights stay as they were
+    _adopted.add(gradients)
+    _keep_longer_timeout(gradients)
     optimizers.follow(gradients)
+
+
+def _keep_longer_timeout(gradients: Gradients) -> None:
+    """A script raises it for a rank that evaluates or saves alone."""
+    settings, seconds = gradients.group.engine.config, _compat.timeout_of(dist.group.WORLD)
+    if seconds > settings.timeout and "PSRT_TIMEOUT" not in settings.given:
+        for group in (
+            gradients.group,
+            gradients.holders,
+            *([gradients.sharding.siblings] if gradients.sharding else ()),
+        ):
+            group.timeout = seconds
 
 
 def _on_ddp(model: DistributedDataParallel) -> None:
@@ -129,20 +156,38 @@ def _on_ddp(model: DistributedDataParallel) -> None:
         name = f"DistributedDataParallel({type(model.module).__name__})"
         if hook := _compat.comm_hook_of(model):
             _leave_alone(name, f"it has its own comm hook, {hook}. Remove that to use psrt", model.process_group)
+        elif not _is_the_job():
+            _leave_alone(name, _OTHER_RANKS, model.process_group)
         else:
-            _announce(register_with_ddp(model, _choice(model, model.module), model.module), name, model.module)
+            reduced = (item for item in model.module.named_parameters() if item[0] not in model.parameters_to_ignore)
+            gradients = register_with_ddp(model, _choice(model, reduced), model.module)
+            _hook_states[model] = _compat.take_hook_state(model)
+            _announce(gradients, name, model.module)
     optimizers.before_pass()
 
 
-def _equal_already(module: torch.nn.Module, group: dist.ProcessGroup) -> Iterable[str]:
+def _refuse_late_hook(model: DistributedDataParallel) -> None:
+    if model in _hook_states:
+        raise SetupError(
+            "DDP takes one comm hook, and psrt attached its own when this model began to train: "
+            "register the script's before the first forward pass, or remove it"
+        )
+
+
+def _equal_already(module: torch.nn.Module, tensors: dict[str, torch.Tensor], group: dist.ProcessGroup) -> set[str]:
     """On a slow link, one copy of a frozen base model takes as long as thousands of steps."""
-    if not (_is_wanted(module) and sessions.start().engine.config.uses_servers):
-        return ()
-    own, tensors = group_of(group), dict([*module.named_parameters(), *module.named_buffers()])
+    if not (_is_wanted(module) and _is_the_job() and sessions.current().engine.config.uses_servers):
+        return set()
+    own = group_of(group)
+    own.timeout = _compat.timeout_of(group) or None
     return same_everywhere(own, sessions.current().next_name(f"initial weights{own.series}"), tensors)
 
 
 def _objection_to_sharded(model: torch.nn.Module) -> str:
+    if not _is_the_job():
+        return _OTHER_RANKS
+    if _compat.has_all_reduce_hook(model):
+        return "it has its own all-reduce hook, which would no longer see the mean. Remove that to use psrt"
     if not any(group is not None and group.size() > 1 for group in _compat.replicate_groups(model)):
         return 'its mesh has no replicate dimension. Use ("replicate", "shard"), of shape (machines, ranks on each)'
     meshes = {getattr(parameter, "device_mesh", None) for parameter in model.parameters()}
@@ -158,7 +203,7 @@ def _on_fsdp(root: torch.nn.Module | None) -> None:
         if objection := _objection_to_sharded(root):
             _leave_alone(name, objection)
         else:
-            _announce(fsdp.average_shards(root, _choice(root, root)), name, root)
+            _announce(fsdp.average_shards(root, _choice(root, root.named_parameters())), name, root)
     optimizers.before_pass()
 
 

@@ -9,7 +9,7 @@ from psrt.errors import SetupError
 from psrt.torch import _compat
 from psrt.torch._codecs import carried_state
 from psrt.torch._codecs.carried_state import MODELS_KEY, MODELS_VERSION, Carrier
-from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._gradients.gradients import Gradients, owner_of
 
 Optimizer = torch.optim.Optimizer
 
@@ -31,7 +31,9 @@ _has_news = False
 
 
 def _alive(references: "list[weakref.ref[Gradients]]") -> list[Gradients]:
-    return [gradients for reference in references if (gradients := reference()) and not gradients.is_dropped()]
+    """Without those that a new wrapper has replaced, whether or not this rank has collected them yet."""
+    found = (gradients for reference in references if (gradients := reference()))
+    return [gradients for gradients in found if any(owner_of(parameter) is gradients for parameter in gradients.names)]
 
 
 def notice(optimizer: Optimizer) -> None:

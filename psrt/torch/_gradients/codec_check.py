@@ -23,6 +23,7 @@ from psrt.worker.stats import SquaredNorms
 _FIRST_STEP = 5
 # Every 100th step, a 64th of the elements adds 0.5% to the bytes of a 1-bit codec.
 _ONE_IN, _FEWEST, _MOST = 64, 64, 1 << 14
+_DEVICE_READS = 4  # for a residual on a GPU, where each read waits
 _GOLDEN_SECTION = 0.6180339887
 # A residual that is this many times its gradient, and has grown by so much between all of so many checks.
 _LARGE, _GROWTH, _CHECKS = 10.0, 1.08, 5
@@ -111,11 +112,13 @@ class CodecCheck:
         """From this rank's share of it."""
         engine = self._group.engine
         snapshot = engine.states.kept(tensor.name, self._kept_steps[tensor.name])
-        own = own_elements(self._group, tensor, engine.rank)
-        if (residual := snapshot.arrays.get(RESIDUAL)) is None or not len(share := residual[own]):
+        sampled = snapshot.peek_on_device(RESIDUAL, _DEVICE_READS, _MOST // _DEVICE_READS)
+        if sampled is None and (residual := snapshot.on_host(RESIDUAL)) is not None:
+            share = residual[own_elements(self._group, tensor, engine.rank)]
+            sampled = share[_places(len(share), step).numpy()] if len(share) else None
+        if sampled is None or not len(sampled):
             return 0.0
-        sampled = share[_places(len(share), step).numpy()]
-        return _squares(sampled) * len(residual) / len(sampled) / snapshot.scale**2
+        return _squares(sampled) * math.prod(tensor.shape) / len(sampled) / snapshot.scale**2
 
     def _is_growing(self, name: str) -> bool:
         sizes = self._sizes.get(name, collections.deque())

@@ -44,6 +44,7 @@ class ReplicaCheck:
             votes[: 2 * len(named)] = ballot(own)
             votes[2 * len(named) + sorted(group.members).index(group.engine.rank)] = 1 + digest_of_all(own)
         setting = f"PSRT_REPLICA_CHECK_STEPS={every}" if is_on else "PSRT_REPLICA_CHECK=off"
+        setting += f" and PSRT_CODEC_CHECK_STEPS={self._config.codec_check_steps}"
         label = f"a check of {len(named)} parameters with {setting}"
         self._under_way = group.vote(f"{self._prefix}/(replicas)", votes, label=label), list(named)
 

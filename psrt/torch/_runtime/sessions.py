@@ -141,6 +141,10 @@ def current() -> Session:
     return _session
 
 
+def is_running() -> bool:
+    return _session is not None
+
+
 def has_wrappers() -> bool:
     return bool(_session and _session.wrappers)
 

@@ -1,9 +1,13 @@
 """Runs under `psrt exec --compression topk:ratio=0.1`, on two machines of two ranks."""
 
+import datetime
 import io
+import pickle
+import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -17,9 +21,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import psrt.torch as ps
+from psrt import SetupError
+from psrt.torch import _compat
+from psrt.torch._adoption import models
 
 SPEC = "topk:ratio=0.1"
-dist.init_process_group("gloo")
+dist.init_process_group("gloo", timeout=datetime.timedelta(hours=3))
 rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
 
 
@@ -80,17 +87,9 @@ def check_the_optimizer_and_the_scaler_are_found_as_if_attached():
 
 
 def check_momentum_in_both_the_codec_and_the_found_optimizer_is_refused():
-    from psrt import SetupError
-    from psrt.torch._adoption import models
-
-    model = stock()
-    models.adopt(model, "topk:momentum=0.9")
-    try:
+    models.adopt(model := stock(), "topk:momentum=0.9")
+    with pytest.raises(SetupError, match="both apply momentum"):
         train(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), range(1))
-    except SetupError as error:
-        assert "both apply momentum" in str(error)
-    else:
-        raise AssertionError("it trained")
 
 
 def check_a_scripts_own_hook_stays_and_is_named():
@@ -127,6 +126,57 @@ def check_a_rank_without_batches_joins():
         train(model, adam(model), range(7 * bool(rank)), scaler)
     weights = ps.allgather(model.module[0].weight.detach()[None])
     assert (weights == weights[0]).all() and not torch.equal(weights[0], network()[0].weight)
+
+
+def check_join_divides_by_the_ranks_that_still_train():
+    model, seen = DistributedDataParallel(nn.Linear(1, 1, bias=False)), []
+    with model.join(divide_by_initial_world_size=False):
+        for _ in range(1 + rank):
+            model.zero_grad()
+            model(torch.ones(1)).backward()
+            seen.append(model.module.weight.grad.item())
+    assert seen == pytest.approx([1] * (1 + rank))
+
+
+def check_a_second_wrapper_takes_over_while_the_first_lives():
+    first = stock()
+    train(first, optimizer := adam(first), range(2))
+    assert sent_by(DistributedDataParallel(first.module), optimizer) == 2
+    assert b"psrt" not in pickle.dumps(first)
+
+
+def check_a_late_comm_hook_is_refused_with_the_cause():
+    train(model := stock(), adam(model), range(1))
+    with pytest.raises(SetupError, match="before the first forward pass"):
+        model.register_comm_hook(None, default_hooks.allreduce_hook)
+
+
+def check_a_sharded_model_with_its_own_hook_is_left_alone():
+    (model := sharded()).set_all_reduce_hook(lambda gradient: None)
+    with logged() as lines:
+        assert sent_by(model, adam(model)) == 0
+    assert_said(lines, "its own all-reduce hook")
+
+
+def check_ignored_parameters_may_differ_between_ranks():
+    module = network()
+    module.experts = nn.ParameterList(torch.zeros(2) for _ in range(1 + rank))
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, [f"experts.{n}" for n in range(4)])
+    assert DistributedDataParallel(module).module is module
+
+
+def check_the_scripts_timeout_is_read():
+    assert _compat.timeout_of(dist.group.WORLD) == 3 * 3600
+
+
+def check_a_ranks_child_with_a_group_of_its_own_stays_out_of_the_job():
+    group = "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)"
+    step = "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))(torch.ones(1)).backward()"
+    if rank == 0:
+        code = f"import torch, torch.distributed as dist; {group}; {step}"
+        done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+        assert done.returncode == 0 and "other ranks than the job" in done.stderr, done.stderr
+    dist.barrier()
 
 
 def check_only_the_weights_that_differ_are_broadcast():

@@ -190,6 +190,20 @@ def check_ddp_trains_as_through_the_host():
     assert losses["device"][-2:].sum() < 0.7 * losses["device"][:2].sum()
 
 
+def check_codec_errors_are_sampled_as_on_the_host_and_residuals_stay_on_the_device():
+    spec, reported = "topk:ratio=0.3", {}
+    for name, path in PATHS.items():
+        with path():
+            model = ps.DistributedDataParallel(network(), compression=spec)
+            train(model, torch.optim.SGD(model.parameters(), 0.01), range(6))
+        reported[name], gradients = ps.stats().codecs.get(spec), model._hook_state.gradients
+        if name == "device" and COMPRESSES:
+            assert any(gradients.snapshot(parameter).native.on_device(0) for parameter in gradients.names)
+        model.set_compression("none")
+    if COMPRESSES:
+        torch.testing.assert_close(reported["device"][2:5], reported["host"][2:5], rtol=0.2, atol=0)
+
+
 def check_the_optimizer_trains_as_through_the_host_and_its_state_is_saved():
     def wrapped(model):
         optimizer = torch.optim.SGD(model.parameters(), 0.02)
