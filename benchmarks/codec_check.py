@@ -21,7 +21,8 @@ def _train(options: argparse.Namespace) -> list[float]:
     from psrt.demo import workload
 
     corpus = workload.Corpus()
-    batches, network = corpus.batches(ps.rank()), workload.new_model(corpus)
+    batches = corpus.batches(ps.rank())
+    network: torch.nn.Module = workload.new_model(corpus)
     if options.small_matrices:
         network = torch.nn.Sequential(*(torch.nn.Linear(*sides, False) for sides in [(1024, 8), (8, 1024)] * 128))
         for matrix in network.parameters():

@@ -59,7 +59,11 @@ class CommandError(SetupError):
 
 
 def cannot_run(program: str, error: OSError) -> CommandError:
-    hint = f"; try `python {program}`" if program.endswith(".py") else ""
+    hint = (
+        f"; try `python {program}`, or `psrt exec {program}` if it does not import psrt"
+        if program.endswith(".py")
+        else ""
+    )
     code = 127 if isinstance(error, FileNotFoundError) else 126
     return CommandError(f"cannot run {program!r}: {error.strerror}{hint}", code)
 

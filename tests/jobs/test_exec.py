@@ -40,7 +40,7 @@ def test_signals_reach_the_script(tmp_path, number):
     "arguments, variables, error",
     [
         ([], {}, "nothing to run"),
-        (["trian.py"], {}, "no script 'trian.py'"),
+        (["trian.py"], {}, "no script 'trian.py'$"),
         (["-m", "trian"], {}, "no module 'trian'"),
         (["sh", "train.sh"], {}, "not a Python script"),
         (["--compression", "rotat", __file__], {}, "--compression.*rotat"),
@@ -95,7 +95,8 @@ def test_an_unchanged_script_matches_gloo_and_sends_8_times_less(name):
     if arguments := ["--max_steps=6"] * (name == "trainer_lora"):
         unchanged.fetch_pretrained_model()
     gloo, exact, compressed = (unchanged.run_example(name, spec, *arguments) for spec in (None, "none", "rotate"))
-    assert "attached to" in exact.output and exact.losses == pytest.approx(gloo.losses, rel=1e-5)
+    assert "attached to" in exact.output and "found nothing" not in exact.output
+    assert exact.losses == pytest.approx(gloo.losses, rel=1e-5)
     assert len(compressed.losses) >= 2 and len(set(compressed.losses)) == 1
     assert compressed.losses == pytest.approx(gloo.losses, rel=0.03) and compressed.losses != gloo.losses
     # Gloo's count also holds DDP's first broadcast, which would flatter a short run.

@@ -32,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _script(name: str) -> str:
     found = name if os.path.exists(name) else shutil.which(name)
     if not found:
-        raise SetupError(f"there is no script {name!r}; for a module, write `psrt exec -m {name}`")
+        hint = "" if name.endswith(".py") else f"; for a module, write `psrt exec -m {name}`"
+        raise SetupError(f"there is no script {name!r}{hint}")
     if os.path.isfile(found):
         with open(found, "rb") as file:
             if re.match(rb"\x7fELF|#!.*\b(ba|da|z)?sh\b(?!\n'{3})", file.read(256)):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from psrt import _exec, config
 from psrt.errors import SetupError
@@ -49,12 +49,12 @@ def adopt_all() -> None:
     """Before the script has made anything."""
     optimizers.watch_construction()
     _compat.after_default_group_starts(_on_process_group)
-    _on_first_model.append(register_optimizer_step_pre_hook(_before_step).remove)
+    _on_first_model.append(register_optimizer_step_post_hook(_after_step).remove)
 
 
 @torch.compiler.disable
-def _before_step(*_: object) -> None:
-    """So that a long run does not hear it only at its end."""
+def _after_step(*_: object) -> None:
+    """So that a long run does not hear it only at its end. Not before the step, whose closure may run the model."""
     if _on_first_model and not _compat.is_priming_optimizer():
         _on_first_model.clear()
         _exec.report_outcome()

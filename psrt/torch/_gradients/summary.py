@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from psrt.compression.layout import layout_of
 from psrt.compression.small_tensors import bytes_sent, min_bytes_by_cost
+from psrt.tables import size
 from psrt.torch._codecs.choice import trained_tensors
 from psrt.torch._gradients.gradients import Gradients
 
@@ -60,7 +61,7 @@ def _summary(gradients: Gradients) -> str:
     bound = "at most " * any(layout.up.format.framed and not layout.codec.per_rank for layout in layouts)
     return (
         f"compressing {sum(layout.lossy for layout in layouts)} of {len(layouts)} gradients with {spec}, "
-        f"{dense / 1e6:.3g} MB to {bound}{sent / 1e6:.3g} MB a step; "
+        f"{size(dense)} to {bound}{size(sent)} a step; "
         f"1-D tensors and those under {gradients.min_bytes} bytes stay exact{_on_small_tensors(gradients)}"
     )
 
