@@ -11,8 +11,15 @@ from psrt import _native
 from psrt.protocol.progress import CODEC_FIGURES, CodecStats
 
 
+class _WithCodecs:
+    """In a slot, since programs take all that `vars()` and `dataclasses.asdict()` give them for numbers."""
+
+    __slots__ = ("codecs",)
+    codecs: dict[str, CodecStats]  # by spec
+
+
 @dataclass
-class Stats:
+class Stats(_WithCodecs):
     """One rank's totals since `init()`. Subtract an earlier reading to get those of an interval."""
 
     steps: int = 0  # backward passes whose gradients were exchanged
@@ -25,7 +32,7 @@ class Stats:
     wait_seconds: float = 0.0  # time that the caller spent blocked on results
 
     def __post_init__(self) -> None:
-        self.codecs: dict[str, CodecStats] = {}  # by spec. It is no field, since programs take those for numbers
+        self.codecs = {}
 
     def __sub__(self, earlier: "Stats") -> "Stats":
         interval = Stats(**{name: value - getattr(earlier, name) for name, value in dataclasses.asdict(self).items()})

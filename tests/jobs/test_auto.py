@@ -30,7 +30,7 @@ def test_in_a_job(verdicts, check):
 
 @pytest.mark.slow
 def test_the_plan_is_logged_with_its_gain(verdicts):
-    assert re.search(r"model 0: auto chose 1 with rotate, 5 exact .* predicts .* dense \([\d.]+x\)", verdicts.output)
+    assert re.search(r"model 0: auto chose 2 with rotate, 4 exact .* predicts .* dense \([\d.]+x\)", verdicts.output)
 
 
 def test_a_launcher_refuses_a_mistaken_goal_or_a_damaged_plan(tmp_path):

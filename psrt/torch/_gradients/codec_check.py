@@ -112,7 +112,8 @@ class CodecCheck:
         """From this rank's share of it."""
         engine = self._group.engine
         snapshot = engine.states.kept(tensor.name, self._kept_steps[tensor.name])
-        sampled = snapshot.peek_on_device(RESIDUAL, _DEVICE_READS, _MOST // _DEVICE_READS)
+        in_each_read = max(_FEWEST, min(math.prod(tensor.shape) // _ONE_IN, _MOST // _DEVICE_READS))
+        sampled = snapshot.peek_on_device(RESIDUAL, _DEVICE_READS, in_each_read)
         if sampled is None and (residual := snapshot.on_host(RESIDUAL)) is not None:
             share = residual[own_elements(self._group, tensor, engine.rank)]
             sampled = share[_places(len(share), step).numpy()] if len(share) else None

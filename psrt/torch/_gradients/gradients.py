@@ -67,6 +67,7 @@ class _KnownBucket:
     """What would take Python a look at each tensor, and holds from step to step."""
 
     form: tuple[object, ...]
+    specs: list[TensorSpec]
     tensors: TensorList
     slots: Counts
 
@@ -314,12 +315,12 @@ class Gradients:
         if known is None or known.form != form:
             tensors = [self._tensor_like(*pair) for pair in zip(parameters, views(), strict=True)]
             slots = self.kept_steps.slots(tensor.name for tensor in tensors)
-            known = self._buckets[index] = _KnownBucket(form, TensorList(tensors), slots)
+            known = self._buckets[index] = _KnownBucket(form, tensors, TensorList(tensors), slots)
         steps = self.kept_steps.at(known.slots)
         if self._counts_steps and buffer.is_floating_point() and self.codec_check.is_due(steps):
             parts = buffer.split([parameter.numel() * (1 + parameter.is_complex()) for parameter in parameters])
-            for parameter, step, values in zip(parameters, steps.tolist(), parts, strict=True):
-                self.codec_check.begin(self._tensors[parameter], step, values)
+            for tensor, step, values in zip(known.specs, steps.tolist(), parts, strict=True):
+                self.codec_check.begin(tensor, step, values)
         request = Bucket(known.tensors, memory, priority, steps, self._attachment.scale, self._counts_steps)
         self._step[parameters[0]] = Sent(request, (known.slots, steps) if self._counts_steps else None)
         self._sent_in_buckets += len(parameters) - 1

@@ -197,7 +197,7 @@ def check_codec_errors_are_sampled_as_on_the_host_and_residuals_stay_on_the_devi
             model = ps.DistributedDataParallel(network(), compression=spec)
             train(model, torch.optim.SGD(model.parameters(), 0.01), range(6))
         reported[name], gradients = ps.stats().codecs.get(spec), model._hook_state.gradients
-        if name == "device" and COMPRESSES:
+        if name == "device" and COMPRESSES and LARGEST_MACHINE == 1:  # ranks that share a GPU use the host
             assert any(gradients.snapshot(parameter).native.on_device(0) for parameter in gradients.names)
         model.set_compression("none")
     if COMPRESSES:
