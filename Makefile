@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # Many tests wait for a timeout or a heartbeat, so more of them run at once than there are cores.
 # They start hundreds of processes, each of which would compile psrt anew under PYTHONDONTWRITEBYTECODE.
-PYTEST := $(BIN)/python -m compileall -q psrt && $(BIN)/python -m pytest -q --numprocesses=3 --dist=loadfile
+PYTEST := $(BIN)/python -m compileall -q psrt && $(BIN)/python -m pytest -q --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
 .PHONY: demo gpu-check test test-slow test-oldest lint wheel
 

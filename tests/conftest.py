@@ -28,3 +28,22 @@ def shim_library(tmp_path_factory):
     import simulated
 
     return simulated.build(tmp_path_factory.mktemp("shim"))
+
+
+# Each file runs on one worker, so one of these that started late would end the run alone.
+LONGEST_FILES = [
+    "combinations",
+    "gpu_pipeline",
+    "torch",
+    "paces",
+    "exec",
+    "native_core",
+    "install",
+    "foreign_launchers",
+]
+LONGEST_FILES += ["elastic", "manual", "training", "sharded", "outages", "examples", "native_builds", "observing"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}.py": place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))

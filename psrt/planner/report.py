@@ -109,4 +109,5 @@ def report(planner: Planner, choices: Choices, every_tensor: bool = False) -> It
     yield from picture(planner, timeline.costs(choices), dense)
     yield ""
     yield from _spare_servers(planner)
+    yield "Spare servers take bpslaunch or psrt launch; under torchrun, srun and mpirun each machine has one server."
     yield from _before_reduction(planner)

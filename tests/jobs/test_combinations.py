@@ -12,7 +12,9 @@ import torch
 from combinations import REFUSALS, name_of
 from processes import Cluster
 
-CASES = combinations.covering_cases()
+# Without a death, which would excuse a lost residual.
+LOST_RESIDUAL = {**combinations.PLAIN, "pace": "first_k", "codec": "topk", "parameters": "unused"}
+CASES = [*combinations.covering_cases(), LOST_RESIDUAL]
 UNBIASED = ("rotate", "thc", "auto")
 
 

@@ -89,7 +89,7 @@ def test_adoption(verdicts, check):
 
 @pytest.mark.slow
 @on_test_hosts
-@pytest.mark.parametrize("name", unchanged.SCRIPTS)
+@pytest.mark.parametrize("name", [name for name in unchanged.SCRIPTS if name != "ddp"])  # see test_getting_started
 def test_an_unchanged_script_matches_gloo_and_sends_8_times_less(name):
     assert "psrt" not in (unchanged.EXAMPLES / f"{name}.py").read_text() + (unchanged.EXAMPLES / "task.py").read_text()
     if arguments := ["--max_steps=6"] * (name == "trainer_lora"):

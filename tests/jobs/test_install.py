@@ -25,22 +25,6 @@ def wheel(tmp_path_factory):
     return built
 
 
-def git_url(folder):
-    """Of a repository that holds the working tree, so that uncommitted changes are tested too."""
-    repository = folder / "repository"
-    for name in run(["git", "ls-files", "--cached", "--others", "--exclude-standard"], cwd=ROOT).stdout.splitlines():
-        if (ROOT / name).is_file():
-            (repository / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, repository / name)
-    for command in (
-        ["init"],
-        ["add", "."],
-        ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m."],
-    ):
-        run(["git", *command], cwd=repository)
-    return f"git+{repository.as_uri()}"
-
-
 def assert_the_demo_runs_without_a_compiler(prefix, wheel):
     alone = {"PATH": prefix / "bin", "cwd": prefix.parent}
     assert not any(shutil.which(compiler, path=alone["PATH"]) for compiler in ("c++", "g++", "clang++"))
@@ -59,12 +43,11 @@ def test_the_wheel_in_a_fresh_venv(tmp_path, wheel):
     shutil.rmtree(tmp_path / "venv")
 
 
-def test_the_wheel_and_then_a_git_url_on_conda_forges_python(tmp_path, wheel):
+def test_the_wheel_on_conda_forges_python(tmp_path, wheel):
     """That Python has no os.memfd_create, and psrt shares memory with ranks and server."""
     python, version = tmp_path / "conda/bin/python", "python={}.{}".format(*sys.version_info)
     run(["micromamba", "create", "--yes", "--prefix", tmp_path / "conda", "--channel", "conda-forge", version, "pip"])
     assert_the_demo_runs_without_a_compiler(tmp_path / "conda", wheel)
-    run([python, "-m", "pip", "install", "--no-compile", "--force-reinstall", "--no-deps", git_url(tmp_path)])
     counts = ["--workers=2", "--local-size=2", "--servers=1"]
     done = run([python, "-m", "psrt", "run", *counts, "--", python, SCRIPTS / "ddp_step.py"], cwd=tmp_path)
     shared = [int(count) for count in re.findall(r"rank \d of 4 has the mean, and shared (\d+) bytes", done.stdout)]

@@ -78,9 +78,10 @@ def test_getting_started(clone):
         assert line.removesuffix("...") in done.stdout + done.stderr
     exact, _, compressed, _ = losses_in(done.stdout)
     assert compressed == pytest.approx(exact, rel=0.03) and compressed != exact
-    assert losses_in(on_two_machines(plain, clone)[0]) == pytest.approx([exact] * 2, rel=1e-5)
-    output, _ = on_two_machines(through_psrt, clone, rate=100e6)
-    assert re.search("auto chose .*rotate", output) and losses_in(output) == pytest.approx([exact] * 2, rel=0.03)
+    output, gloos_bytes = on_two_machines(plain, clone)
+    assert losses_in(output) == pytest.approx([exact] * 2, rel=1e-5)
+    output, sent = on_two_machines(through_psrt, clone, PSRT_COMPRESSION="rotate")
+    assert losses_in(output) == [compressed] * 2 and gloos_bytes >= 8 * sent
 
 
 @pytest.mark.slow

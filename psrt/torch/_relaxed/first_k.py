@@ -73,8 +73,9 @@ class FirstKPacer(Pacer[FirstK]):
         present = np.frombuffer(counts, np.int32).tolist()
         for parameter, memory, count in zip(self.parameters, sums, present, strict=True):
             parameter.grad = None
-            if count and len(memory):
-                total = torch.frombuffer(memory, dtype=parameter.dtype).view(parameter.shape)
+            total = torch.frombuffer(memory, dtype=parameter.dtype).view(parameter.shape) if len(memory) else None
+            # Residuals drain in every round, also in one in which no rank had this gradient.
+            if total is not None and (count or (self.gradients.may_have_state and total.any())):
                 parameter.grad = in_layout_of(parameter, total.div_(logged.contributors).to(parameter.device))
         with hyperparameters(self.optimizer, json.loads(logged.settings)), torch.inference_mode(False):
             self.plain_step()
