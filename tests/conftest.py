@@ -30,18 +30,11 @@ def shim_library(tmp_path_factory):
     return simulated.build(tmp_path_factory.mktemp("shim"))
 
 
-# Each file runs on one worker, so one of these that started late would end the run alone.
-LONGEST_FILES = [
-    "combinations",
-    "gpu_pipeline",
-    "torch",
-    "paces",
-    "exec",
-    "native_core",
-    "install",
-    "foreign_launchers",
-]
-LONGEST_FILES += ["elastic", "manual", "training", "sharded", "outages", "examples", "native_builds", "observing"]
+# Each file runs on one worker, so a long one that started late would end the run alone.
+# Those that fill the cores alternate with those that mostly wait.
+LONGEST_FILES = ["combinations", "torch", "outages", "native_core", "paces", "succession", "gpu_pipeline", "elastic"]
+LONGEST_FILES += ["install", "failover", "foreign_launchers", "faults", "exec", "network", "manual", "settings"]
+LONGEST_FILES += ["training", "auto", "sharded", "observing", "examples", "native_builds"]
 
 
 def pytest_collection_modifyitems(items):

@@ -233,7 +233,8 @@ class Run:
         if case["worker_death"]:
             self.network.state_dict()  # CrossBarrier's last step is then complete
             self.end_period()
-            ps.barrier()
+            # FirstK goes on without a rank that was long in a barrier, until it hears that the rank works again.
+            ps.barrier(), ps.barrier()
             if self.machine == VICTIM:
                 os.kill(os.getpid(), signal.SIGKILL)
         self.steps(WORKER_DEATH, REGROUPING)
