@@ -40,8 +40,7 @@ class Snapshot:
     def arrays(self) -> Mapping[str, Floats]:
         """They may be read and changed."""
         self.fetch()
-        found = ((slot, self.native.on_host(index)) for index, slot in enumerate(SLOTS))
-        return {slot: floats_of(memory) for slot, memory in found if memory is not None}
+        return {slot: array for slot in SLOTS if (array := self.on_host(slot)) is not None}
 
     def fetch(self) -> None:
         """Brings home what is on a device. The next round there takes it back."""
