@@ -3,6 +3,7 @@
 The public API is `psrt.torch`, `psrt.objects`, `psrt.codecs` and the names below. All else is internal.
 """
 
+from psrt._exec import attach
 from psrt.errors import (
     ObjectExistsError,
     ObjectLimitError,
@@ -28,4 +29,5 @@ __all__ = [
     "SetupError",
     "TensorMismatchError",
     "__version__",
+    "attach",
 ]

@@ -259,6 +259,7 @@ class Link:
     up: bool
     down: bool
     accepted: bool
+    last_send_left: bool
     handshakes: int
     echoes: int
     timeouts: int

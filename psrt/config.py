@@ -116,6 +116,7 @@ class Config:
     heartbeat_interval: float = _variable("PS_HEARTBEAT_INTERVAL", _seconds, 1.0)
     heartbeat_timeout: float = _variable("PS_HEARTBEAT_TIMEOUT", _seconds, 5.0)
     compression: str = _variable("PSRT_COMPRESSION", str, "none")
+    attaches: bool = _variable("PSRT_EXEC", _switch, False)
     replica_check: str = _variable("PSRT_REPLICA_CHECK", _replica_check, "warn")
     replica_check_steps: int = _variable("PSRT_REPLICA_CHECK_STEPS", _integer(1, 1 << 50), 100)
     codec_check_steps: int = _variable("PSRT_CODEC_CHECK_STEPS", _integer(0, 1 << 50), 100)
@@ -135,6 +136,7 @@ class Config:
     trace_directory: str = _variable("BYTEPS_TRACE_DIR", str, "trace")
     metrics_port: int = _variable("PSRT_METRICS_PORT", _integer(0, 65535), 0)
     metrics_host: str = _variable("PSRT_METRICS_HOST", _host, "127.0.0.1")
+    patience: float = 0.0  # for a peer whose connection is open but silent, if that is longer than the heartbeats'
     given: frozenset[str] = frozenset()  # the names of the variables that were set
     unused: tuple[str, ...] = ()  # BytePS's variables that are set, and do nothing here
 
@@ -157,6 +159,10 @@ class Config:
     def describes_a_job(self) -> bool:
         """Otherwise another launcher may have started this process."""
         return not self.given.isdisjoint(_MEANINGS)
+
+    @property
+    def connection_timeout(self) -> float:
+        return self.heartbeat_timeout + self.patience
 
     @property
     def bulk_uses_libzmq(self) -> bool:

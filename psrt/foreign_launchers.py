@@ -1,5 +1,6 @@
 """What torchrun, srun and mpirun tell a process about its job."""
 
+import os
 import re
 import zlib
 from collections.abc import Mapping
@@ -52,6 +53,12 @@ def _open_mpi_head(environ: Mapping[str, str]) -> str:
     return next((a for a in found[1].split(",") if not a.startswith("127.")), "") if found else ""
 
 
+def _is_in_slurms_shell(environ: Mapping[str, str]) -> bool:
+    """Only task 0 of `srun --pty` has the terminal. An srun that is typed there passes the variable to all its own."""
+    terminal = os.path.realpath(f"/proc/{environ.get('SLURM_TASK_PID', 'self')}/fd/0")
+    return "SLURM_PTY_PORT" in environ and environ.get("SLURM_PROCID") == "0" and terminal.startswith("/dev/pts/")
+
+
 def detect(environ: Mapping[str, str]) -> Launch | None:
     """Innermost launcher first: torchrun and mpirun are often started by srun."""
     if environ.get("RANK") and environ.get("WORLD_SIZE"):
@@ -65,7 +72,7 @@ def detect(environ: Mapping[str, str]) -> Launch | None:
             one_machine = environ[local_size] == environ.get(size)
             return _launch(environ, rank, size, job, _open_mpi_head(environ), one_machine)
     # Not SLURM_NTASKS: a batch script has that too, and is one process.
-    if environ.get("SLURM_STEP_NUM_TASKS") and not environ.get("SLURM_PTY_PORT"):
+    if environ.get("SLURM_STEP_NUM_TASKS") and not _is_in_slurms_shell(environ):
         job = f"slurm {environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}"
         head, one_machine = (
             first_host(environ.get("SLURM_STEP_NODELIST", "")),

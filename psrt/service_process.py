@@ -1,13 +1,28 @@
-"""The scheduler or a server as a child process."""
+"""The scheduler or a server, as a process that a worker or a launcher starts."""
 
+import contextlib
 import os
+import signal
 import socket
-import subprocess
 import sys
+import time
 
 from psrt.config import Config
+from psrt.errors import SetupError
+from psrt.transport.pulse import has_exited, host_identity
 
-_LAST_WORDS_SECONDS = 2.0
+RELEASE = signal.SIGRTMIN  # tells a hosted service to outlive its host
+_LAST_WORDS_SECONDS, _LOOK_SECONDS = 2.0, 0.02
+_REPORT, _LISTENER = 3, 4  # a hosted service's descriptors
+# So that it is no child of the script, which may wait for all of its own, or kill them.
+_DETACH = f"""import os
+if pid := os.fork():
+    os.write({_REPORT}, b"%d" % pid)
+    os._exit(0)
+os.setsid()
+os.close({_REPORT})
+os.closerange({_LISTENER} + 1, os.sysconf("SC_OPEN_MAX"))
+"""
 
 
 def python_arguments(module: str) -> list[str]:
@@ -16,43 +31,73 @@ def python_arguments(module: str) -> list[str]:
     return [sys.executable, "-c", program]
 
 
-def service_arguments(listener_descriptor: int | None = None, watches_parent: bool = False) -> list[str]:
+def service_arguments(listener_descriptor: int | None = None) -> list[str]:
     arguments = [] if listener_descriptor is None else [f"--listener={listener_descriptor}"]
-    return [*python_arguments("psrt.launch.service"), *arguments, *(["--watch-parent"] if watches_parent else [])]
+    return [*python_arguments("psrt.launch.service"), *arguments]
+
+
+def _variables(config: Config, role: str) -> dict[str, str]:
+    values = {
+        "DMLC_ROLE": role,
+        "DMLC_NUM_WORKER": config.machines,
+        "DMLC_NUM_SERVER": config.servers,
+        "DMLC_PS_ROOT_URI": config.scheduler_host,
+        "DMLC_PS_ROOT_PORT": config.scheduler_port,
+        "DMLC_NODE_HOST": config.node_host,
+        "DMLC_USE_KUBERNETES": config.bind_everywhere,
+        "PSRT_TOKEN": config.token,
+    }
+    return {**os.environ, **{name: str(value) for name, value in values.items()}}
 
 
 class ServiceProcess:
-    """A service that a worker hosts. It ends with the job, or soon after the worker, however that ends."""
+    """A service that this process hosts. It ends with the job, or soon after its host, and heeds no signal.
+
+    A script that handles SIGTERM still needs the job, to finish its step and save its state.
+    """
 
     def __init__(self, config: Config, role: str, listener: socket.socket | None = None) -> None:
-        variables = {
-            "DMLC_ROLE": role,
-            "DMLC_NUM_WORKER": config.machines,
-            "DMLC_NUM_SERVER": config.servers,
-            "DMLC_PS_ROOT_URI": config.scheduler_host,
-            "DMLC_PS_ROOT_PORT": config.scheduler_port,
-            "DMLC_USE_KUBERNETES": config.bind_everywhere,
-        }
-        descriptors = [listener.fileno()] if listener else []
-        self._process = subprocess.Popen(
-            service_arguments(listener.fileno() if listener else None, watches_parent=True),
-            env={**os.environ, **{name: str(value) for name, value in variables.items()}},
-            stdin=subprocess.PIPE,
-            pass_fds=descriptors,
-            start_new_session=True,  # a worker that handles SIGTERM still needs the job, to save its state
-        )
-        if listener:
-            listener.close()
+        python, _, program, *options = service_arguments(_LISTENER if listener else None)
+        self._host = os.getpid()
+        options += [f"--host={self._host}", f"--patience={config.patience}"]
+        with contextlib.ExitStack() as cleanup:
+            ours, theirs = map(cleanup.enter_context, socket.socketpair())
+            given = [theirs, *([cleanup.enter_context(listener)] if listener else [])]
+            # By way of numbers that none of them has, since one may be where another is to go.
+            spare = max(_LISTENER, *(each.fileno() for each in given)) + 1
+            actions = [(os.POSIX_SPAWN_DUP2, each.fileno(), spare + index) for index, each in enumerate(given)]
+            actions += [(os.POSIX_SPAWN_DUP2, spare + index, _REPORT + index) for index in range(len(given))]
+            arguments, variables = [python, "-c", _DETACH + program, *options], _variables(config, role)
+            child = os.posix_spawn(
+                python, arguments, variables, file_actions=actions, setsigmask=signal.valid_signals()
+            )
+            with contextlib.suppress(ChildProcessError):  # the script has reaped it
+                os.waitpid(child, 0)
+            theirs.shutdown(socket.SHUT_WR)
+            if not (report := ours.recv(32)):
+                raise SetupError(f"{python} could not start the {role}")
+        self.pid = int(report)
+
+    def _signal(self, number: int) -> None:
+        if os.getpid() == self._host and not has_exited(host_identity(), self.pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def _wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while os.getpid() == self._host and not has_exited(host_identity(), self.pid) and time.monotonic() < deadline:
+            time.sleep(_LOOK_SECONDS)
 
     def stop(self, finished: bool) -> None:
         """After this worker has finished, others may still need the service. It exits when they have too."""
         try:
-            self._process.wait(None if finished else _LAST_WORDS_SECONDS)
-        except subprocess.TimeoutExpired:
-            pass
+            self._wait(float("inf") if finished else _LAST_WORDS_SECONDS)
         finally:
             self.kill()
 
+    def release(self) -> None:
+        self._signal(RELEASE)
+
     def kill(self) -> None:
-        self._process.kill()
-        self._process.communicate()
+        self._signal(signal.SIGKILL)
+        self._wait(_LAST_WORDS_SECONDS)

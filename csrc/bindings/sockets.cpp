@@ -21,6 +21,7 @@ void bind_sockets(nb::module_& module) {
   nb::class_<LinkHandle>(module, "Link")
       .def_prop_ro("up", [](const LinkHandle& self) { return self->state() == Link::State::up; })
       .def_prop_ro("down", [](const LinkHandle& self) { return self->state() == Link::State::down; })
+      .def_prop_ro("last_send_left", [](const LinkHandle& self) { return self->last_send_left.load(); })
       .def_prop_ro("accepted", [](const LinkHandle& self) {
         const auto stream = std::dynamic_pointer_cast<Stream>(self->carrier());
         return stream && stream->is_accepted();

@@ -1,5 +1,6 @@
 """The device seam on a real GPU. torch owns the memory, the streams and NCCL; CuPy loads and launches the kernels."""
 
+import os
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -86,7 +87,8 @@ class Gpu:
         """Compiles the kernels, unless they are cached."""
         self._index, self._open_nccl = device.index, open_nccl
         properties = torch.cuda.get_device_properties(device)
-        self.identity = zlib.crc32(str(properties.uuid).encode())
+        # NCCL lets ranks share a GPU if it takes them for different hosts.
+        self.identity = zlib.crc32(f"{properties.uuid} {os.environ.get('NCCL_HOSTID')}".encode())
         image = compiled(f"{properties.major}{properties.minor}")
         with cupy.cuda.Device(self._index):
             module = cupy.cuda.Module()

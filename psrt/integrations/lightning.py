@@ -1,21 +1,32 @@
-"""Lightning: `Trainer(strategy=PsrtStrategy())`."""
+"""Lightning: `Trainer(strategy=PsrtStrategy())`, for `lightning` and for `pytorch_lightning`."""
 
+import functools
+import importlib
 import os
+import sys
 from typing import Any
-
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
 
 import psrt.torch as ps
 from psrt import config
-from psrt.torch._adoption import models, optimizers
+from psrt.torch._adoption import optimizers, watching
 from psrt.torch._codecs.choice import choose_for_model
 from psrt.torch._runtime import sessions
 
 __all__ = ["PsrtStrategy"]
 
+_PACKAGES = "lightning.pytorch", "pytorch_lightning"  # each accepts only its own copy of a class
 
-class _PsrtEnvironment(LightningEnvironment):
+
+def _scripts_package() -> str:
+    return next((name for name in _PACKAGES if name in sys.modules), _PACKAGES[0])
+
+
+@functools.cache
+def _joined(own: type, package: str, module: str, base: str) -> type:
+    return type(own.__name__, (own, getattr(importlib.import_module(f"{package}.{module}"), base)), {"_own": own})
+
+
+class _PsrtEnvironment:
     """Under psrt's own launchers the processes exist already, and psrt knows their ranks."""
 
     @property
@@ -35,26 +46,45 @@ class _PsrtEnvironment(LightningEnvironment):
         return sessions.current().engine.config.machine
 
 
-class PsrtStrategy(DDPStrategy):
+def _blank(own: type, package: str) -> Any:
+    strategy: Any = object.__new__(_joined(own, package, "strategies", "DDPStrategy"))
+    strategy._package = package
+    return strategy
+
+
+class PsrtStrategy:
     """`DDPStrategy`, with all its arguments, whose gradients go through psrt. Checkpoints hold the codecs' state.
 
-    `compression` defaults to `PSRT_COMPRESSION`, and then to "auto".
+    `compression` defaults to `PSRT_COMPRESSION`, and then to "auto". `package` is that of the Trainer, and is needed
+    only if the script has imported both.
     """
 
-    def __init__(self, compression: Any = None, **kwargs: Any) -> None:
+    _package: str
+    _own: type
+    model: Any
+    optimizers: list[Any]
+
+    def __new__(cls, *_: Any, package: str | None = None, **__: Any) -> Any:
+        return _blank(vars(cls).get("_own", cls), package or _scripts_package())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (self._own, self._package), vars(self)
+
+    def __init__(self, compression: Any = None, package: str | None = None, **kwargs: Any) -> None:
         if compression is not None:
             choose_for_model(compression)  # fail before waiting for the other ranks
         if config.parse(os.environ).describes_a_job:
             ps.init()
-            kwargs.setdefault("cluster_environment", _PsrtEnvironment())
+            environment = _joined(_PsrtEnvironment, self._package, "plugins.environments", "LightningEnvironment")
+            kwargs.setdefault("cluster_environment", environment())
         super().__init__(**kwargs)
         self.compression = compression
 
     def configure_ddp(self) -> None:
-        models.adopt(self.model, self.compression)
-        super().configure_ddp()
+        watching.adopt(self.model, self.compression)
+        super().configure_ddp()  # type: ignore[misc]
 
     def setup_optimizers(self, trainer: Any) -> None:
-        super().setup_optimizers(trainer)
+        super().setup_optimizers(trainer)  # type: ignore[misc]
         for optimizer in self.optimizers:
             optimizers.notice(optimizer)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from transformers import TrainerCallback
 
 from psrt import log
-from psrt.torch._adoption import models, optimizers
+from psrt.torch._adoption import models, optimizers, watching
 from psrt.torch._codecs.choice import choose_for_model
 
 __all__ = ["PsrtCallback"]
@@ -26,7 +26,7 @@ class PsrtCallback(TrainerCallback):
 
     def on_init_end(self, *_: Any, model: torch.nn.Module, **__: Any) -> None:
         if dist.is_initialized():
-            models.adopt(model, self.compression)
+            watching.adopt(model, self.compression)
 
     def on_train_begin(self, *_: Any, model: torch.nn.Module, optimizer: Any, **__: Any) -> None:
         """The callback may have been added late, and `model_init` makes a new model."""

@@ -9,7 +9,6 @@ import psrt
 from psrt.launch.entry import exit_code_of
 
 # Each is a module of psrt.launch.commands with `add_arguments(parser)` and `run(options) -> exit code`.
-# One may also have `hand_over(options)`, which follows a successful `run`, and whose errors are not psrt's to report.
 # Only the chosen one is imported, so that `psrt doctor` runs where the others cannot.
 _COMMANDS = {
     "exec": "run an unchanged DDP or HSDP script, with its gradients going through psrt",
@@ -35,9 +34,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if name in arguments[:1]:
             module = importlib.import_module(f"psrt.launch.commands.{name}")
             module.add_arguments(command)
-            command.set_defaults(action=module.run, hand_over=getattr(module, "hand_over", None))
+            command.set_defaults(action=module.run)
     options = parser.parse_args(arguments)
-    code = exit_code_of(lambda: options.action(options))
-    if options.hand_over and not code:
-        options.hand_over(options)
-    return code
+    return exit_code_of(lambda: options.action(options))

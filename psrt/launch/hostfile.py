@@ -3,12 +3,14 @@
 import codecs
 import ipaddress
 import re
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 from psrt.errors import SetupError
 
 _NAME = r"\w[\w.-]*"
+_SSH_PORT, _MOST_LIKELY_SLOTS = 22, 200
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
 
 
@@ -52,7 +54,15 @@ def parse_host(text: str) -> Host:
 
 def _parse_line(line: str) -> Host:
     first, *options = re.sub(r"\s*=\s*", "=", line).split()
+    if re.fullmatch(rf"\[{_NAME}(:vars|:children)?\]", first) and not _is_ipv6(first[1:-1]):
+        raise ValueError(f"{first} looks like a group of an Ansible inventory: list only the hosts, one on each line")
     host = parse_host(first)
+    name, port = first.rpartition(":")[0], host.ssh_port or _SSH_PORT
+    if port != _SSH_PORT and port <= _MOST_LIKELY_SLOTS and not name.endswith("]"):
+        raise ValueError(
+            f"{first!r} could give MPICH's count of processes or an ssh port: "
+            f"write `{name} slots={port}`, or `{name.removesuffix(host.name)}[{host.name}]:{port}` for the port"
+        )
     for option in options:
         key, equals, value = option.lower().partition("=")
         if option.isdecimal():
@@ -79,7 +89,7 @@ def _decode(data: bytes) -> str:
     return data.decode(encoding, errors="replace").translate(_INVISIBLE)
 
 
-def read_hostfile(path: str) -> list[Host]:
+def read_hostfile(path: str, of_workers: bool = False) -> list[Host]:
     try:
         text = _decode(Path(path).expanduser().read_bytes())
     except OSError as error:
@@ -93,4 +103,10 @@ def read_hostfile(path: str) -> list[Host]:
                 raise SetupError(f"{path}, line {number}: {error}") from None
     if not hosts:
         raise SetupError(f"the hostfile {path} names no host")
+    host, count = Counter(hosts).most_common(1)[0]
+    if of_workers and count > 1 and not host.slots:
+        raise SetupError(
+            f"{path} has {host.name} on {count} lines, as PBS lists a host for each slot: write "
+            f"`{host.name} slots={count}` once, or give each line its own slots=N for {count} workers on that host"
+        )
     return hosts

@@ -1,17 +1,23 @@
-"""Runs this process as the scheduler or a server. A launcher may hand the scheduler a listening socket."""
+"""Runs this process as the scheduler or a server. A launcher may hand it a listening socket."""
 
 import ctypes
+import dataclasses
 import os
 import signal
 import socket
 import sys
 import threading
+import time
 
 from psrt import config, log
+from psrt.errors import PeerLostError, PeerTimeoutError
 from psrt.launch.entry import exit_code_of
 from psrt.scheduler.service import Scheduler
+from psrt.service_process import RELEASE
 from psrt.transport import addresses
+from psrt.transport.pulse import has_exited, host_identity
 
+_LOOK_SECONDS = 0.2
 _ORPHAN_SECONDS = 1.0  # for the scheduler to name the dead worker, before this process dies too
 
 
@@ -51,20 +57,30 @@ def run_service(settings: config.Config, listener: socket.socket | None = None) 
         from psrt.server.service import serve
 
         _keep_freed_memory()
-        serve(settings)
+        serve(settings, listener)
 
 
-def _exit_after_parent() -> None:
-    while os.read(0, 4096):
-        pass
-    threading.Event().wait(_ORPHAN_SECONDS)
-    os._exit(1)
+def _exit_after(host: int) -> None:
+    while not has_exited(host_identity(), host):
+        time.sleep(_LOOK_SECONDS)
+    time.sleep(_ORPHAN_SECONDS)
+    if RELEASE not in signal.sigpending():
+        os._exit(1)
+
+
+def _run_hosted(options: dict[str, str], listener: socket.socket | None) -> int:
+    threading.Thread(target=_exit_after, args=[int(options["--host"])], daemon=True).start()
+    try:
+        run_service(dataclasses.replace(config.for_launcher(), patience=float(options["--patience"])), listener)
+    except (PeerLostError, PeerTimeoutError):  # the ranks that it concerns raise it
+        return 1
+    return 0
 
 
 def main() -> int:
     """What `service_arguments` runs."""
     options = dict(argument.partition("=")[::2] for argument in sys.argv[1:])
     listener = socket.socket(fileno=int(options["--listener"])) if "--listener" in options else None
-    if "--watch-parent" in options:
-        threading.Thread(target=_exit_after_parent, daemon=True).start()
+    if "--host" in options:
+        return exit_code_of(lambda: _run_hosted(options, listener))
     return exit_code_of(lambda: run_service(config.for_launcher(), listener))

@@ -92,7 +92,8 @@ class Connections:
         address = addresses.seen_from(holder.address, self._host)
         service = f"the server at {addresses.host_port(address, holder.port)}"
         endpoint, seconds = sockets.tcp_endpoint(address, holder.port), self._clocks.timeout
-        return self._links.setdefault(holder, ClientConnection(self._config, endpoint, service, seconds, self._context))
+        connection = ClientConnection(self._locator.config, endpoint, service, seconds, self._context)
+        return self._links.setdefault(holder, connection)
 
     @property
     def usable(self) -> bool:

@@ -81,6 +81,7 @@ class Register(NamedTuple):
     min_workers: int = 0
     resumes: bool = False
     host: str = ""  # equal for the processes of one host
+    key: str = ""  # of the job that it left in order to resume
 
 
 class Endpoint(NamedTuple):
@@ -122,6 +123,7 @@ class Roster(NamedTuple):
     generation: int = 0  # ranks and rounds are numbered afresh when it changes
     members: tuple[int, ...] = ()  # by rank: a number that is never reused, or -1 once the rank has gone
     absent: tuple[int, ...] = ()  # machines that rounds no longer wait for
+    key: str = ""  # a secret that only members learn
 
 
 class Rostered(NamedTuple):
@@ -283,7 +285,7 @@ class Abort(NamedTuple):
 
 
 class Hello(NamedTuple):
-    job: str
+    key: str
     member: int
     same_host: bool
     connection: int = 0  # a worker may open several to one server
@@ -303,7 +305,7 @@ class Attached(NamedTuple):
 class Residual(NamedTuple):
     """Of chunks that have moved to the receiver. The payload is the kept values, and then the candidate's."""
 
-    job: str
+    key: str
     epoch: int  # in which they moved
     tensor: bytes
     first: int

@@ -159,7 +159,7 @@ class Location(NamedTuple):
 class Succeeded(NamedTuple):
     """From a successor, to the address at which the job began."""
 
-    job: str
+    key: str
     address: str
     port: int
 

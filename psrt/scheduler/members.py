@@ -23,8 +23,8 @@ class Member:
 class Members:
     """Ranks stand still within a generation. A machine that dies is absent until the next one renumbers the rest."""
 
-    def __init__(self, job: str) -> None:
-        self.job = job
+    def __init__(self, job: str, key: str = "") -> None:
+        self.job, self.key = job, key
         self.epoch = self.generation = -1
         self.by_peer: dict[bytes, Member] = {}  # those who are still connected
         self.servers: list[Member] = []
@@ -60,6 +60,11 @@ class Members:
                 self.workers.append(member)
         self.generation += 1
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether every server has begun the epoch, with its residuals in place."""
+        return not self._unconfirmed
+
     def connected_workers(self) -> list[Member]:
         return [member for member in self.workers if member.peer in self.by_peer]
 
@@ -91,6 +96,7 @@ class Members:
             generation=self.generation,
             members=tuple(member.number if member.peer in self.by_peer else -1 for member in self.workers),
             absent=tuple(sorted(self.absent)),
+            key=self.key,
         )
         staging = [tuple(m.identity.staging for m in ranks if m.identity.staging) for ranks in self.machines]
         return [

@@ -15,11 +15,17 @@ _STOPPED = PeerLostError("the scheduler was told to stop")
 class Root:
     def __init__(self, leader: Leader, clocks: Clocks) -> None:
         self.leader: Leader | None = leader
+        self._members = leader.replica.state.members
         self._patience = clocks.succession
         self._successor: Location | None = None
         self._herald, self._loss, self._deadline = b"", "", 0.0
         self._newcomers: set[bytes] = set()
         self._out: list[Action] = []
+
+    @property
+    def has_started(self) -> bool:
+        """Whether a job began under this process."""
+        return self._members.epoch >= 0
 
     def stop(self) -> None:
         """Ends the job, whoever schedules it."""
@@ -42,15 +48,14 @@ class Root:
     def _on_succession(self, herald: bytes, news: Succeeded, now: float) -> None:
         where, successor = host_port(news.address, news.port), Location(news.address, news.port)
         if self.leader:
-            members = self.leader.replica.state.members
-            if members.epoch < 0:  # it has been restarted
+            if not self.has_started:  # it has been restarted
                 self._newcomers, self.leader = set(self.leader.members), None
-            elif members.job == news.job:
+            elif self._members.key == news.key:
                 self.leader.resign(f"the server at {where} has taken over as the scheduler")
             else:
                 return
         if successor != self._successor:
-            self._out.append(Warn(f"the server at {where} schedules job {news.job}, so this process only points there"))
+            self._out.append(Warn(f"the server at {where} schedules the job, so this process only points there"))
         self._successor, self._herald = successor, herald
         self._loss, self._deadline = f"the successor at {where} died or became unreachable", now + self._patience
         self._out += [Send(peer, successor) for peer in (*self._newcomers, herald)]

@@ -48,6 +48,7 @@ class RunningJob:
     def __init__(self, members: Members, min_workers: int) -> None:
         self.members, self.waitlist, self._min_workers = members, Waitlist(), min_workers
         self._store = Store()
+        self._next_servers: dict[bytes, Register] = {}
         self._begin_generation()
 
     def _begin_generation(self) -> None:
@@ -60,6 +61,10 @@ class RunningJob:
         self._suspended: set[int] = set()
         self._staying = Counter(member.machine for member in self.members.workers)  # by machine
         self._held_back: dict[int, Member] = {}
+
+    @property
+    def newcomers(self) -> dict[bytes, Register]:
+        return self.waitlist.identities | self._next_servers
 
     @property
     def over(self) -> bool:
@@ -75,7 +80,7 @@ class RunningJob:
         if member is None:
             if isinstance(message, StoreRequest):  # a newcomer's ranks meet there
                 return [Send(*answer) for answer in self._store.handle(peer, message)]
-            if isinstance(message, Ready):
+            if isinstance(message, Ready) and peer in self.waitlist.identities:
                 self.waitlist.mark_ready(peer, message.servers)
             return self.lose(peer) if is_counted(message) and not isinstance(message, Ready) else []
         if isinstance(message, Abort):
@@ -87,7 +92,7 @@ class RunningJob:
             return self._remove_machine(member, error)
         if member.machine < 0:
             if isinstance(message, Rostered):
-                return self.members.confirm(member, message.epoch)
+                return self.members.confirm(member, message.epoch) + self._admit_servers()
         elif (actions := self._from_worker(member, message, now)) is not None:
             return actions
         raise ProtocolError(f"{member} sent an unexpected {type(message).__name__} message")
@@ -154,6 +159,8 @@ class RunningJob:
         return [Warn(text), *(Send(member.peer, Notice(text)) for member in speakers), *self.members.new_epoch()]
 
     def lose(self, peer: bytes) -> list[Action]:
+        if self._next_servers.pop(peer, None):
+            return []
         if peer in self.waitlist.identities:
             identity = self.waitlist.identities[peer]
             return self._turn_away(identity.machine, PeerLostError(f"{describe(identity)} left before it was admitted"))
@@ -199,7 +206,15 @@ class RunningJob:
         return actions + self.to_ranks(self._joining.release()) + self._open_barrier()
 
     def add_server(self, peer: bytes, identity: Register) -> list[Action]:
-        server = self.members.add_server(peer, identity)
+        self._next_servers[peer] = identity
+        return self._admit_servers()
+
+    def _admit_servers(self) -> list[Action]:
+        """One at a time, since residuals that are on their way to one server cannot move on to another."""
+        if not (self._next_servers and self.members.is_settled):
+            return []
+        peer = next(iter(self._next_servers))
+        server = self.members.add_server(peer, self._next_servers.pop(peer))
         return self._announce(f"{server} has joined; chunks move to it") + self._tell_newcomers()
 
     def _tell_newcomers(self) -> list[Action]:

@@ -16,7 +16,7 @@ from psrt.scheduler.replica import Replica
 from psrt.scheduler.root import Root
 from psrt.scheduler.state import SchedulerState
 from psrt.scheduler.switchboard import Switchboard
-from psrt.transport import access, bulk, sockets
+from psrt.transport import access, beacon, bulk, sockets
 from psrt.transport.pulse import Clocks, host_identity
 
 
@@ -24,10 +24,14 @@ class Scheduler:
     def __init__(self, config: Config, listener: socket.socket) -> None:
         """`listener` is a TCP socket, or the Unix socket of a job on one machine."""
         now, clocks, job = time.monotonic(), Clocks.of(config), secrets.token_hex(8)
+        # The kernel lets only this user reach a Unix socket.
+        key = "" if listener.family == socket.AF_UNIX else secrets.token_hex(32)
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(listener)
+            if key:
+                endpoint = sockets.tcp_endpoint(*listener.getsockname()[:2])
+                cleanup.callback(beacon.Key(endpoint, config, key).close)
             self._metrics = cleanup.enter_context(contextlib.closing(Metrics(config)))
-            access.warn_if_open(config, listener, "the scheduler")
             context, config = sockets.new_context(config), bulk.for_control(config)
             cleanup.callback(context.term)
             self._io = _native.ControlIo(bulk.control_settings(config))
@@ -35,9 +39,11 @@ class Scheduler:
                 cleanup.callback(router.close, sockets.FAREWELL_MS)
             cleanup.callback(self._io.stop)
             self._cleanup = cleanup.pop_all()
-        state = SchedulerState(job, config.machines, config.servers, config.start_timeout, now, config.min_workers)
+        state = SchedulerState(job, config.machines, config.servers, config.start_timeout, now, config.min_workers, key)
         self._root = Root(Leader(Replica(state, now), now, host_identity()), clocks)
-        self._gate = access.Gate(config.token, "the scheduler", self._io.sockets.trust)
+        self._gate = access.Gate(
+            config.token, "the scheduler", self._io.sockets.trust, key, lambda: self._root.has_started
+        )
         self._switchboard = Switchboard(self._io.sockets, self._gate, clocks, self._root)
         self._must_stop = False
 

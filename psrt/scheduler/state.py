@@ -18,9 +18,18 @@ REFUSAL_SECONDS = 15.0
 
 
 class SchedulerState:
-    def __init__(self, job: str, machines: int, servers: int, start_seconds: float, now: float, min_workers: int = 0):
+    def __init__(
+        self,
+        job: str,
+        machines: int,
+        servers: int,
+        start_seconds: float,
+        now: float,
+        min_workers: int = 0,
+        key: str = "",
+    ) -> None:
         self._start_seconds, self._min_workers, self._machines = start_seconds, min_workers, machines
-        self.members, self._status_table = Members(job), StatusTable(job, now)
+        self.members, self._status_table = Members(job, key), StatusTable(job, now)
         self._catalog, self._catalog_epoch = Catalog(), self.members.epoch
         self._registrations: Registrations | None = Registrations(machines, servers)
         self.running: RunningJob | None = None
@@ -34,7 +43,7 @@ class SchedulerState:
         self._deadline, self._reminder = now + self._start_seconds, now + FIRST_REMINDER_SECONDS
 
     def knows(self, peer: bytes) -> bool:
-        waitlisted = self.running is not None and peer in self.running.waitlist.identities
+        waitlisted = self.running is not None and peer in self.running.newcomers
         return peer in self.members.by_peer or peer in self._gathered or waitlisted
 
     @property
@@ -53,7 +62,7 @@ class SchedulerState:
         return isinstance(message, CatalogRequest)
 
     def _identities(self) -> dict[bytes, Register]:
-        waitlisted = self.running.waitlist.identities if self.running else {}
+        waitlisted = self.running.newcomers if self.running else {}
         return {
             **{peer: member.identity for peer, member in self.members.by_peer.items()},
             **self._gathered,
@@ -207,8 +216,8 @@ class SchedulerState:
 
     def _finish(self, running: RunningJob, now: float) -> list[Action]:
         actions = running.release(self.members.connected_workers())
-        too_late = wire.abort_for(SetupError("the job ended before it admitted this worker"))
-        actions += [Send(peer, too_late) for peer in running.waitlist.identities]
+        too_late = wire.abort_for(SetupError("the job ended before it admitted this process"))
+        actions += [Send(peer, too_late) for peer in running.newcomers]
         if not running.will_resume:
             actions += [Send(peer, too_late) for peer in self._gathered]
             return [*actions, *running.release(self.members.servers), *self._exit(None)]

@@ -2,7 +2,8 @@
 
 import os
 import time
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from psrt import _native
 from psrt.errors import ProtocolError
@@ -13,6 +14,7 @@ from psrt.protocol.numbering import Numbering
 from psrt.protocol.object_messages import Alive, CatalogRequest, Found
 from psrt.protocol.succession import Disowned, Open, Vote
 from psrt.scheduler.actions import Action, Event, Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
+from psrt.scheduler.registration import describe
 from psrt.transport import bulk
 from psrt.transport.access import Gate
 from psrt.transport.pulse import Clocks, Pulse, host_identity
@@ -26,12 +28,14 @@ class Machine(Protocol):
     def flush(self, now: float) -> list[Action]: ...
 
 
-class _Channel(NamedTuple):
+@dataclass
+class _Channel:
     peer: bytes
     member: bytes
     link: _native.Link
     numbering: Numbering
     pulse: Pulse
+    name: str = "a member of the job"
 
 
 class Switchboard:
@@ -64,6 +68,10 @@ class Switchboard:
         elif channel.numbering.accepts(number):
             channel.pulse.is_blocked = False
             channel.pulse.beat(now)
+            if isinstance(message, Register):
+                channel.name = describe(message)
+                if refusal := self._gate.bars(message):
+                    return self._deliver(Send(channel.member, refusal), now)
             if not isinstance(message, Open):
                 self._machine.handle(MessageEvent(channel.member, message), now)
 
@@ -118,8 +126,9 @@ class Switchboard:
     def _look(self, now: float) -> None:
         for channel in list(self._by_peer.values()):
             pulse = channel.pulse
-            pulse.look(now)
-            if pulse.has_exited or pulse.silent_seconds >= self._clocks.death:
+            pulse.look(now, channel.link.up and channel.link.last_send_left)
+            pulse.warn_of_silence(channel.name)
+            if pulse.has_exited or pulse.lost_seconds >= self._clocks.death:
                 self._close(channel)
                 self._machine.handle(PeerLostEvent(channel.member, pulse.has_exited), now)
         for client in [client for client, heard in self._clients_heard.items() if now - heard >= self._clocks.death]:

@@ -10,13 +10,14 @@ from psrt import _native
 from psrt.compression.arrays import encoded
 from psrt.compression.layout import Layout, layout_of
 from psrt.config import Config
-from psrt.errors import PeerTimeoutError, ProtocolError, PsrtError
+from psrt.errors import PeerLostError, ProtocolError, PsrtError
 from psrt.log import logger
 from psrt.protocol import wire
 from psrt.protocol.messages import Endpoint, Residual, Roster
 from psrt.protocol.placement import shares_in
 from psrt.transport import addresses, sockets
 from psrt.transport.client_connection import ClientConnection
+from psrt.transport.pulse import Clocks
 
 _PIECE_ELEMENTS, _WINDOW = 1 << 15, 8
 
@@ -51,12 +52,12 @@ def departures(
     return pieces
 
 
-def take(holder: Holder, pieces: list[Piece], job: str, epoch: int) -> Iterator[tuple[Residual, memoryview]]:
+def take(holder: Holder, pieces: list[Piece], key: str, epoch: int) -> Iterator[tuple[Residual, memoryview]]:
     for identity, span in pieces:
         name, layout = _tensor_of(identity)
         if taken := holder.take_residual(name, layout.length, span.start, span.stop):
             lineage, step, kept_scale, candidate_scale, kept, candidate = taken
-            residual = Residual(job, epoch, identity, span.start, lineage, step, kept_scale, candidate_scale, len(kept))
+            residual = Residual(key, epoch, identity, span.start, lineage, step, kept_scale, candidate_scale, len(kept))
             yield residual, memoryview(kept + candidate)
 
 
@@ -71,13 +72,13 @@ def put(holder: Holder, residual: Residual, payload: memoryview) -> None:
 
 
 class Move:
-    """On a thread, since this server receives meanwhile. What has not left after PS_HEARTBEAT_TIMEOUT is lost."""
+    """On a thread, since this server receives meanwhile. It takes as long as the link needs."""
 
     def __init__(
         self, config: Config, io: _native.ServerIo, old: Roster, new: Roster, root: str, earlier: "Move | None"
     ) -> None:
         self._config, self._io, self._roster, self._root = config, io, new, root
-        self._deadline = time.monotonic() + config.heartbeat_timeout
+        self._patience, self._is_cancelled = Clocks.of(config).succession + config.patience, False
         old_index, index = ([server.number for server in roster.servers].index(new.rank) for roster in (old, new))
         self._pieces = departures(io, shares_in(old), old_index, shares_in(new), index)
         if earlier:
@@ -91,7 +92,7 @@ class Move:
         return not self._thread.is_alive()
 
     def cancel(self) -> None:
-        self._deadline = 0.0
+        self._is_cancelled = True
 
     def _run(self, earlier: "Move | None") -> None:
         if earlier and not earlier.is_done:
@@ -99,7 +100,7 @@ class Move:
         for index, pieces in self._pieces.items():
             server, residuals = (
                 self._roster.servers[index],
-                take(self._io, pieces, self._roster.job, self._roster.epoch),
+                take(self._io, pieces, self._roster.key, self._roster.epoch),
             )
             try:
                 self._send(server, residuals)
@@ -109,7 +110,7 @@ class Move:
 
     def _send(self, server: Endpoint, residuals: Iterator[tuple[Residual, memoryview]]) -> None:
         endpoint = sockets.tcp_endpoint(addresses.seen_from(server.address, self._root), server.port)
-        with ClientConnection(self._config, endpoint, "that server", self._deadline - time.monotonic()) as receiver:
+        with ClientConnection(self._config, endpoint, "that server", self._config.connection_timeout) as receiver:
             under_way = 0
             for residual in residuals:
                 receiver.send(*residual)
@@ -120,9 +121,9 @@ class Move:
                 self._await_receipt(receiver)
 
     def _await_receipt(self, receiver: ClientConnection) -> None:
-        if time.monotonic() >= self._deadline:
-            raise PeerTimeoutError("they took longer than PS_HEARTBEAT_TIMEOUT, or the servers changed again")
-        while not receiver.socket.poll(100):
-            if time.monotonic() >= self._deadline:
-                break
+        deadline = time.monotonic() + self._patience
+        while not (self._is_cancelled or receiver.socket.poll(100) or time.monotonic() >= deadline):
+            pass
+        if self._is_cancelled:
+            raise PeerLostError("a server died meanwhile")
         receiver.receive(0)

@@ -48,15 +48,14 @@ from psrt.transport.shared_memory import OwnedRegion
 _MOST_EARLY_RESIDUALS = 1024
 
 
-def serve(config: Config) -> None:
+def serve(config: Config, listener: socket.socket | None = None) -> None:
     """Returns when all workers have left. Raises if the job fails."""
     deadline = time.monotonic() + config.start_timeout
     scheduler = addresses.scheduler_address(config, deadline)
     address = addresses.advertised_address(config, scheduler)
     with contextlib.ExitStack() as cleanup:
-        listener = cleanup.enter_context(addresses.server_listener(config, address))
+        listener = cleanup.enter_context(listener or addresses.server_listener(config, address))
         bound, port = listener.getsockname()[:2]
-        access.warn_if_open(config, listener, "a server")
         context = sockets.new_context(config)
         cleanup.callback(context.term)
         copy = StandbyCopy()
@@ -93,7 +92,7 @@ class _Server:
     ) -> None:
         self._config, self._roster, self._io, self._sockets, self._control = config, roster, io, io.sockets, control
         self._weights, self._objects = HeldWeights(), ObjectStore(config.object_bytes)
-        self._gate = access.Gate(config.token, f"server {roster.rank}", io.sockets.trust)
+        self._gate = access.Gate(config.token, f"server {roster.rank}", io.sockets.trust, roster.key)
         self._standby = StandbyService(config, roster, io.sockets, self._gate, control, copy)
         self._placed_in, self._confirmed = roster.epoch, -1  # epochs
         self._move: moving_residuals.Move | None = None
@@ -176,10 +175,11 @@ class _Server:
         self._weights = HeldWeights()  # the workers offer their copies in each epoch
 
     def _take_residual(self, peer: bytes, residual: Residual, payload: memoryview) -> None:
-        if residual.epoch > self._roster.epoch and len(self._early_residuals) < _MOST_EARLY_RESIDUALS:
+        is_early = residual.key == self._roster.key and residual.epoch > self._roster.epoch
+        if is_early and len(self._early_residuals) < _MOST_EARLY_RESIDUALS:
             return self._early_residuals.append((peer, residual, payload))
         try:
-            if (residual.job, residual.epoch) != (self._roster.job, self._placed_in):
+            if (residual.key, residual.epoch) != (self._roster.key, self._placed_in):
                 raise ProtocolError("the servers have changed again")
             moving_residuals.put(self._io, residual, payload)
             self._send(peer, Done(0))
@@ -227,7 +227,7 @@ class _Server:
                 return self._take_residual(peer, message, payload)
             if self._standby.takes(peer, message, payload):
                 return None
-            if not isinstance(message, Hello) or message.job != self._roster.job:
+            if not isinstance(message, Hello) or message.key != self._roster.key:
                 raise ProtocolError("the sender is not a member of this server's job")
             if not 0 <= message.connection < MAX_CONNECTIONS:
                 raise ProtocolError(f"a worker may have at most {MAX_CONNECTIONS} connections to a server")

@@ -34,7 +34,7 @@ class StandbyService:
     ) -> None:
         self._config, self._control, clocks = config, control, Clocks.of(config)
         own = next(server for server in roster.servers if server.number == roster.rank)
-        self._news = Succeeded(roster.job, own.address, own.port)
+        self._news = Succeeded(roster.key, own.address, own.port)
         self.candidate = Candidate(roster.rank, host_identity(), control.follower, copy, clocks)
         self._switchboard = Switchboard(native, gate, clocks, self.candidate)
         self._leader: Leader | None = None

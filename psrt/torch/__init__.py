@@ -5,7 +5,7 @@ import sys
 from psrt import _exec
 from psrt.protocol.progress import CodecStats
 from psrt.torch import compression, cross_barrier, elastic, ops, parallel
-from psrt.torch._adoption import models as _adoption_of_models
+from psrt.torch._adoption import watching as _watching
 from psrt.torch._c10d.broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from psrt.torch._c10d.gathers import allgather, allgather_object
 from psrt.torch._c10d.join import join
@@ -51,7 +51,7 @@ for _old, _new in {
     sys.modules[f"{__name__}.{_old}"] = sys.modules[f"{__name__}.{_new}"]
 
 if _exec.is_active():
-    _adoption_of_models.adopt_all()
+    _watching.adopt_all()
 
 __all__ = [
     "Async",

@@ -11,15 +11,23 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch._dynamo import compiled_autograd
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
+from psrt_autoload.imports import when_imported
+
 __all__ = ["tree_leaves"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def untraced(function: _Function) -> _Function:
+    """As `torch.compiler.disable`, but it imports dynamo only when called: that is slow, and reads variables."""
+    return cast(_Function, torch._disable_dynamo(function))
 
 
 class BatchNorm(_BatchNorm):
@@ -43,23 +51,26 @@ running_autograd_node = torch._C._current_autograd_node
 _after_compiled_backward: list[Callable[[], Any]] = []
 
 
+def is_in_compiled_backward() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False))
+
+
 def after_backward(callback: Callable[[], Any]) -> None:
     """When the innermost backward pass ends. Outside backward it raises RuntimeError."""
-    if compiled_autograd.in_compiled_autograd_region:
+    if is_in_compiled_backward():
         return _after_compiled_backward.append(callback)
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def last_after_backward(callback: Callable[[], Any]) -> None:
     """Behind the callbacks that the rest of the pass queues, in which FSDP reduces its last gradients."""
-    is_compiled = compiled_autograd.in_compiled_autograd_region
-    after_backward(callback if is_compiled else lambda: after_backward(callback))
+    after_backward(callback if is_in_compiled_backward() else lambda: after_backward(callback))
 
 
 @functools.cache
 def run_callbacks_after_compiled_backward() -> None:
     """Compiled autograd drops those that a hook queues outside its graph."""
-    compiler: Any = compiled_autograd.AutogradCompilerInstance
+    compiler = importlib.import_module("torch._dynamo.compiled_autograd").AutogradCompilerInstance
     end_capture = compiler.end_capture
 
     def end_capture_with_callbacks(self: Any, outputs: Any) -> tuple[Any, Any]:
@@ -126,6 +137,17 @@ def premul_factor(op: dist.ReduceOp) -> Any:
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def store_for_another_thread() -> dist.Store:
+    """While one thread waits in a TCPStore, no other can use that connection. torch 2.7 cannot open a second."""
+    store = default_store()
+    return cast(dist.Store, store.clone() if hasattr(store, "clone") else store)
+
+
+def ranks_of(group: dist.ProcessGroup | None) -> list[int]:
+    """Empty unless torch has made the group."""
+    return list(dist.distributed_c10d._world.pg_group_ranks.get(cast(Any, group), ()))
 
 
 def list_ranks(group: dist.ProcessGroup, ranks: list[int]) -> None:
@@ -240,7 +262,7 @@ def watch_state_dicts(on_save: Callable[[Any, Any], None], on_load: Callable[[An
     optimizer_class.load_state_dict = watched_load_optimizer
 
 
-@torch.compiler.disable
+@untraced
 def is_priming_optimizer() -> bool:
     """To create an optimizer's state, the checkpoint helpers take one step with zero gradients."""
     return _is_called_by("_init_optim_state", "checkpoint.state_dict")
@@ -249,30 +271,34 @@ def is_priming_optimizer() -> bool:
 def extend_checkpoint_helpers(after_get: Callable[..., None], around_set: Callable[..., None]) -> None:
     """They keep only an optimizer's "state" and "param_groups".
 
-    `after_get(model, optimizers, state)` may add to a result. `around_set(model, optimizers, state, from_rank_0, load)`
+    `after_get(optimizers, state, is_full)` may add to a result. `around_set(optimizers, state, from_rank_0, load)`
     calls `load` with what torch is to see.
     """
-    helpers: Any = importlib.import_module("torch.distributed.checkpoint.state_dict")
+    when_imported("torch.distributed.checkpoint.state_dict", lambda module: _extend(module, after_get, around_set))
+
+
+def _extend(helpers: Any, after_get: Callable[..., None], around_set: Callable[..., None]) -> None:
     get, load = helpers._get_optim_state_dict, helpers._load_optim_state_dict
 
     def get_with_extras(model: Any, optimizers: Any, info: Any) -> Any:
         state = get(model, optimizers, info)
-        if state and not _is_called_by("load_with_extras", __name__):
-            after_get(model, optimizers, state)
+        if info.handle_optim and not _is_called_by("load_with_extras", __name__):
+            after_get(optimizers, state, info.full_state_dict)
         return state
 
     def load_with_extras(model: Any, optimizers: Any, state: Any, info: Any) -> None:
         if info.handle_optim:
-            around_set(
-                model, optimizers, state, info.broadcast_from_rank0, lambda own: load(model, optimizers, own, info)
-            )
+            around_set(optimizers, state, info.broadcast_from_rank0, lambda own: load(model, optimizers, own, info))
 
     helpers._get_optim_state_dict, helpers._load_optim_state_dict = get_with_extras, load_with_extras
 
 
 def before_checkpoint_loads(prepare: Callable[[Any, list[tuple[Any, ...]]], None]) -> None:
     """`prepare` gets the dictionary that `dcp.load` is to fill, and the path of keys to each value that is stored."""
-    planner: Any = importlib.import_module("torch.distributed.checkpoint.default_planner").DefaultLoadPlanner
+    when_imported("torch.distributed.checkpoint.default_planner", lambda m: _prepare_in(m.DefaultLoadPlanner, prepare))
+
+
+def _prepare_in(planner: Any, prepare: Callable[[Any, list[tuple[Any, ...]]], None]) -> None:
     set_up = planner.set_up_planner
 
     def set_up_prepared(self: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -343,6 +369,40 @@ def uses_python_reducer(model: torch.nn.parallel.DistributedDataParallel) -> boo
     return bool(getattr(model, "_use_python_reducer", False))
 
 
+@functools.cache
+def after_ddp_forward(callback: Callable[[Any, Any], None]) -> None:
+    """With gradients enabled. It gets the model and its output."""
+    ddp, call = cast(Any, torch.nn.parallel.DistributedDataParallel), untraced(callback)
+    post_forward = ddp._post_forward
+
+    @functools.wraps(post_forward)
+    def followed(self: Any, output: Any) -> Any:
+        if torch.is_grad_enabled():
+            call(self, output)
+        return post_forward(self, output)
+
+    ddp._post_forward = followed
+
+
+def tensors_in(output: Any) -> Iterable[torch.Tensor]:
+    return cast(Iterable[torch.Tensor], torch.nn.parallel.distributed._find_tensors(output))
+
+
+@functools.cache
+def count_active_ranks_for(state_of: Callable[[Any], Any]) -> None:
+    """torch divides by the ranks that are still training only without a hook. A hook's state gets `active_ranks`."""
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    check = ddp._check_global_requires_backward_grad_sync
+
+    def check_and_count(self: Any, is_joined_rank: bool) -> Any:
+        counts = not (is_joined_rank or self._divide_by_initial_world_size)
+        if (state := state_of(self)) is not None:
+            state.active_ranks = _count_active_ranks(self) if counts else None
+        return None if state is not None and counts else check(self, is_joined_rank)
+
+    ddp._check_global_requires_backward_grad_sync = check_and_count
+
+
 def _count_active_ranks(model: torch.nn.parallel.DistributedDataParallel) -> Callable[[], int]:
     """In place of the all-reduce by which DDP tells the ranks that have joined whether backward will communicate."""
     count = torch.full((1,), float(model.require_backward_grad_sync), device=model.device)
@@ -351,15 +411,12 @@ def _count_active_ranks(model: torch.nn.parallel.DistributedDataParallel) -> Cal
 
 
 class Ddp(torch.nn.parallel.DistributedDataParallel):
-    """Turns DDP's private steps into calls of the four methods that a subclass defines."""
+    """Turns DDP's private steps into calls of the three methods that a subclass defines."""
 
     _hooked = False
     _default_ranks: bool
 
     def _install_hook(self) -> None:
-        raise NotImplementedError
-
-    def _count_active_ranks_with(self, count: Callable[[], int] | None) -> None:
         raise NotImplementedError
 
     def _copies_buffers_by_name(self) -> bool:
@@ -384,22 +441,13 @@ class Ddp(torch.nn.parallel.DistributedDataParallel):
             return self._copy_by_name(list(self.named_module_buffers.items()))
         super()._sync_module_buffers(authoritative_rank)
 
-    @torch.compiler.disable
+    @untraced
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        self._count_active_ranks_with(None)
         prepared = super()._pre_forward(*inputs, **kwargs)
         # A copy that only evaluates, such as an average of weights, may exist on one rank alone.
         if torch.is_grad_enabled():
             self._install_hook()
         return prepared
-
-    def _check_global_requires_backward_grad_sync(self, is_joined_rank: bool) -> Any:
-        """torch divides by the ranks that are still training only when it has no hook, so count them here."""
-        self._count_active_ranks_with(None)
-        if is_joined_rank or self._divide_by_initial_world_size:
-            return super()._check_global_requires_backward_grad_sync(is_joined_rank)
-        self._count_active_ranks_with(_count_active_ranks(self))
-        return None
 
     def _delayed_all_reduce_hook(self, grad: torch.Tensor) -> torch.Tensor:
         """torch never waits for this sum, and one that passes through the host reaches a GPU only when waited for."""
@@ -428,41 +476,93 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+FSDP_STATE_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_state"
+
+
+class FsdpGroup:
+    """Parameters that FSDP gathers and reduces together."""
+
+    def __init__(self, group: Any) -> None:
+        self.key = group
+
+    @property
+    def name(self) -> str:
+        return str(self.key._module_fqn or type(self.key.modules[0]).__name__)
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        """As the optimizer holds them."""
+        return [each.sharded_param for each in self.key.fsdp_params]
+
+    @property
+    def replicas(self) -> Any:
+        """Their process group, or None."""
+        return getattr(self.key.mesh_info, "replicate_process_group", None)
+
+    @replicas.setter
+    def replicas(self, stand_in: Any) -> None:
+        """FSDP's own hook for the all-reduce between replicas runs only after that has been paid for."""
+        self.key.mesh_info = copy.copy(self.key.mesh_info)
+        self.key.mesh_info.replicate_process_group = stand_in
+
+    @property
+    def has_all_reduce_hook(self) -> bool:
+        return bool(getattr(self.key, "_all_reduce_hook", None))
+
+    def reshard(self) -> None:
+        """The model has `parameters` again afterwards, in place of any that were gathered."""
+        self.key.reshard()
+        for parameter in self.key.fsdp_params:
+            parameter.reset_sharded_param()
+
+
+def post_accumulate_hooks(parameter: torch.Tensor) -> Iterable[Callable[..., Any]]:
+    return (parameter._post_accumulate_grad_hooks or {}).values()
+
+
 def _groups_in(states: Iterable[Any]) -> Iterator[Any]:
     for state in states:
         groups = getattr(state, "_fsdp_param_groups", None)
         yield from filter(None, [state._fsdp_param_group] if groups is None else groups)
 
 
-def _fsdp_groups(model: Any) -> Iterator[Any]:
-    return _groups_in(module._get_fsdp_state() for module in model.modules() if is_fully_sharded(module))
+def fsdp_groups(model: Any) -> list[FsdpGroup]:
+    """Each once, though modules that were sharded as a list share theirs."""
+    states = dict.fromkeys(module._get_fsdp_state() for module in model.modules() if is_fully_sharded(module))
+    return list(map(FsdpGroup, _groups_in(states)))
+
+
+def fsdp_names(model: torch.nn.Module, groups: Iterable[FsdpGroup]) -> dict[str, torch.Tensor]:
+    """Their part of `named_parameters()`, as that is when no parameter is gathered."""
+    shards = {
+        getattr(each._module_info.module, each._module_info.param_name): each.sharded_param
+        for group in groups
+        for each in group.key.fsdp_params
+    }
+    return {name: shards[parameter] for name, parameter in model.named_parameters() if parameter in shards}
 
 
 def is_fully_sharded(module: torch.nn.Module) -> bool:
     return hasattr(module, "_get_fsdp_state")
 
 
-def fsdp_parameters(model: torch.nn.Module) -> set[torch.Tensor]:
-    """As the optimizer holds them. The model has these again afterwards, in place of any that were gathered."""
-    groups = list(_fsdp_groups(model))
-    for group in groups:
-        group.reshard()
-        for parameter in group.fsdp_params:
-            parameter.reset_sharded_param()
-    return {parameter.sharded_param for group in groups for parameter in group.fsdp_params}
+def is_of_fsdp1(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
 
 
-def replicate_groups(model: torch.nn.Module) -> list[Any]:
-    """For each of FSDP's groups of parameters, its replicas' process group or None."""
-    return [getattr(group.mesh_info, "replicate_process_group", None) for group in _fsdp_groups(model)]
+@functools.cache
+def before_fsdp_reduces(callback: Callable[[FsdpGroup], None]) -> None:
+    """In the backward passes that add to the shards' gradients."""
+    group_class = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_param_group").FSDPParamGroup
+    post_backward = group_class.post_backward
 
+    @functools.wraps(post_backward)
+    def announced(self: Any, *args: Any) -> None:
+        if self.reduce_grads and (self.all_reduce_grads or FsdpGroup(self).replicas is None):
+            callback(FsdpGroup(self))
+        post_backward(self, *args)
 
-def replace_replicate_groups(model: torch.nn.Module, stand_in_for: Callable[[Any], Any]) -> None:
-    """FSDP's own hook for the all-reduce between replicas runs only after that has been paid for."""
-    for group in _fsdp_groups(model):
-        if (replicas := getattr(group.mesh_info, "replicate_process_group", None)) is not None:
-            group.mesh_info = copy.copy(group.mesh_info)
-            group.mesh_info.replicate_process_group = stand_in_for(replicas)
+    group_class.post_backward = announced
 
 
 @functools.cache
@@ -486,7 +586,7 @@ def after_fsdp_backward(callback: Callable[[list[torch.Tensor], bool], None]) ->
 
     Pipeline schedules get here outside backward too.
     """
-    state_class = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_state").FSDPState
+    state_class = importlib.import_module(FSDP_STATE_MODULE).FSDPState
 
     def call_after(method: str, is_final: bool) -> None:
         finish = getattr(state_class, method)
@@ -618,45 +718,58 @@ def after_default_group_starts(callback: Callable[[], None]) -> None:
     _call_after(dist.distributed_c10d, "_update_default_pg", lambda group: None if group is None else callback())
 
 
+def before_default_group_ends(callback: Callable[[], None]) -> None:
+    """While its connections are open, however `destroy_process_group` was imported."""
+    group_class = cast(Any, dist.ProcessGroup)
+    shutdown = group_class.shutdown
+
+    def announced(self: Any) -> None:
+        if _is_destroying_all_groups(sys._getframe(1)):
+            callback()
+        shutdown(self)
+
+    group_class.shutdown = announced
+
+
+def _is_destroying_all_groups(caller: types.FrameType) -> bool:
+    return caller.f_code.co_name == "destroy_process_group" and caller.f_locals.get("group") in (None, dist.group.WORLD)
+
+
 def when_ddp_trains(callback: Callable[[Any], None]) -> None:
     """In each forward pass with gradients, after any hook that DDP adds itself; and at `join()`."""
-    ddp, untraced = torch.nn.parallel.DistributedDataParallel, torch.compiler.disable(callback)
-    _call_after(ddp, "_pre_forward", lambda model: torch.is_grad_enabled() and untraced(model))
+    ddp, call = torch.nn.parallel.DistributedDataParallel, untraced(callback)
+    _call_after(ddp, "_pre_forward", lambda model: torch.is_grad_enabled() and call(model))
     _call_after(ddp, "join_hook", callback)
 
 
-def count_active_ranks_for(state_of: Callable[[Any], Any]) -> None:
-    """As `Ddp` does, for each stock model that has a hook's state, which gets `active_ranks`."""
+def divert_comm_hooks(takes: Callable[[Any, Any, Any], bool]) -> None:
+    """`takes` gets the model, the state and the hook, and says whether DDP is to see nothing of them."""
     ddp: Any = torch.nn.parallel.DistributedDataParallel
-    check = ddp._check_global_requires_backward_grad_sync
+    register, register_builtin = ddp.register_comm_hook, ddp._register_builtin_comm_hook
 
-    def check_and_count(self: Any, is_joined_rank: bool) -> Any:
-        counts = not (is_joined_rank or self._divide_by_initial_world_size)
-        if (state := state_of(self)) is not None:
-            state.active_ranks = _count_active_ranks(self) if counts else None
-        return None if state is not None and counts else check(self, is_joined_rank)
+    @functools.wraps(register)
+    def diverted(self: Any, state: Any, hook: Any) -> None:
+        if not takes(self, state, hook):
+            register(self, state, hook)
 
-    ddp._check_global_requires_backward_grad_sync = check_and_count
+    @functools.wraps(register_builtin)
+    def diverted_builtin(self: Any, comm_hook_type: Any) -> None:
+        hooks = importlib.import_module("torch.distributed.algorithms.ddp_comm_hooks.default_hooks")
+        if not takes(self, self.process_group, getattr(hooks, f"{comm_hook_type.name.lower()}_hook")):
+            register_builtin(self, comm_hook_type)
+
+    ddp.register_comm_hook, ddp._register_builtin_comm_hook = diverted, diverted_builtin
 
 
-def before_comm_hook_is_registered(callback: Callable[[Any], None]) -> None:
-    _call_after(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook", callback)
-
-
-def take_hook_state(model: torch.nn.parallel.DistributedDataParallel) -> Any:
-    """The reducer has the hook by now. The list would make a pickled model need psrt."""
-    hooks = model._comm_hooks
-    return (hooks[-1] if uses_python_reducer(model) else hooks.pop())[1]
+def hide_comm_hook(model: torch.nn.parallel.DistributedDataParallel) -> None:
+    """The reducer has it by now. The list would make a pickled model need psrt."""
+    model._comm_hooks.pop()
 
 
 def timeout_of(group: Any) -> float:
     """In seconds, or 0 if its backends do not tell."""
     options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
     return max((float(each._timeout.total_seconds()) for each in options if each), default=0.0)
-
-
-def has_all_reduce_hook(model: torch.nn.Module) -> bool:
-    return any(getattr(group, "_all_reduce_hook", None) for group in _fsdp_groups(model))
 
 
 def comm_hook_of(model: torch.nn.parallel.DistributedDataParallel) -> str:
@@ -684,7 +797,7 @@ def before_ddp_broadcasts_weights(to_skip: Callable[[torch.nn.Module, dict[str, 
 
 def before_fsdp_forward(callback: Callable[[torch.nn.Module | None], None]) -> None:
     """Of a root module, which it passes the first time."""
-    state_class = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_state").FSDPState
+    state_class = importlib.import_module(FSDP_STATE_MODULE).FSDPState
     lazy_init = state_class._lazy_init
 
     @functools.wraps(lazy_init)
@@ -696,15 +809,13 @@ def before_fsdp_forward(callback: Callable[[torch.nn.Module | None], None]) -> N
     state_class._lazy_init = announced
 
 
-def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
-    return getattr(model, "_orig_mod", model)
-
-
 def after_optimizer_gains_parameters(callback: Callable[[Any], None]) -> None:
-    _call_after(torch.optim.Optimizer, "add_param_group", torch.compiler.disable(callback))
+    _call_after(torch.optim.Optimizer, "add_param_group", untraced(callback))
 
 
 def when_scaler_scales(callback: Callable[[Any], None]) -> None:
-    sharded = importlib.import_module("torch.distributed.fsdp.sharded_grad_scaler").ShardedGradScaler
-    for scaler_class in (torch.amp.GradScaler, sharded):
-        _call_after(scaler_class, "scale", torch.compiler.disable(callback))
+    call = untraced(callback)
+    _call_after(torch.amp.GradScaler, "scale", call)
+    when_imported(
+        "torch.distributed.fsdp.sharded_grad_scaler", lambda m: _call_after(m.ShardedGradScaler, "scale", call)
+    )

@@ -89,7 +89,7 @@ class _Crossing(Distributed):
                 "step without waiting: change it on every rank, or call synchronize() on every rank before step()"
             )
 
-    @torch.compiler.disable
+    @_compat.untraced
     def _make_final(self, in_step: bool) -> None:
         self._exchange_the_rest()
         self._store_gradients()
@@ -233,7 +233,7 @@ class _UpdateLayer:
     def __init__(self, crossing: _Crossing | None) -> None:
         self._crossing = crossing
 
-    @torch.compiler.disable
+    @_compat.untraced
     def __call__(self, module: torch.nn.Module, inputs: Any) -> None:
         if self._crossing:
             self._crossing._update(module.parameters(recurse=isinstance(module, torch.jit.ScriptModule)))

@@ -1,7 +1,6 @@
 """torch's DistributedDataParallel, with gradients that travel through psrt's servers."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from psrt.torch._c10d.backend import psrt_group_for
 from psrt.torch._codecs.choice import choose_for_gradients, choose_for_model
 from psrt.torch._codecs.control import CompressionControl
 from psrt.torch._ddp.elastic import AnsweredLocally, copy_from_rank_0
-from psrt.torch._ddp.hook import HookState, gradients_of, install, refuse_join
+from psrt.torch._ddp.hook import HookState, gradients_of, refuse_join, register, start
 from psrt.torch._gradients.copies import is_same_everywhere
 from psrt.torch._gradients.gradients import Gradients
 from psrt.torch._gradients.summary import log_unused_compression
@@ -96,10 +95,8 @@ class DistributedDataParallel(_compat.Ddp, CompressionControl):
         if not self._takes_a_hook():
             return log_unused_compression(self._idle_gradients(), "another hook or torch itself averages the gradients")
         self._idle_gradients()
-        install(self, self._hook_state)
-
-    def _count_active_ranks_with(self, count: Callable[[], int] | None) -> None:
-        self._hook_state.active_ranks = count
+        register(self, self._hook_state)
+        start(self._hook_state)
 
     def join_hook(self, **kwargs: Any) -> Any:
         if self._elastic:

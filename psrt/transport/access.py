@@ -3,17 +3,20 @@
 import hashlib
 import hmac
 import secrets
-import socket
 from collections.abc import Callable
 
-from psrt.config import Config
 from psrt.errors import SetupError
 from psrt.log import logger
 from psrt.protocol import wire
-from psrt.protocol.messages import Admitted, Challenge, Knock, Message, Proof
-from psrt.transport import addresses
+from psrt.protocol.messages import Admitted, Challenge, Knock, Message, Proof, Register
+from psrt.protocol.object_messages import Alive, CatalogRequest, ObjectRequest
+from psrt.protocol.progress import StatusRequest
+from psrt.protocol.succession import Locate
 
 _WARNINGS_LOGGED = 20
+_FROM_OUTSIDE = Locate | StatusRequest | CatalogRequest | ObjectRequest | Alive
+_CHOOSE_ONE = ": export the same one to the job when it starts, and to whatever comes later"
+_CLOSED = f"the job has no PSRT_TOKEN, so it closed when its members had registered{_CHOOSE_ONE}"
 
 
 def derived(token: str, purpose: str, subject: bytes = b"") -> bytes:
@@ -25,42 +28,53 @@ def with_token(variables: dict[str, str]) -> dict[str, str]:
     return {**variables, "PSRT_TOKEN": variables.get("PSRT_TOKEN", "").strip() or secrets.token_hex(32)}
 
 
-def warn_if_open(config: Config, listener: socket.socket, service: str) -> None:
-    address, port = ("localhost", 0) if listener.family == socket.AF_UNIX else listener.getsockname()[:2]
-    if not config.token and not addresses.is_loopback(address):
-        where = addresses.host_port(address, port)
-        logger.warning(
-            "%s listens on %s, open to anyone who can reach it: set PSRT_TOKEN on every role", service, where
-        )
-
-
 class Gate:
-    """A service's side. It keeps nothing for a peer that has not proved itself."""
+    """A service's side. It keeps nothing for a peer that has not proved itself.
 
-    def __init__(self, token: str, service: str, on_trust: Callable[[bytes], object] = bool) -> None:
+    A job without a token closes when it starts. Its `key` then serves as one, for all but the members' own messages,
+    which name a secret themselves.
+    """
+
+    def __init__(
+        self,
+        token: str,
+        service: str,
+        on_trust: Callable[[bytes], object] = bool,
+        key: str = "",
+        has_started: Callable[[], bool] = lambda: True,
+    ) -> None:
         self._token, self._service, self._on_trust = token, service, on_trust
+        self._key, self._has_started = "" if token else key, has_started
         self._secret = secrets.token_hex(16)
         self._trusted: set[bytes] = set()
         self._refusals = 0
 
     def answer(self, peer: bytes, message: Message) -> Message | None:
         """None for a message that may pass."""
-        if not self._token:
-            return (
-                self.refuse(SetupError(f"{self._service} has no PSRT_TOKEN, but the sender has"))
-                if isinstance(message, Knock)
-                else None
-            )
-        challenge = derived(self._secret, "challenge", peer)
-        if isinstance(message, Knock):
+        if isinstance(message, Knock | Proof):
+            return self._check(peer, message)
+        if peer in self._trusted:
+            return None
+        if self._token:
+            return self.refuse(SetupError(f"{self._service} needs the job's PSRT_TOKEN{_CHOOSE_ONE}"))
+        return self._refuse_if_closed() if isinstance(message, _FROM_OUTSIDE) else None
+
+    def bars(self, registration: Register) -> Message | None:
+        return None if hmac.compare_digest(registration.key.encode(), self._key.encode()) else self._refuse_if_closed()
+
+    def _refuse_if_closed(self) -> Message | None:
+        return self.refuse(SetupError(_CLOSED)) if self._key and self._has_started() else None
+
+    def _check(self, peer: bytes, message: Knock | Proof) -> Message:
+        token, challenge = self._token or self._key, derived(self._secret, "challenge", peer)
+        if token and isinstance(message, Knock):
             return Challenge(challenge)
-        if isinstance(message, Proof):
-            if not hmac.compare_digest(message.answer, derived(self._token, "client", challenge)):
-                return self.refuse(SetupError(f"{self._service} has another PSRT_TOKEN than the sender"))
-            self._trusted.add(peer)
-            self._on_trust(peer)
-            return Admitted(derived(self._token, "service", message.challenge))
-        return None if peer in self._trusted else self.refuse(SetupError(f"{self._service} needs the job's PSRT_TOKEN"))
+        if isinstance(message, Knock) or not hmac.compare_digest(message.answer, derived(token, "client", challenge)):
+            mismatch = "another PSRT_TOKEN than the sender" if self._token else "no PSRT_TOKEN, but the sender has"
+            return self.refuse(SetupError(f"{self._service} has {mismatch}{_CHOOSE_ONE}"))
+        self._trusted.add(peer)
+        self._on_trust(peer)
+        return Admitted(derived(token, "service", message.challenge))
 
     def refuse(self, error: Exception) -> Message:
         self._refusals += 1

@@ -5,13 +5,18 @@ removes it with the process.
 """
 
 import contextlib
+import dataclasses
 import hashlib
+import json
 import os
 import re
 import socket
 from pathlib import Path
 
-_PREFIX = "psrt-job"
+from psrt import _native
+from psrt.config import Config
+
+_PREFIX, _KEY_PREFIX = "psrt-job", "psrt-key"
 
 
 def light(endpoint: str, prefix: str = _PREFIX) -> socket.socket:
@@ -51,20 +56,38 @@ def jobs() -> dict[str, int]:
     return _find(_PREFIX)
 
 
-def _find(prefix: str) -> dict[str, int]:
+def _names(prefix: str) -> list[tuple[str, int]]:
     try:
         table = Path("/proc/net/unix").read_text(errors="replace")
     except OSError:
-        return {}
+        return []
     found = re.findall(rf"(\d+) @{prefix}\|(\d+)\|(\S+)$", table, re.MULTILINE)
-    return {endpoint: int(pid) for inode, pid, endpoint in found if _holds(pid, inode)}
+    return [(endpoint, int(pid)) for inode, pid, endpoint in found if _holds(pid, inode)]
 
 
-def access_variables(pid: int) -> dict[str, str]:
-    """What the job's launcher gave the process to get in with. `psrt run` makes up a token that nobody sees."""
-    try:
-        entries = Path("/proc", str(pid), "environ").read_bytes().split(b"\0")
-    except OSError:
-        return {}
-    pairs = (os.fsdecode(entry).partition("=") for entry in entries)
-    return {name: value for name, _, value in pairs if name in ("PSRT_TOKEN", "PSRT_ENCRYPT")}
+def _find(prefix: str) -> dict[str, int]:
+    return dict(_names(prefix))
+
+
+class Key:
+    """Lets a job's owner in, on this host. The token is in an anonymous file, which no other user can open."""
+
+    def __init__(self, endpoint: str, config: Config, job_key: str) -> None:
+        self._file = os.fdopen(_native.anonymous_file(_KEY_PREFIX), "w")
+        json.dump({"token": config.token or job_key, "encrypts": config.encrypts}, self._file)
+        self._file.flush()
+        self._beacon = light(f"{endpoint}|{self._file.fileno()}", _KEY_PREFIX)
+
+    def close(self) -> None:
+        self._beacon.close()
+        self._file.close()
+
+
+def with_owners_key(config: Config, endpoint: str) -> Config:
+    """A host has several addresses, so without a token of its own the same port will do."""
+    keys = [(*name.rpartition("|")[::2], pid) for name, pid in _names(_KEY_PREFIX)]
+    for place, descriptor, pid in sorted(keys, key=lambda key: key[0] != endpoint):
+        if place == endpoint or (not config.token and place.rpartition(":")[2] == endpoint.rpartition(":")[2]):
+            with contextlib.suppress(OSError, ValueError):  # it has just ended
+                return dataclasses.replace(config, **json.loads(Path(f"/proc/{pid}/fd/{descriptor}").read_text()))
+    return config

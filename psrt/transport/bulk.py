@@ -26,7 +26,7 @@ _FAREWELL_LOOK_SECONDS = 0.002
 
 
 def _settings(config: Config, threads: int, logs: bool) -> _native.SocketSettings:
-    patience, trusts_strangers = config.heartbeat_timeout, not config.token
+    patience, trusts_strangers = config.connection_timeout, not config.token
     return _native.SocketSettings(threads, patience, _WAITS_FOR_WHOLE_FRAMES, logs, trusts_strangers, config.encrypts)
 
 

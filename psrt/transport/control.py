@@ -46,6 +46,7 @@ class Control:
         self.descriptor = self._io.descriptor
         self._inbox: collections.deque[tuple[bytes, memoryview, memoryview]] = collections.deque()
         self._beacon: socket.socket | None = None
+        self._key: beacon.Key | None = None
         self._next_look, self._next_search = 0.0, time.monotonic() + _SEARCH_SECONDS
         self._told_of_failure = False
         self.put_back: list[Message] = []  # for `receive` to yield again
@@ -111,6 +112,8 @@ class Control:
         self._flush()
         if self.follower.electorates.term != term:
             self._on_successor()
+        if isinstance(message, Roster) and not self._key:
+            self._key = beacon.Key(self.root, self._config, message.key)
         if isinstance(message, Notice):
             logger.warning("%s", message.text)
         return message if is_for_member and not isinstance(message, Notice) else None
@@ -125,13 +128,15 @@ class Control:
     def _look(self, now: float) -> None:
         channel, follower = self._channel, self.follower
         channel.look(now)
+        if channel.is_open and self._config.role == "worker" and not self._config.local_rank:
+            channel.pulse.warn_of_silence(channel.service)
         if channel.is_disowned:
             follower.lose(f"{channel.service} took this process for dead, or has been restarted", now)
         elif channel.pulse.has_exited:
             follower.lose(f"{channel.service} died", now, is_certain=True)
         elif follower.candidate:
             follower.tick(now)
-        elif channel.is_open and channel.pulse.silent_seconds >= self._clocks.silence:
+        elif channel.is_open and channel.pulse.lost_seconds >= self._clocks.silence:
             follower.lose(f"{channel.service} died or became unreachable", now)
         elif not channel.is_open and now >= self._next_search:
             self._next_search = now + _SEARCH_SECONDS
@@ -183,12 +188,14 @@ class Control:
             bulk.await_farewell([self._channel.dealer.link])
         self._channel.dealer.close(sockets.FAREWELL_MS if is_heard and self._channel.dealer.connected else 0)
         self._io.stop()
+        if self._key:
+            self._key.close()
         if self._beacon:
             self._beacon.close()
 
     @property
     def _is_lost(self) -> bool:
-        return self._channel.pulse.silent_seconds >= self._clocks.silence or self._channel.is_disowned
+        return self._channel.pulse.lost_seconds >= self._clocks.silence or self._channel.is_disowned
 
 
 def start_timeout(seconds: float, awaited: str) -> SetupError:

@@ -16,7 +16,8 @@ _FIRST_PATIENCE_SECONDS = 0.5
 class Locator:
     def __init__(self, config: Config, root: str, context: sockets.Context | None = None) -> None:
         """`root` is where the job began, or any of its servers."""
-        self._config, self.root, self._context = config, root, context
+        self._given, self.root, self._context = config, root, context
+        self.config = config  # with the token that lets it in
         self._identity, self._last = sockets.new_identity(), root
         self.standbys: list[str] = []
 
@@ -46,14 +47,15 @@ class Locator:
 
     def _ask(self, endpoint: str, seconds: float) -> ClientConnection | None:
         service = f"the scheduler at {endpoint.removeprefix('tcp://')}"
+        self.config = beacon.with_owners_key(self._given, self.root)
         with contextlib.ExitStack() as cleanup:
-            connection = ClientConnection(self._config, endpoint, service, seconds, self._context, self._identity)
+            connection = ClientConnection(self.config, endpoint, service, seconds, self._context, self._identity)
             cleanup.enter_context(connection).send(Locate())
             while not isinstance(answer := connection.receive(seconds)[0], Location):
                 if not hasattr(answer, "number"):  # or it answers what an earlier connection asked
                     raise ProtocolError(f"{endpoint} answered with a {type(answer).__name__}, so it is no scheduler")
             self.note(answer)
-            if answer.address:
+            if answer.address or self.config != beacon.with_owners_key(self._given, self.root):  # it has just started
                 return None
             self._last = endpoint
             cleanup.pop_all()

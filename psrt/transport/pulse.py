@@ -1,4 +1,8 @@
-"""One clock for every kind of outage: a peer is lost when it has not answered for PS_HEARTBEAT_TIMEOUT."""
+"""A peer is lost when it has not answered for PS_HEARTBEAT_TIMEOUT.
+
+Under a script's own timeout, only a closed connection counts at first: the kernel closes those of a process that has
+ended, and an outage closes none.
+"""
 
 import functools
 import os
@@ -7,9 +11,11 @@ from typing import NamedTuple
 
 from psrt import _native
 from psrt.config import Config
+from psrt.log import logger
 
 _LONGEST_LOOK_SECONDS = 0.5  # a thread that was kept from asking must not blame its peer
 _LAST_WORDS_SECONDS = 0.2
+_WARNING_SECONDS = 60.0
 
 
 class Clocks(NamedTuple):
@@ -17,10 +23,11 @@ class Clocks(NamedTuple):
 
     interval: float
     timeout: float
+    patience: float = 0.0
 
     @classmethod
     def of(cls, config: Config) -> "Clocks":
-        return cls(config.heartbeat_interval, config.heartbeat_timeout)
+        return cls(config.heartbeat_interval, config.heartbeat_timeout, config.patience)
 
     @property
     def silence(self) -> float:
@@ -57,7 +64,8 @@ class Clocks(NamedTuple):
 def host_identity() -> str:
     """Equal for processes that can see each other, and share memory and loopback. Host names prove neither."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return " ".join([boot, os.readlink("/proc/self/ns/net"), os.readlink("/proc/self/ns/pid"), str(os.getuid())])
+    namespaces = (os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "pid", "user"))
+    return " ".join([boot, *namespaces, str(os.getuid())])
 
 
 def has_exited(host: str, pid: int) -> bool:
@@ -77,18 +85,35 @@ class Pulse:
     def __init__(self, link: _native.Link, clocks: Clocks, now: float) -> None:
         self._link, self._clocks = link, clocks
         self.process = "", 0
-        self.silent_seconds = 0.0
+        self.silent_seconds = self._excused_seconds = self._next_warning = 0.0
         self.is_blocked = False  # a message is missing, so small ones that get through prove nothing
         self._echoes, self._looked, self._heard, self._next_echo = link.echoes, now, now, now
         self._exited_at: float | None = None
 
     def beat(self, now: float) -> None:
         if not self.is_blocked:
-            self.silent_seconds, self._heard = 0.0, now
+            self.silent_seconds = self._excused_seconds = self._next_warning = 0.0
+            self._heard = now
 
-    def look(self, now: float, asks: bool = True) -> bool:
+    @property
+    def lost_seconds(self) -> float:
+        """The part of its silence that counts against it."""
+        return self.silent_seconds - self._excused_seconds
+
+    def warn_of_silence(self, peer: str) -> None:
+        if self._excused_seconds >= self._clocks.timeout + self._next_warning:
+            self._next_warning += _WARNING_SECONDS
+            logger.warning(
+                "%s has been silent for %.0f s; waiting for up to %g s, the script's own timeout",
+                peer, self.silent_seconds, self._clocks.patience,
+            )  # fmt: skip
+
+    def look(self, now: float, is_connected: bool, asks: bool = True) -> bool:
         """Call it several times a second. True once in each interval."""
-        self.silent_seconds += min(now - self._looked, _LONGEST_LOOK_SECONDS)
+        elapsed = min(now - self._looked, _LONGEST_LOOK_SECONDS)
+        self.silent_seconds += elapsed
+        if is_connected and self._excused_seconds < self._clocks.patience - self._clocks.silence:
+            self._excused_seconds += elapsed
         before, self._echoes, self._looked = self._echoes, self._link.echoes, now
         if self._echoes > before:
             self.beat(now)

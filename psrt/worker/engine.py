@@ -1,5 +1,6 @@
 """What other threads see of a worker: its place in the job, `submit` and `close`."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
@@ -12,7 +13,7 @@ from psrt.protocol.messages import Message, Roster, StoreRequest, TensorSpec, Wa
 from psrt.protocol.topology import Topology
 from psrt.worker.core import Core, LoneCore
 from psrt.worker.event_loop import EventLoop
-from psrt.worker.membership import Membership
+from psrt.worker.membership import LastJob, Membership
 from psrt.worker.observer import Observer
 from psrt.worker.operation import Operation, Request
 from psrt.worker.registry import BARRIER, JOIN
@@ -27,7 +28,7 @@ class Engine:
     """Without a runner it is a job of one, with no sockets and no thread. So is a newcomer, until it is admitted."""
 
     def __init__(self, config: Config) -> None:
-        self.config = config
+        self.config, self._pid = config, os.getpid()
         self.rank, self.topology, self.generation = 0, Topology([1]), 0
         self.meter, self.pacing = Meter(), Pacing()
         self.states = StateStore()  # other threads may touch a tensor's while no round of it is under way
@@ -39,13 +40,13 @@ class Engine:
         self._runner: Runner | None = None
         self.suspended = False
         self.must_leave = self.has_left = False  # at a step boundary
-        self._scheduler_last_seen = ""
+        self._last_job = LastJob()
 
     def connect(self, config: Config, resumes: bool = False) -> None:
         """Returns once every process of the job has arrived, or at once if the job is already running."""
         self.config, self.suspended, self.has_left = config, False, False
         if config.uses_servers or config.local_size > 1:
-            self._membership = Membership(config, self.states, self.meter, resumes, self._scheduler_last_seen)
+            self._membership = Membership(config, self.states, self.meter, resumes, self._last_job)
             self.waitlisted = self._membership.waitlisted
             if not self.waitlisted:
                 self._run(self._membership)
@@ -78,6 +79,10 @@ class Engine:
     @property
     def failed(self) -> bool:
         return self._runner is not None and self._runner.failed
+
+    @property
+    def is_forked(self) -> bool:
+        return self._pid != os.getpid()
 
     @property
     def is_running(self) -> bool:
@@ -185,15 +190,17 @@ class Engine:
         elif self._membership:
             self._membership.close(PeerLostError("it left before it was admitted"))
         if self._membership and self.config.uses_servers:
-            self._scheduler_last_seen = self._membership.control.endpoint
+            self._last_job = LastJob(
+                self._membership.control.endpoint, "" if self.waitlisted else self._membership.roster.key
+            )
         self._runner = self._membership = self.waitlisted = None
         self.rank, self.topology, self.suspended = 0, Topology([1]), True
 
-    def close(self, reason: str | None = None) -> None:
-        """Leaves once all submitted work is done; or, given a reason, fails the job at once."""
+    def close(self, reason: str | None = None, grace: float = 0.0) -> None:
+        """Leaves once all submitted work is done. Given a reason, fails the job if it has not left after `grace`."""
         try:
             if self._runner:
-                self._runner.close(reason)
+                self._runner.close(reason, grace=grace)
             elif self._membership:
                 self._membership.close(PeerLostError("it left before it was admitted"))
             self._alone.finish(0 if reason else self.config.timeout)

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from psrt import _native
 from psrt.compression.state import StateStore
@@ -49,10 +49,15 @@ def _listen_on(endpoint: str) -> socket.socket:
         ) from None
 
 
+class LastJob(NamedTuple):
+    """What a suspended worker needs in order to resume."""
+
+    scheduler: str = ""
+    key: str = ""
+
+
 class Membership:
-    def __init__(
-        self, config: Config, states: StateStore, meter: Meter, resumes: bool = False, last_seen: str = ""
-    ) -> None:
+    def __init__(self, config: Config, states: StateStore, meter: Meter, resumes: bool, last: LastJob) -> None:
         """Returns once the whole job has started, or with `waitlisted` set if it had already."""
         self._config = config if config.uses_servers else dataclasses.replace(config, servers=0, min_workers=0)
         self._states, self._meter = states, meter
@@ -61,7 +66,7 @@ class Membership:
         self._listener: socket.socket | None = None
         self.waitlisted: Waitlisted | None = None
         with self._closing_on_failure():
-            self._join(self._config, resumes, last_seen)
+            self._join(self._config, resumes, last)
 
     @contextlib.contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
@@ -74,7 +79,7 @@ class Membership:
             self.close(PeerLostError(f"worker {self._config.machine} was interrupted while the job was starting"))
             raise
 
-    def _join(self, config: Config, resumes: bool, last_seen: str) -> None:
+    def _join(self, config: Config, resumes: bool, last: LastJob) -> None:
         deadline = time.monotonic() + config.start_timeout
         if config.uses_servers:
             scheduler = addresses.scheduler_address(config, deadline)
@@ -91,7 +96,7 @@ class Membership:
             self._cleanup.callback(staging.close)
             if config.local_rank == 0:
                 self._listener = self._cleanup.enter_context(local_links.listen(staging.reference, config.local_size))
-        self.control = Control(context, config, endpoint, last_seen if config.uses_servers else "")
+        self.control = Control(context, config, endpoint, last.scheduler if config.uses_servers else "")
         self._cleanup.callback(lambda: self.control.close(self._failure))
         identity = Register(
             "worker",
@@ -107,6 +112,7 @@ class Membership:
             min_workers=config.min_workers,
             resumes=resumes,
             host=host_identity(),
+            key=last.key,
         )
         self.control.send(identity)
         self._take(self.control.await_place(deadline))

@@ -14,7 +14,7 @@ from psrt.worker.operation import Request
 class Runner:
     def __init__(self, membership: Membership, loop: EventLoop) -> None:
         self._membership, self.loop = membership, loop
-        self._lock, self._wake = threading.Lock(), loop.core.native.wake
+        self._lock, self._wake = threading.RLock(), loop.core.native.wake
         self._calls: list[Callable[[], object]] = []
         self._closing = self._stopped = self._abandoned = self._resumes = False
         self._reason: str | None = None
@@ -51,9 +51,13 @@ class Runner:
             self._calls.append(function)
         self._wake()
 
-    def close(self, reason: str | None, resumes: bool = False) -> None:
+    def close(self, reason: str | None, resumes: bool = False, grace: float = 0.0) -> None:
         if os.getpid() != self._pid:
             return
+        if grace:
+            self._closing = True
+            self._wake()
+            self._thread.join(grace)
         with self._lock:
             failed_before = self._failure is not None
             self._closing, self._reason, self._resumes = True, reason, resumes

@@ -119,7 +119,7 @@ class ServerLinks:
     def _greet(self, roster: Roster, server: Endpoint) -> Connection:
         same_host = self._config.shared_memory and server.address == self._address
         server = server._replace(address=addresses.seen_from(server.address, self._scheduler))
-        return self._dial(server, Hello(roster.job, roster.members[roster.rank], same_host))
+        return self._dial(server, Hello(roster.key, roster.members[roster.rank], same_host))
 
     def _dial(self, server: Endpoint, hello: Hello) -> Connection:
         connection = Connection(self._io, self._context, self._config, server, hello)

@@ -63,7 +63,7 @@ class Meter:
     def __init__(self) -> None:
         self.counters, self.steps, self.wait_seconds = _native.Counters(), 0, 0.0
         self._samples: dict[str, tuple[list[tuple[str, SquaredNorms]], Mapping[str, str]]] = {}  # by wrapper
-        self._codecs: dict[str, CodecStats] = {}
+        self.codecs: dict[str, CodecStats] = {}
 
     def set_codec_samples(
         self, wrapper: str, norms: list[tuple[str, SquaredNorms]], growing: Mapping[str, str]
@@ -79,9 +79,9 @@ class Meter:
             exact, *others = map(math.fsum, zip(*tensors, strict=True))
             error, result, residual = (math.sqrt(other / exact) if exact else 0.0 for other in others)
             codecs[spec] = CodecStats(spec, len(tensors), error, result, residual, named.get(spec, ""))
-        self._samples, self._codecs = {name: held for name, held in samples.items() if held[0]}, codecs
+        self._samples, self.codecs = {name: held for name, held in samples.items() if held[0]}, codecs
 
     def read(self) -> Stats:
         stats = Stats(self.steps, *self.counters.read(), self.wait_seconds)
-        stats.codecs = dict(self._codecs)
+        stats.codecs = dict(self.codecs)
         return stats

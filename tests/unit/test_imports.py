@@ -19,6 +19,7 @@ SERVICES = {"compression", "observe", "protocol", "transport"}
 ALLOWED = {
     **dict.fromkeys([*BASE, "__init__", "compression", "protocol"], frozenset()),
     "codecs": {"compression"},
+    "service_process": {"transport"},
     "transport": {"protocol"},
     "observe": {"protocol", "transport"},
     "objects": SERVICES,

@@ -4,19 +4,17 @@ import argparse
 import importlib.util
 import os
 import re
-import runpy
-import secrets
-import select
 import shutil
-import socket
+import subprocess
 import sys
-from typing import Any
+from typing import Any, cast
 
-from psrt import _exec, config, log
+from psrt import _exec, config
 from psrt.errors import SetupError
 from psrt.planner.setting import check_setting
 
-_script_globals: list[dict[str, Any]] = []  # they live until exit, as under `python SCRIPT`
+# A fresh interpreter has imported nothing that reads a variable before the script can set it.
+_PROGRAM = "import sys; sys.path[:] = filter(None, sys.path); from psrt_autoload.script import main; main()"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +36,7 @@ def _script(name: str) -> str:
         with open(found, "rb") as file:
             if re.match(rb"\x7fELF|#!.*\b(ba|da|z)?sh\b(?!\n'{3})", file.read(256)):
                 raise SetupError(f"{name!r} is not a Python script: put `psrt exec` in front of the one that it runs")
-    return os.path.abspath(found)
+    return found
 
 
 def _module(name: str) -> str:
@@ -55,42 +53,14 @@ def run(options: argparse.Namespace) -> int:
         words = words[1 + options.module :]
     if not words:
         raise SetupError("there is nothing to run: write `psrt exec train.py`, or `psrt exec -m MODULE`")
-    options.command = [_module(words[0]) if options.module else _script(words[0]), *words[1:]]
+    command = [_module(words[0]) if options.module else _script(words[0]), *words[1:]]
     settings = config.parse(os.environ)
     _exec.refuse_elasticity(settings)
     if options.compression is not None:
         check_setting(options.compression, "--compression")
     compression = options.compression or (settings.compression if "PSRT_COMPRESSION" in settings.given else "auto")
     check_setting(compression)
-    os.environ.update({"PSRT_COMPRESSION": compression, _exec.VARIABLE: f"psrt-exec-{secrets.token_hex(8)}"})
-    log.configure(settings.log_level)
-    if settings.describes_a_job:  # an unchanged script expects torchrun's variables
-        from psrt.torch._runtime import lifecycle
-
-        lifecycle.export_ranks()
-    elif os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":  # torch would skip psrt's entry point
-        importlib.import_module("psrt.torch")
-    return 0
-
-
-def hand_over(options: argparse.Namespace) -> None:
-    """Whatever the script raises ends the process as it would without psrt."""
-    target, sys.argv = options.command[0], options.command
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as outcomes:
-        outcomes.bind(f"\0{os.environ[_exec.VARIABLE]}")
-        try:
-            if options.module:
-                _script_globals.append(runpy.run_module(target, run_name="__main__", alter_sys=True))
-            else:
-                sys.path[0] = os.path.dirname(os.path.realpath(target))
-                _script_globals.append(runpy.run_path(target, run_name="__main__"))
-        except SystemExit as ending:
-            if not ending.code:
-                _say_if_idle(outcomes)
-            raise
-        _say_if_idle(outcomes)
-
-
-def _say_if_idle(outcomes: socket.socket) -> None:
-    if not select.select([outcomes], [], [], 0)[0] and os.environ.get("RANK", "0") == "0":
-        log.logger.warning(_exec.NOTHING_FOUND)
+    os.environ.update({"PSRT_COMPRESSION": compression, _exec.VARIABLE: "1"})
+    flags = cast(Any, subprocess)._args_from_interpreter_flags() + ["-u"] * getattr(sys.stdout, "write_through", False)
+    stage = "module" if options.module else "script", "join" if settings.describes_a_job else "host"
+    os.execv(sys.executable, [sys.executable, *flags, "-c", _PROGRAM, *stage, *command])

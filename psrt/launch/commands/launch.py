@@ -73,7 +73,7 @@ def _scheduler(options: argparse.Namespace, hosts: list[Host]) -> Host:
 
 def run(options: argparse.Namespace) -> int:
     arguments = command_line(options.command)
-    workers = read_hostfile(options.worker_hostfile)
+    workers = read_hostfile(options.worker_hostfile, of_workers=True)
     servers = list(dict.fromkeys(host._replace(slots=None) for host in workers))
     if options.server_hostfile:
         servers = read_hostfile(options.server_hostfile)

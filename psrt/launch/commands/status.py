@@ -64,8 +64,6 @@ def _endpoint(text: str | None, settings: config.Config) -> str:
 def run(options: argparse.Namespace) -> int:
     settings = config.parse(os.environ)
     endpoint = _endpoint(options.scheduler, settings)
-    if pid := beacon.jobs().get(endpoint):
-        settings = config.parse({**os.environ, **beacon.access_variables(pid)})
     locator, clocks = Locator(settings, endpoint), Clocks.of(settings)
     status = ask(locator, _ANSWER_SECONDS)
     while True:

@@ -1,6 +1,9 @@
 """Finds an adopted model's optimizers and loss scaler, and puts its codecs' state into the optimizers' dictionaries."""
 
+import functools
+import inspect
 import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -27,6 +30,7 @@ _in_use = _ScalerOfThisPass()
 _scalers_announced: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _models: "list[weakref.ref[Gradients]]" = []
 _attached: "weakref.WeakKeyDictionary[Optimizer, list[weakref.ref[Gradients]]]" = weakref.WeakKeyDictionary()
+_watched: set[tuple[type, str]] = set()
 _has_news = False
 
 
@@ -40,7 +44,37 @@ def notice(optimizer: Optimizer) -> None:
     """It is new, or has new parameters."""
     global _has_news
     _attached.setdefault(optimizer, [])
+    _watch_state_dicts(type(optimizer))
     _has_news = True
+
+
+def _watch_state_dicts(kind: type[Optimizer]) -> None:
+    """On the class that defines each method, since some never call torch's, and so run none of its hooks."""
+    for name, watched in (("state_dict", _saving), ("load_state_dict", _loading)):
+        owner = next(base for base in kind.__mro__ if name in vars(base))
+        if inspect.isfunction(method := vars(owner)[name]) and (owner, name) not in _watched:
+            _watched.add((owner, name))
+            setattr(owner, name, functools.wraps(method)(watched(method)))
+
+
+def _saving(method: Callable[..., Any]) -> Callable[..., Any]:
+    def state_dict(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        state = method(self, *args, **kwargs)
+        if self in _attached and isinstance(state, dict) and "param_groups" in state:
+            _add_state(self, state)
+        return state
+
+    return state_dict
+
+
+def _loading(method: Callable[..., Any]) -> Callable[..., Any]:
+    def load_state_dict(self: Optimizer, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, state_dict, *args, **kwargs)
+        if isinstance(state_dict, Mapping) and state_dict.get(MODELS_KEY):
+            carried_state.loaded_for_models[self] = dict(state_dict[MODELS_KEY])
+        return result
+
+    return load_state_dict
 
 
 def watch_construction() -> None:
@@ -62,13 +96,19 @@ def follow(gradients: Gradients) -> None:
     global _has_news
     _models[:], _has_news = map(weakref.ref, [*_alive(_models), gradients]), True
     gradients.attach(None, _in_use)
+    _catch_up()
+    if _in_use.scaler:
+        _on_scaling(_in_use.scaler)
 
 
 def before_pass() -> None:
+    if _compat.backward_pass_number() < 0:  # activation checkpointing repeats a forward pass
+        _in_use.scaler = None
+        _catch_up()
+
+
+def _catch_up() -> None:
     global _has_news
-    if _compat.backward_pass_number() >= 0:  # activation checkpointing repeats a forward pass
-        return
-    _in_use.scaler = None
     if _has_news:
         _has_news = False
         for optimizer in list(_attached):
@@ -81,8 +121,6 @@ def _attach(optimizer: Optimizer) -> None:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for gradients in _alive(_models):
         if gradients not in _alive(_attached[optimizer]) and any(p in gradients.names for p in parameters):
-            if not _attached[optimizer]:
-                optimizer.register_state_dict_post_hook(_add_state)
             _attached[optimizer] = [*map(weakref.ref, _alive(_attached[optimizer])), weakref.ref(gradients)]
             gradients.settled().attach(optimizer, None)
             gradients.log(f"found its {type(optimizer).__name__}")
@@ -91,7 +129,8 @@ def _attach(optimizer: Optimizer) -> None:
 def _add_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
     _claim_loaded(optimizer)
     models = enumerate(_alive(_attached.get(optimizer, [])))
-    if own := {g.state_key(str(index)): Carrier(g, g.settled) for index, g in models if g.may_have_state}:
+    own = {g.state_key(str(index)): Carrier(g, g.settled) for index, g in models if g.may_have_state}
+    if own := carried_state.loaded_for_models.get(optimizer, {}) | own:
         state[MODELS_KEY] = {"version": MODELS_VERSION, **own}
 
 

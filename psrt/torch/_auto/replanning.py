@@ -24,6 +24,7 @@ from psrt.torch._auto.survey import Survey, training_on
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._codecs.choice import Choice, rules_by_name
 from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._gradients.summary import LOSSY
 
 _WARM_UP_STEPS = 2  # DDP rebuilds its buckets after the first
 _STEP_DRIFT = 1.15  # a change in the step's time that is worth a look at the network
@@ -144,9 +145,10 @@ class Auto:
         prefix, step, dense = self._gradients.holders_prefix, plan.predicted_seconds, plan.dense_seconds
         assert step is not None and dense is not None
         gain = f", against {duration(dense)} dense ({dense / step:.2f}x)" if step < dense else ""
+        is_lossy = not {"none", "sparse"} >= {spec.partition(":")[0] for spec in plan.codecs.values()}
         logger.warning(
-            "%s: auto chose %s (%s: %s); it predicts %s a step%s",
-            prefix, plan, reason, profile.cluster, duration(step), gain,
+            "%s: auto chose %s (%s: %s); it predicts %s a step%s%s",
+            prefix, plan, reason, profile.cluster, duration(step), gain, f". {LOSSY}" * is_lossy,
         )  # fmt: skip
         if directory := self._gradients.group.engine.config.plan_directory:
             stem = re.sub(r"\W+", "-", prefix)

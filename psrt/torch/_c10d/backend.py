@@ -12,6 +12,7 @@ from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Group
 from psrt.torch._c10d.process_group import BACKEND, ProcessGroup
 from psrt.torch._runtime import sessions
+from psrt.torch._runtime.meeting import Meeting
 
 _torch_env_rendezvous = _compat.rendezvous_handlers["env"]
 
@@ -50,7 +51,7 @@ def _create(options: Any, backend_options: object) -> ProcessGroup:
     members = list(options.global_ranks_in_group)
     if not members:
         place = options.group_rank, options.group_size
-        _check_same_ranks(sessions.start((options.store, *place)), *place)
+        _check_same_ranks(sessions.start(Meeting(options.store, *place)), *place)
     timeout = None if options.timeout == dist.default_pg_timeout else options.timeout.total_seconds()
     return ProcessGroup(options.group_id, members or range(options.group_size), timeout)
 

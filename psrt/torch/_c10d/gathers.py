@@ -35,6 +35,9 @@ def allgather(tensor: torch.Tensor, name: str | None = None) -> torch.Tensor:
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     """Every rank's object, pickled, in rank order."""
     session = sessions.current()
-    own = torch.frombuffer(bytearray(pickle.dumps(obj)), dtype=torch.uint8)
-    joined, counts = Group.everyone(session.engine).gather_uneven(name or session.next_name("unnamed allgather"), own)
+    return gather_objects(Group.everyone(session.engine), name or session.next_name("unnamed allgather"), obj)
+
+
+def gather_objects(group: Group, name: str, own: Any) -> list[Any]:
+    joined, counts = group.gather_uneven(name, torch.frombuffer(bytearray(pickle.dumps(own)), dtype=torch.uint8))
     return [pickle.loads(part.numpy()) if len(part) else None for part in joined.split(counts)]

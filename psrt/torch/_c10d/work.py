@@ -106,6 +106,11 @@ class ReceiveFromAny(Work):
 
     def get_future(self) -> "torch.futures.Future[Any]":
         trigger: torch.futures.Future[Any] = torch.futures.Future()
-        future = trigger.then(lambda _: self.result())
+        future = trigger.then(lambda _: self._received())
         on_callback_thread(lambda: trigger.set_result(None))
         return future
+
+    def _received(self) -> list[torch.Tensor]:
+        """Without waiting for the profiler's event, which ends after this."""
+        self._await_start(None)
+        return self._handle.wait()

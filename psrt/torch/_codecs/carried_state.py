@@ -1,17 +1,17 @@
 """Codec state inside a model's or an optimizer's `state_dict()`.
 
 One rank may save or load alone, and most calls of `state_dict()` save nothing. So the state is collected only when the
-dictionary is pickled or copied, and a loaded one takes effect at the next step, if all ranks have it by then.
+dictionary is pickled or copied. An optimizer's is also collected if the dictionary still exists when the next step
+begins, since another thread may be about to write it. A loaded state takes effect at the next step.
 """
 
 import functools
 import os
-import threading
 import weakref
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -20,6 +20,7 @@ from psrt.log import logger
 from psrt.torch import _compat
 from psrt.torch._c10d import broadcasts
 from psrt.torch._codecs import saved_state
+from psrt.torch._gradients.digests import ballot, disputed
 from psrt.torch._gradients.gradients import Gradients
 
 KEY, PACE_KEY = "psrt", "psrt_pace"
@@ -29,28 +30,47 @@ MODELS_KEY, MODELS_VERSION = (
 )  # in a plain optimizer's dictionary: the state of the models that it trains
 
 
-def _this_thread() -> tuple[int, int]:
-    return os.getpid(), threading.get_ident()
+_uncollected: "weakref.WeakSet[Carrier]" = weakref.WeakSet()
 
 
 class Carrier:
     """Pickled or copied, it is a dictionary: the compression state, or an empty one."""
 
-    def __init__(self, gradients: Gradients, idle: Callable[[], Gradients]) -> None:
-        self.gradients, self._idle, self._thread = gradients, idle, _this_thread()
+    def __init__(self, gradients: Gradients, idle: Callable[[], Gradients], follows_training: bool = False) -> None:
+        """A model's dictionary `follows_training`, as the weights in it do."""
+        self.gradients, self._idle, self.follows_training, self._pid = gradients, idle, follows_training, os.getpid()
+        self.kept: Mapping[str, Any] | None = None
+        self._for_children: tuple[int, Mapping[str, Any]] | None = None  # with the count of steps
+        _uncollected.add(self)
 
     def collect(self) -> Mapping[str, Any]:
         gradients = self.gradients
+        if self.kept is not None and not broadcasts.is_copying():
+            return self.kept
         if gradients.loaded or broadcasts.is_copying() or not gradients.may_have_state:
             return gradients.loaded or {}
+        if self._for_children and self._pid != os.getpid():
+            return self._for_children[1]
         try:
-            if self._thread != _this_thread():
-                raise PsrtError("another thread or process saves it: hand that a copy.deepcopy() of the state_dict")
-            return saved_state.save(self._idle())
+            if gradients.group.engine.is_forked:
+                return saved_state.save(gradients)
+            with gradients.between_steps:
+                if self.kept is not None:
+                    return self.kept
+                return saved_state.save(gradients if gradients.is_mid_step else self._idle())
         except PsrtError as error:
             if any(gradients.codec_of(parameter).stateful for parameter in gradients.names):
                 _warn_once(f"{gradients.prefix}: this state_dict is saved without the codecs' state: {error}")
             return {}
+
+    def keep(self) -> None:
+        self.kept = self.collect()
+        _uncollected.discard(self)
+
+    def before_fork(self) -> None:
+        steps = self.gradients.group.engine.meter.steps
+        if self._pid == os.getpid() and (self._for_children is None or self._for_children[0] != steps):
+            self._for_children = steps, self.collect()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return OrderedDict, (), None, None, iter(self.collect().items())
@@ -67,7 +87,7 @@ def _warn_once(line: str) -> None:
 def unpacked(gradients: Gradients, carried: Any) -> Mapping[str, Any] | None:
     """For `gradients.loaded`. Raises if it is damaged."""
     if isinstance(carried, Carrier):
-        carried = gradients.loaded if carried.gradients is gradients else carried.collect()
+        carried = gradients.loaded if carried.gradients is gradients and carried.kept is None else carried.collect()
     if carried:
         saved_state.saved_codecs(carried)
     return carried or None
@@ -85,17 +105,43 @@ def _mark(state: Mapping[str, Any]) -> int:
     return 1 + zlib.crc32(ascii(facts).encode())
 
 
-def take_loaded(gradients: Gradients) -> None:
-    """Every rank calls it, but only those that have loaded a state wait."""
-    state, gradients.loaded, group = gradients.loaded, None, gradients.group
+def before_step(gradients: Gradients) -> None:
+    for carrier in list(_uncollected):
+        if carrier.gradients is gradients and not carrier.follows_training:
+            gradients.settled()
+            carrier.keep()
+    _take_loaded(gradients)
+
+
+def _before_fork() -> None:
+    for carrier in list(_uncollected):
+        carrier.before_fork()
+
+
+def _agreed(gradients: Gradients, state: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """Only ranks that have a state wait for the others, except in a model's first step: one may load for all."""
+    group, mark, name = gradients.group, _mark(state) if state else 0, f"{gradients.prefix}/(loaded state)"
+    if gradients.kind == "model" and not (gradients.has_stepped or group.engine.config.min_workers):
+        holder, *marks = group.vote(
+            f"{name} at the start", [bool(state) * (1 + group.engine.rank), *ballot([mark])]
+        ).wait()
+        if holder and disputed(marks)[0]:
+            return cast(Mapping[str, Any], broadcasts.copy_object(lambda: state, group, holder - 1, name))
+        return state
+    sums = group.vote(name, [mark], "sum")
+    if state and sums.wait() != [mark * len(group.members)]:
+        _warn_once(
+            f"{gradients.prefix}: the codecs' state that rank {group.engine.rank} loaded is unused, since the "
+            "other ranks have not loaded the same checkpoint"
+        )
+        return None
+    return state
+
+
+def _take_loaded(gradients: Gradients) -> None:
+    state, gradients.loaded = gradients.loaded, None
     if gradients.may_have_state:
-        mark = _mark(state) if state else 0
-        marks = group.vote(f"{gradients.prefix}/(loaded state)", [mark], "sum")
-        if state and marks.wait() != [mark * len(group.members)]:
-            return _warn_once(
-                f"{gradients.prefix}: the codecs' state that rank {group.engine.rank} loaded is unused, since the "
-                "other ranks have not loaded the same checkpoint"
-            )
+        state = _agreed(gradients, state)
     if state:
         try:
             saved_state.restore(gradients.settled(), state)
@@ -115,7 +161,7 @@ def _gradients_of(module: torch.nn.Module) -> Gradients | None:
 
 def _on_save(module: torch.nn.Module, metadata: dict[str, Any]) -> None:
     if _models and (gradients := _gradients_of(module)):
-        metadata[KEY] = Carrier(gradients, gradients.settled)
+        metadata[KEY] = Carrier(gradients, gradients.settled, follows_training=True)
 
 
 def _on_load(owner: Any, loaded: Mapping[str, Any]) -> None:
@@ -145,3 +191,4 @@ def stop_carrying(module: torch.nn.Module) -> None:
 
 
 _compat.watch_state_dicts(_on_save, _on_load)
+os.register_at_fork(before=_before_fork)

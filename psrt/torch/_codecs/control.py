@@ -56,7 +56,7 @@ def steer(gradients: Gradients) -> Gradients:
     crosses_machines = len(engine.topology.machines_of(gradients.group.ranks)) > 1 or engine.config.min_workers
     gradients.auto = Auto(gradients, goal, switch) if goal and gradients.crosses_servers and crosses_machines else None
     engine.observer.on_compression(gradients.choice.setting, bool(goal))
-    gradients.before_step = functools.partial(carried_state.take_loaded, gradients)
+    gradients.before_step = functools.partial(carried_state.before_step, gradients)
     if gradients.may_have_state or gradients.kind == "optimizer":
         distributed_checkpoints.install()
         if (module := gradients.module()) is not None:

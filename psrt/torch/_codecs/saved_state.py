@@ -86,8 +86,9 @@ def save(gradients: Gradients, own_machine_only: bool = False) -> dict[str, Any]
         }
     for request in collection.requests():
         engine.tell_scheduler(request)
-    engine.submit(collection.operations)
-    residuals.run(gradients, fetches)
+    if collection.operations or fetches:  # a codec without state needs no running job
+        engine.submit(collection.operations)
+        residuals.run(gradients, fetches)
     for operation in collection.operations:
         try:
             operation.wait()

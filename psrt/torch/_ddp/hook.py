@@ -1,21 +1,23 @@
 """The DDP communication hook. It sends each parameter's gradient under its own name; buckets stay local."""
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
 
 from psrt.errors import SetupError
 from psrt.torch import _compat
 from psrt.torch._c10d.backend import psrt_group_for
 from psrt.torch._c10d.collectives import Plan
+from psrt.torch._c10d.handle import Handle
 from psrt.torch._c10d.process_group import ProcessGroup
 from psrt.torch._codecs.choice import choose_for_gradients
 from psrt.torch._codecs.control import HookControl, steer
+from psrt.torch._gradients.earlier_passes import LeftOut
 from psrt.torch._gradients.gradients import Gradients
 from psrt.torch._gradients.summary import log_summary
 from psrt.torch._optim.averager import Averager, stop_averaging
@@ -34,13 +36,45 @@ class HookState:
         # In a join without divide_by_initial_world_size: how many ranks are still training.
         self.active_ranks: Callable[[], int] | None = None
         self.last_bucket = -1
+        self.sent: list[tuple[dist.GradBucket, Handle[torch.Tensor]]] = []  # the dense ones of a lossy step
         # Two NCCL communicators must be called in one order on all ranks, so torch's waits until psrt's has been.
         self.waits_after: Callable[[dist.GradBucket], bool] = lambda bucket: False
-        self.averager: Averager | None = None  # for the Python reducer, which has no buckets
+        self.unused: Callable[[], Iterable[torch.Tensor]] | None = None
+        self.has_buckets = True  # the Python reducer has none
+        self.averager: Averager | None = None  # for that
+        self.triggers: list[RemovableHandle] = []  # hooks that tell of the start of backward
 
     def __reduce__(self) -> tuple[Any, ...]:
         """DDP copies its list of hooks along with itself, but not the reducer that calls them."""
         return HookState, (None,)
+
+
+_states: "weakref.WeakKeyDictionary[torch.nn.Module, weakref.ref[HookState]]" = weakref.WeakKeyDictionary()
+
+
+def _state_of(model: torch.nn.Module) -> HookState | None:
+    return _states[model]() if model in _states else None
+
+
+def _after_forward(model: torch.nn.parallel.DistributedDataParallel, output: Any) -> None:
+    """A script may yet clear its gradients, so what they hold counts only when backward starts."""
+    if (state := _state_of(model)) is None or state.gradients is None or state.gradients.earlier_passes.is_idle:
+        return
+    earlier_passes = state.gradients.earlier_passes
+
+    @_compat.untraced
+    def on_backward(_: object) -> None:
+        while state.triggers:
+            state.triggers.pop().remove()
+        if not (state.has_buckets and _compat.is_in_compiled_backward()):  # which would end the step too late
+            earlier_passes.before_pass()
+
+    outputs = [tensor for tensor in _compat.tensors_in(output) if tensor.grad_fn]
+    if outputs:
+        for tensor in outputs:
+            tensor.register_hook(on_backward)
+    elif not state.triggers:
+        state.triggers += [p.register_hook(on_backward) for p in _compat.reduced_parameters(model) if p.requires_grad]
 
 
 def _gradients_in(bucket: dist.GradBucket) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -74,29 +108,46 @@ def _plans(gradients: Gradients, bucket: dist.GradBucket) -> tuple[list[Plan], b
 
 
 def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    gradients, buffer = state.gradients, bucket.buffer()
+    gradients, buffer, has_joined = state.gradients, bucket.buffer(), _compat.backward_pass_number() < 0
     assert gradients is not None
-    if bucket.index() <= state.last_bucket:  # a rank that has joined has no backward pass whose end would do this
+    if bucket.index() <= state.last_bucket:  # the last pass may have failed before its end
         gradients.end_step()
+        state.sent = []
     state.last_bucket = bucket.index()
-    gradients.begin_step(has_joined=_compat.backward_pass_number() < 0)
-    if state.active_ranks:
-        buffer *= len(gradients.group.members) / state.active_ranks()
+    gradients.begin_step(has_joined)
+    left_out = None if buffer.is_sparse else gradients.left_out
+    for parameter, gradient in _gradients_in(bucket) if left_out and left_out.own else ():
+        cast(LeftOut, left_out).take_out(parameter, gradient)
+    factor = len(gradients.group.members) / state.active_ranks() if state.active_ranks and not has_joined else 1
+    if factor != 1:
+        buffer *= factor
     if buffer.is_sparse:
         handle, inline = gradients.group.start([], gradients.average_sparse(bucket.parameters()[0], buffer)), True
     else:
         plans, inline = _plans(gradients, bucket)
         handle = gradients.group.start(plans, buffer)
+    if left_out:
+        state.sent.append((bucket, handle))
     if state.waits_after(bucket):
         interruptible(gradients.wait_for_sent)()
-    if bucket.is_last():
+    if bucket.is_last() and has_joined:
+        _end_step(state, gradients, factor)
+    elif bucket.is_last():
         # Runs just before DDP's own wait, which would hide the error's type and ignore Ctrl-C.
-        with contextlib.suppress(RuntimeError):  # a rank that has joined calls the hook outside backward
-            _compat.after_backward(interruptible(gradients.end_step))
+        _compat.after_backward(interruptible(functools.partial(_end_step, state, gradients, factor)))
     return handle.future(inline)
 
 
-@torch.compiler.disable
+def _end_step(state: HookState, gradients: Gradients, factor: float) -> None:
+    left_out, sent, state.sent = gradients.left_out, state.sent, []
+    gradients.end_step()
+    for bucket, handle in sent if left_out and left_out.means() else ():
+        handle.wait()
+        for parameter, mean in _gradients_in(bucket):
+            cast(LeftOut, left_out).put_back(parameter, mean, factor)
+
+
+@_compat.untraced
 def _hook_for_python_reducer(state: HookState, bucket):  # type: ignore[no-untyped-def]
     """It gets a gradient and its parameter, and returns nothing, but DDP refuses annotations that say so."""
     assert state.averager is not None
@@ -108,21 +159,31 @@ def _has_foreign_collectives_in_backward(module: torch.nn.Module) -> bool:
     return any(not isinstance(norm.process_group or dist.group.WORLD, ProcessGroup) for norm in norms)
 
 
-def install(model: torch.nn.parallel.DistributedDataParallel, state: HookState) -> None:
-    gradients = state.gradients
-    assert gradients is not None
-    if _compat.uses_python_reducer(model):
-        state.averager = Averager(gradients, 1)
-    elif model.find_unused_parameters and not model.static_graph:
-        gradients.unused = _compat.unused_parameters(model)
-    model.register_comm_hook(state, _hook_for_python_reducer if state.averager else psrt_hook)
-    if model.device_type == residents.DEVICE_TYPE and sessions.current().local_size > 1:
+def register(
+    model: torch.nn.parallel.DistributedDataParallel, state: HookState, outer: tuple[Any, Any] | None = None
+) -> None:
+    """Before a backward pass. `outer` is a state and a hook that call psrt's."""
+    state.has_buckets = not _compat.uses_python_reducer(model)
+    if state.has_buckets and model.find_unused_parameters and not model.static_graph:
+        state.unused = _compat.unused_parameters(model)
+    model.register_comm_hook(*outer or (state, psrt_hook if state.has_buckets else _hook_for_python_reducer))
+    _states[model] = weakref.ref(state)
+    _compat.after_ddp_forward(_after_forward)
+    _compat.count_active_ranks_for(_state_of)
+    if model.device_type == residents.DEVICE_TYPE:
         sends_its_map = model.find_unused_parameters or model.static_graph
         if _has_foreign_collectives_in_backward(model.module):
-            state.waits_after = lambda bucket: True
+            state.waits_after = lambda bucket: sessions.current().local_size > 1
         elif sends_its_map and not isinstance(model.process_group, ProcessGroup):
-            state.waits_after = dist.GradBucket.is_last
-    log_summary(gradients)
+            state.waits_after = lambda bucket: bucket.is_last() and sessions.current().local_size > 1
+
+
+def start(state: HookState) -> None:
+    """Once it is registered, and has its gradients."""
+    assert state.gradients is not None
+    state.gradients.unused = state.unused
+    state.averager = None if state.has_buckets else Averager(state.gradients, 1)
+    log_summary(state.gradients)
 
 
 def refuse_join() -> SetupError:
@@ -148,11 +209,14 @@ def refuse_newcomer() -> SetupError:
 
 
 def gradients_of(
-    model: torch.nn.parallel.DistributedDataParallel, compression: Any, module: torch.nn.Module | None = None
+    model: torch.nn.parallel.DistributedDataParallel,
+    compression: Any,
+    module: torch.nn.Module | None = None,
+    series: str = "",
 ) -> Gradients:
     refuse_async("DistributedDataParallel")
     choice = choose_for_gradients(compression)
-    gradients = Gradients(psrt_group_for(model.process_group).group, "model", choice)
+    gradients = Gradients(psrt_group_for(model.process_group).group, "model", choice, series=series)
     module = model.module if module is None else module
     gradients.add(module.named_parameters())
     gradients.claim(_compat.reduced_parameters(model))
@@ -189,7 +253,8 @@ def register_with_ddp(
     if sessions.start().engine.waitlisted:
         raise refuse_newcomer()
     gradients = gradients_of(model, compression, module)
-    install(model, HookState(gradients))
+    register(model, state := HookState(gradients))
+    start(state)
     if (engine := gradients.group.engine).config.min_workers:
         vars(model)["join_hook"] = functools.partial(_join_hook_while_ranks_last, model, engine.generation)
     return gradients

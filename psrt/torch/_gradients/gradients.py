@@ -1,12 +1,14 @@
 """One model's gradients: their names, codecs and priorities, and which steps were kept."""
 
+import contextlib
 import gc
 import itertools
 import math
 import re
+import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -24,6 +26,7 @@ from psrt.torch._c10d.handle import Handle
 from psrt.torch._codecs.choice import Choice
 from psrt.torch._gradients.attachment import Attachment, Sent
 from psrt.torch._gradients.codec_check import CodecCheck
+from psrt.torch._gradients.earlier_passes import EarlierPasses, LeftOut
 from psrt.torch._gradients.replica_check import ReplicaCheck
 from psrt.torch._runtime import residents, sessions
 from psrt.torch._runtime.buffers import bytes_of, dtype_name, in_memory_order, on_host, write_back
@@ -76,13 +79,19 @@ class Gradients:
     _serials = itertools.count()
 
     def __init__(
-        self, group: Group, kind: str, choice: Choice, in_lockstep: bool = True, shard: Shard | None = None
+        self,
+        group: Group,
+        kind: str,
+        choice: Choice,
+        in_lockstep: bool = True,
+        shard: Shard | None = None,
+        series: str = "",
     ) -> None:
-        """`kind` is "model" or "optimizer". Each is numbered in the order of construction."""
+        """`kind` is "model" or "optimizer". Each is numbered in the order of construction, within its `series`."""
         session = sessions.current()
         self.group, self.kind, self.choice = group, kind, choice
-        self.number = session.next_number(f"({group.series}) {kind}")
-        self.prefix = f"{kind} {self.number}{group.series}"
+        self.number = session.next_number(f"({group.series}{series}) {kind}")
+        self.prefix = f"{kind} {self.number}{group.series}{series}"
         self.sharding, self.shard = shard, shard.label if shard else ""
         self._siblings = shard.siblings if shard and len(shard.siblings.members) > 1 else None
         # The ranks that hold any part of the model, and what their common names start with.
@@ -109,7 +118,11 @@ class Gradients:
         self.codec_check = CodecCheck(group, self.prefix, session.kept_steps, in_lockstep)
         self._has_joined = False
         self._in_name_order: list[torch.Tensor] = []
-        self._in_step = False
+        self._in_step = self._is_changing = self._has_warned_of_edits = False
+        self.between_steps = threading.RLock()  # a step does not begin while another thread holds it
+        self.earlier_passes = EarlierPasses(self.in_name_order)
+        self.left_out: LeftOut | None = None  # of the exchange that is under way, if that is lossy
+        self.has_stepped = self.was_lossy = False
         self._buckets: dict[int, _KnownBucket] = {}  # by DDP's index
         self._step: dict[torch.Tensor, Sent] = {}  # a bucket goes by its first parameter
         self._sent_in_buckets = 0
@@ -123,6 +136,7 @@ class Gradients:
         self.accumulation: Accumulation | None = None
         self.loaded: Mapping[str, Any] | None = None  # codec state from a state_dict, which other ranks may lack
         self.before_step: Callable[[], None] = lambda: None
+        self.after_step: list[Callable[[Gradients], None]] = []
 
     def add(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
         for name, parameter in named_parameters:
@@ -217,6 +231,20 @@ class Gradients:
         """A residual may outlive its codec, and is paid again and again unless steps are counted."""
         self._counts_steps = self.may_have_state = True
 
+    @property
+    def is_mid_step(self) -> bool:
+        """As a signal's handler or another thread may find it."""
+        return self._in_step or self._is_changing
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self.between_steps:
+            before, self._is_changing = self._is_changing, True
+            try:
+                yield
+            finally:
+                self._is_changing = before
+
     def settled(self) -> "Gradients":
         """Between steps, with the last one counted if it was kept."""
         self.end_step()
@@ -228,8 +256,11 @@ class Gradients:
 
     def begin_step(self, has_joined: bool = False) -> None:
         """Before its first gradient leaves. A rank that `has_joined` takes no steps, so its weights are behind."""
-        if self._in_step:
-            return
+        if not self._in_step:
+            with self._changing():
+                self._begin_step(has_joined)
+
+    def _begin_step(self, has_joined: bool) -> None:
         if self._generation != self.group.engine.generation:  # a shard's replicas have new ranks
             self._generation = self.group.engine.generation
             self._tensors.clear()
@@ -238,7 +269,9 @@ class Gradients:
         if self._replica_check:
             self.before_step()
             self._replica_check.begin(self._weights, has_joined)
-        self._in_step, self._has_joined = True, has_joined
+            if self.choice.compressor or (self.choice.rules.text != "none" and self.crosses_servers):
+                self.left_out = self.earlier_passes.leave_out(self.group, self.prefix)
+        self._in_step, self._has_joined, self.has_stepped = True, has_joined, True
 
     def _collect_earlier(self) -> None:
         """A dropped wrapper is a cycle of references, and Python may not look for those for a long time."""
@@ -365,14 +398,27 @@ class Gradients:
 
     def end_step(self) -> None:
         """Waits for the step's results. A loss scaler skips a step with any overflow, so codecs forget it too."""
+        with self._changing():
+            self._end_step()
+
+    def _end_step(self) -> None:
         sent, self._step, self._sent_in_buckets = list(self._step.values()), {}, 0
-        self._in_step = False
+        left_out, self.left_out, self._in_step = self.left_out, None, False
         self.group.engine.wait([request for request, _ in sent])
+        if left_out and left_out.differed and not (self._has_warned_of_edits or self.is_joined()):
+            self._has_warned_of_edits = True
+            self.log(
+                "what earlier passes left in .grad differs between ranks, so that part travels without compression"
+            )
         if sent:
+            self.was_lossy = left_out is not None
+            self.earlier_passes.after_exchange(self.was_lossy)
             self.group.engine.count_step()
             self._attachment.ledger.finish(self.prefix, sent, self._sparse_overflow, self._overflow_vote(sent))
             self._sparse_overflow, self._last_sent = False, sent if self.unused and self._counts_steps else []
             self.codec_check.end(self._attachment.scale, is_valid=not self._has_joined)
+            for callback in self.after_step:
+                callback(self)
             if self.auto:
                 self.auto.on_step()
         if self._replica_check:

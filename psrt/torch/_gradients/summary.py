@@ -8,6 +8,7 @@ from psrt.tables import size
 from psrt.torch._codecs.choice import trained_tensors
 from psrt.torch._gradients.gradients import Gradients
 
+LOSSY = "This is lossy: compare the loss with that of a run with the codec none"
 _WORTH_SAYING = 1.5
 
 
@@ -63,6 +64,7 @@ def _summary(gradients: Gradients) -> str:
         f"compressing {sum(layout.lossy for layout in layouts)} of {len(layouts)} gradients with {spec}, "
         f"{size(dense)} to {bound}{size(sent)} a step; "
         f"1-D tensors and those under {gradients.min_bytes} bytes stay exact{_on_small_tensors(gradients)}"
+        f"{f'. {LOSSY}' * any(layout.lossy for layout in layouts)}"
     )
 
 

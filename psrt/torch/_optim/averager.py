@@ -16,6 +16,7 @@ import torch
 
 from psrt.errors import SetupError
 from psrt.torch import _compat
+from psrt.torch._c10d.collectives import Plan
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._gradients.gradients import Gradients, owner_of
 from psrt.torch._optim import passes
@@ -43,15 +44,15 @@ class _Hooks(Keeper):
         self.averager = averager
         frozen = not parameter.requires_grad  # for now: only a tensor that requires a gradient takes a hook
         self.handles = [parameter.requires_grad_(True).register_post_accumulate_grad_hook(_on_gradient)]
-        if averager.before_accumulating:
-            before = weakref.WeakMethod(averager.before_accumulating)
+        if averager.gradients.kind == "optimizer":  # FSDP calls no such hook
+            before = weakref.WeakMethod(averager.on_arrival)
             self.handles.append(
                 parameter.register_hook(torch.compiler.disable(lambda _: (call := before()) and call()))
             )
         parameter.requires_grad_(not frozen)
 
 
-@torch.compiler.disable
+@_compat.untraced
 def _on_gradient(parameter: torch.Tensor) -> None:
     if hooks := _Hooks.of(parameter):
         hooks.averager.on_gradient(parameter)
@@ -61,6 +62,14 @@ def stop_averaging(parameter: torch.Tensor) -> None:
     if earlier := _Hooks.take_from(parameter):
         for handle in earlier.handles:
             handle.remove()
+
+
+def is_averaged(parameter: torch.Tensor) -> bool:
+    return _Hooks.of(parameter) is not None
+
+
+def has_other_hooks(parameter: torch.Tensor) -> bool:
+    return any(hook is not _on_gradient for hook in _compat.post_accumulate_hooks(parameter))
 
 
 def belongs_to_ddp(parameter: torch.Tensor) -> bool:
@@ -76,7 +85,7 @@ def forget_dropped_ddp(parameters: Iterable[torch.Tensor]) -> None:
 class Averager:
     def __init__(self, gradients: Gradients, passes_per_step: int) -> None:
         self.gradients, self.passes_per_step = gradients, passes_per_step
-        self.before_accumulating: Callable[[], None] | None = None
+        self.before_accumulating: Callable[[], None] = lambda: None
         self.before_sending: Callable[[], None] = lambda: None
         self.on_sent: Callable[[Means], None] = self.store
         self.exchanged = False
@@ -93,8 +102,7 @@ class Averager:
         gradients.accumulation = self
         _compat.run_callbacks_after_compiled_backward()
         if gradients.shard:
-            _compat.after_fsdp_backward(_on_fsdp_backward_end)
-            _compat.after_fsdp_resets_parameter(_follow)
+            watch_fsdp()
 
     def watch(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
         """A DDP wrapper keeps its parameters. An earlier optimizer gives them up."""
@@ -118,6 +126,11 @@ class Averager:
 
     def _owns(self, parameter: torch.Tensor) -> bool:
         return owner_of(parameter) is self.gradients
+
+    def on_arrival(self) -> None:
+        """Before backward adds to a gradient."""
+        self.before_accumulating()
+        self.gradients.earlier_passes.before_pass()
 
     def on_gradient(self, parameter: torch.Tensor) -> None:
         if not self._owns(parameter):
@@ -157,7 +170,12 @@ class Averager:
             mean = torch.zeros_like(_compat.local_part(parameter), memory_format=torch.contiguous_format)
         else:
             mean = _compat.local_part(parameter.grad).detach().to_dense().clone(memory_format=torch.contiguous_format)
-        self._means[parameter] = self.gradients.group.start([self.gradients.average(parameter, mean)], mean)
+        self.gradients.begin_step()
+        plans = []
+        if left_out := self.gradients.left_out:
+            left_out.take_out(parameter, mean)
+            plans.append(Plan([], lambda: left_out.put_back(parameter, mean)))
+        self._means[parameter] = self.gradients.group.start([self.gradients.average(parameter, mean), *plans], mean)
 
     @property
     def has_passes(self) -> bool:
@@ -304,3 +322,14 @@ def _follow(old: torch.Tensor, new: torch.Tensor) -> None:
 
 def _on_fsdp_backward_end(unreduced: list[torch.Tensor], goes_on: bool) -> None:
     passes.on_fsdp_end(set(filter(None, map(_shard_averager, unreduced))), goes_on)
+
+
+def _before_fsdp_reduces(group: _compat.FsdpGroup) -> None:
+    for averager in set(filter(None, map(_shard_averager, group.parameters))):
+        averager.on_arrival()
+
+
+def watch_fsdp() -> None:
+    _compat.after_fsdp_backward(_on_fsdp_backward_end)
+    _compat.after_fsdp_resets_parameter(_follow)
+    _compat.before_fsdp_reduces(_before_fsdp_reduces)

@@ -82,12 +82,12 @@ class Distributed(Wrapper):
         """Makes the gradients final. They already are, unless some were set by hand or backward ran too few times."""
         self._make_final(in_step=False)
 
-    @torch.compiler.disable
+    @_compat.untraced
     def _exchange_the_rest(self) -> None:
         self._watch_new_parameters()
         self._averager.synchronize()
 
-    @torch.compiler.disable
+    @_compat.untraced
     def _make_final(self, in_step: bool) -> None:
         self._exchange_the_rest()
         self._last_look.take(in_step)

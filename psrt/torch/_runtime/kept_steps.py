@@ -15,7 +15,7 @@ class KeptSteps:
     def __init__(self) -> None:
         self._slots: dict[str, int] = {}
         self._counts: Counts = np.zeros(64, np.int64)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal's handler may save a checkpoint
 
     def slot(self, name: str) -> int:
         with self._lock:

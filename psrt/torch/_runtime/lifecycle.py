@@ -10,6 +10,7 @@ import torch.distributed as dist
 from psrt.errors import PsrtError, SetupError
 from psrt.torch._c10d import process_group
 from psrt.torch._runtime import sessions
+from psrt.worker import early
 from psrt.worker.stats import Stats
 
 
@@ -24,16 +25,8 @@ def init(lazy: bool = True) -> None:
         dist.init_process_group(
             process_group.BACKEND, store=session.new_store(), rank=engine.rank, world_size=engine.size
         )
-    if engine.size > 1:
-        export_ranks()
-
-
-def export_ranks() -> None:
-    """Libraries such as Accelerate read these, and bpslaunch cannot know them before the job starts."""
-    session = sessions.start()
-    if session.configured_by_variables:
-        engine = session.engine
-        os.environ.update(RANK=str(engine.rank), WORLD_SIZE=str(engine.size), GROUP_RANK=str(engine.config.machine))
+    if engine.size > 1 and session.configured_by_variables:
+        early.export_ranks(engine)
         if not os.environ.get("MASTER_ADDR"):  # Accelerate insists on it, though nothing connects to it
             os.environ["MASTER_ADDR"] = engine.config.scheduler_host or "127.0.0.1"
 

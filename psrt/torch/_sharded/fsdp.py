@@ -1,23 +1,26 @@
 """FSDP2's replicate dimension through psrt. FSDP calls each shard's hooks once it has reduced inside the machine."""
 
+import functools
 import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from psrt.errors import SetupError
 from psrt.torch import _compat
 from psrt.torch._c10d.process_group import ProcessGroup
 from psrt.torch._c10d.work import Work
-from psrt.torch._codecs.choice import choose_for_gradients
+from psrt.torch._codecs.choice import Choice, choose_for_gradients
 from psrt.torch._codecs.control import steer
-from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._compat import FsdpGroup
+from psrt.torch._gradients.gradients import Gradients, owner_of
 from psrt.torch._gradients.summary import log_summary
-from psrt.torch._optim.averager import Averager, belongs_to_ddp
+from psrt.torch._optim.averager import Averager, belongs_to_ddp, has_other_hooks, is_averaged, stop_averaging
 from psrt.torch._relaxed.paces import refuse_async
 from psrt.torch._runtime import sessions
-from psrt.torch._sharded.replicas import find_shard, job_ranks
+from psrt.torch._sharded.replicas import Shard, find_shard, job_ranks
 
 
 class _LeftToPsrt(ProcessGroup):
@@ -25,6 +28,7 @@ class _LeftToPsrt(ProcessGroup):
 
     def __init__(self, replicas: dist.ProcessGroup) -> None:
         super().__init__(f"in place of {replicas.group_name}", job_ranks(dist.get_process_group_ranks(replicas)))
+        self.original = replicas
 
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:  # type: ignore[override]
         if opts.reduceOp != dist.ReduceOp.AVG:  # psrt takes a mean later
@@ -36,10 +40,9 @@ def is_sharded(model: object) -> bool:
     return isinstance(model, torch.nn.Module) and any(map(_compat.is_fully_sharded, model.modules()))
 
 
-def _replicas_in_mesh(model: torch.nn.Module) -> tuple[int, ...]:
+def _replicas_in_mesh(groups: list[FsdpGroup]) -> tuple[int, ...]:
     """Empty if the mesh has no replicate dimension."""
-    groups = _compat.replicate_groups(model)
-    found = {() if group is None else tuple(job_ranks(dist.get_process_group_ranks(group))) for group in groups}
+    found = {tuple(job_ranks(_compat.ranks_of(group.replicas))) for group in groups}
     if len(found) > 1:
         raise SetupError(
             f"parts of this model are replicated over different ranks, {sorted(map(list, found))}: "
@@ -57,18 +60,65 @@ def _check_hookable(model: torch.nn.Module, parameters: set[torch.Tensor]) -> No
             raise SetupError(f"FSDP cannot reduce sparse gradients: give {name!r} sparse=False")
 
 
-def average_shards(model: torch.nn.Module, compression: Any) -> Gradients:
-    refuse_async("register_hook")
-    choice, parameters = choose_for_gradients(compression), _compat.fsdp_parameters(model)
-    _check_hookable(model, parameters)
-    sessions.start()
-    named = {name: parameter for name, parameter in model.named_parameters() if parameter in parameters}
-    shard = find_shard(named, _replicas_in_mesh(model))
+def objection_to_hooks(group: FsdpGroup) -> str:
+    """psrt's mean arrives only when backward ends."""
+    if group.has_all_reduce_hook:
+        return "it has its own all-reduce hook, which would no longer see the mean. Remove that to use psrt"
+    if any(map(has_other_hooks, group.parameters)):
+        return "a hook takes its gradients during backward, and would no longer see the mean. Remove that to use psrt"
+    return ""
+
+
+def _hand_back_if_hooked(group: FsdpGroup) -> None:
+    if isinstance(group.replicas, _LeftToPsrt) and (objection := objection_to_hooks(group)):
+        group.replicas = group.replicas.original
+        for parameter in group.parameters:
+            stop_averaging(parameter)
+        if owner := owner_of(group.parameters[0]):
+            owner.log(f"{group.name!r} is left to torch: {objection}")
+
+
+@_compat.untraced
+def _refuse_step_in_backward(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if _compat.backward_pass_number() < 0:
+        return
+    for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+        if (owner := owner_of(parameter)) and owner.shard and is_averaged(parameter):
+            raise SetupError(
+                f"a hook took the gradient of {owner.own_name(parameter)!r} during backward, when it was only "
+                "this machine's: step the optimizer after backward() returns"
+            )
+
+
+@functools.cache
+def _watch_hooks() -> None:
+    _compat.before_fsdp_reduces(_hand_back_if_hooked)
+    register_optimizer_step_pre_hook(_refuse_step_in_backward)
+
+
+def take_over(
+    model: torch.nn.Module, groups: list[FsdpGroup], named: dict[str, torch.Tensor], shard: Shard, choice: Choice
+) -> Gradients:
     gradients = Gradients(shard.replicas, "model", choice, shard=shard)
     gradients.module = weakref.ref(model)
     Averager(gradients, 1).watch(named.items())
-    _compat.replace_replicate_groups(model, _LeftToPsrt)
+    for group in groups:
+        if group.replicas is not None:
+            group.replicas = _LeftToPsrt(group.replicas)
+    _watch_hooks()
     log_summary(steer(gradients))
+    return gradients
+
+
+def average_shards(model: torch.nn.Module, compression: Any) -> Gradients:
+    refuse_async("register_hook")
+    choice, groups = choose_for_gradients(compression), _compat.fsdp_groups(model)
+    for group in groups:
+        group.reshard()
+    named = _compat.fsdp_names(model, groups)
+    _check_hookable(model, parameters := set(named.values()))
+    sessions.start()
+    gradients = take_over(model, groups, named, find_shard(named, _replicas_in_mesh(groups)), choice)
     if outside := [name for name, p in model.named_parameters() if p.requires_grad and p not in parameters]:
         gradients.log(f"{len(outside)} parameters, such as {outside[0]!r}, are outside FSDP, so nothing averages them")
     return gradients

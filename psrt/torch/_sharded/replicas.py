@@ -47,11 +47,15 @@ def _cuts_of(parameter: Any) -> list[tuple[str, int, int]]:
     return [(repr(placement), size, index) for placement, size, index in dimensions if not placement.is_replicate()]
 
 
+def place_of(parameter: Any) -> str:
+    return " ".join(f"{index}/{size}" for _, size, index in _cuts_of(parameter)) or "0/1"
+
+
 def _holding_of(named: Named, among: Iterable[int] = ()) -> _Holding:
     names = sorted(named)
     cuts = [_cuts_of(named[name]) for name in names]
     facts = [(name, tuple(named[name].shape)) for name in names], [[cut[:2] for cut in own] for own in cuts], cuts
-    place = " ".join(f"{index}/{size}" for _, size, index in max(cuts, key=len, default=[])) or "0/1"
+    place = place_of(max(map(named.__getitem__, names), key=lambda parameter: len(_cuts_of(parameter)), default=None))
     first, second, third = (zlib.crc32(ascii(fact).encode()) for fact in facts)
     return _Holding(first, second, third, place, tuple(sorted(among)))
 
@@ -164,6 +168,23 @@ def find_shard(named: Named, among: Iterable[int] = (), needs_replicas: bool = T
     replicas = tuple(rank for rank, other in enumerate(holdings) if other == holding)
     holders = tuple(sorted({sibling for rank in replicas for sibling in siblings[rank]}))
     return Shard(holding.label, Group(engine, replicas), Group(engine, siblings[engine.rank]), Group(engine, holders))
+
+
+def replica_sets(named: Named, among: Sequence[int]) -> list[list[int]]:
+    """For each shard of this rank's model, the ranks that hold it. `among` is this rank's own set."""
+    sets, siblings = set[tuple[int, ...]](), set(_siblings_in(named))
+    for mesh in {parameter.device_mesh for parameter in cast(Any, named.values())}:
+        for dimension, length in enumerate(mesh.shape):
+            if list(among) in (rows := mesh.mesh.movedim(dimension, -1).reshape(-1, length).tolist()):
+                sets.update(tuple(row) for row in rows if not siblings.isdisjoint(row))
+    return list(map(list, sets))
+
+
+def shard_in_mesh(named: Named, among: Sequence[int]) -> Shard:
+    """Without asking any other rank."""
+    engine, holders = sessions.current().engine, {rank for ranks in replica_sets(named, among) for rank in ranks}
+    ranks = sorted(among), _siblings_in(named), sorted(holders)
+    return Shard(_holding_of(named).label, *(Group(engine, tuple(members)) for members in ranks))
 
 
 def shard_among(replicas: Group, named: Named) -> Shard:

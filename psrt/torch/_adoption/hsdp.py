@@ -1,0 +1,85 @@
+"""Takes up models that `fully_shard` replicates. As under DDP, a model gets its name when it first communicates."""
+
+import weakref
+from collections import Counter
+
+import torch
+import torch.distributed as dist
+
+from psrt.torch import _compat
+from psrt.torch._adoption import models, optimizers
+from psrt.torch._compat import FsdpGroup
+from psrt.torch._optim.averager import watch_fsdp
+from psrt.torch._runtime import sessions
+from psrt.torch._sharded import fsdp, replicas
+from psrt_autoload.imports import when_imported
+
+_NO_REPLICAS = 'its mesh has no replicate dimension. Use ("replicate", "shard"), of shape (machines, ranks on each)'
+
+# By the groups of parameters of each model that has yet to communicate.
+_roots: "weakref.WeakKeyDictionary[object, weakref.ref[torch.nn.Module]]" = weakref.WeakKeyDictionary()
+
+
+def _on_forward(root: torch.nn.Module | None) -> None:
+    """`root` is given in its first forward pass."""
+    if root is not None and models.is_new(root):
+        _roots.update({group.key: weakref.ref(root) for group in _compat.fsdp_groups(root)})
+    optimizers.before_pass()
+
+
+def _objections(groups: list[FsdpGroup]) -> list[str]:
+    """For each group. psrt carries those with the commonest replicas."""
+    sizes = Counter[tuple[int, ...]]()
+    for group in groups:
+        if len(ranks := tuple(_compat.ranks_of(group.replicas))) > 1:
+            sizes[ranks] += sum(parameter.numel() for parameter in group.parameters if parameter.requires_grad)
+    commonest = max(sizes, key=sizes.__getitem__, default=None)
+
+    def objection(group: FsdpGroup) -> str:
+        if (ranks := tuple(_compat.ranks_of(group.replicas))) != commonest:
+            return "other ranks replicate it than the rest of the model" if len(ranks) > 1 else _NO_REPLICAS
+        return fsdp.objection_to_hooks(group) or models.objection_to_parameters(group.parameters)
+
+    return list(map(objection, groups))
+
+
+def _objection_to_layout(named: dict[str, torch.Tensor], among: list[int]) -> str:
+    if max(parameter.device_mesh.size() for parameter in named.values()) < dist.get_world_size():  # type: ignore[attr-defined]
+        return "only some ranks hold it, as in a pipeline. Call psrt.torch.register_hook on every stage"
+    machine_of = sessions.current().engine.topology.machine_of
+    sets = replicas.replica_sets(named, among)
+    if len(set(machine_of)) > 1 and any(len({machine_of[rank] for rank in ranks}) == 1 for ranks in sets):
+        return 'its replicas share a machine. Give the mesh ("replicate", "shard") the shape (machines, ranks on each)'
+    return ""
+
+
+def _before_reducing(first: FsdpGroup) -> None:
+    if first.key not in _roots or (root := _roots[first.key]()) is None:
+        return
+    groups, name, is_speaker = _compat.fsdp_groups(root), type(root).__name__, dist.get_rank() == 0
+    for group in groups:
+        _roots.pop(group.key, None)
+    if not models.is_free(root, (parameter for group in groups for parameter in group.parameters)):
+        return
+    objections = _objections(groups := [group for group in groups if group.parameters])
+    carried = [group for group, objection in zip(groups, objections, strict=True) if not objection]
+    if not carried:
+        return models.leave_alone(name, objections[0], is_speaker)
+    named, among = _compat.fsdp_names(root, carried), _compat.ranks_of(carried[0].replicas)
+    if objection := models.objection_to_job() or _objection_to_layout(named, among):
+        return models.leave_alone(name, objection, is_speaker)
+    torchs_group, choice = carried[0].replicas, models.choice_for(root, named.items())
+    gradients = fsdp.take_over(root, carried, named, replicas.shard_in_mesh(named, among), choice)
+    models.announce(gradients, name, root, torchs_group)
+    for objection, count in Counter(filter(None, objections)).items():
+        layer = groups[objections.index(objection)].name
+        models.leave_alone(f"{layer!r}{f' and {count - 1} more' * (count > 1)} of {name}", objection, is_speaker)
+
+
+def watch() -> None:
+    def patch(_: object) -> None:
+        watch_fsdp()
+        _compat.before_fsdp_forward(_on_forward)
+        _compat.before_fsdp_reduces(_before_reducing)  # the last to be added runs first
+
+    when_imported(_compat.FSDP_STATE_MODULE, patch)

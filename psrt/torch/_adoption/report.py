@@ -1,0 +1,120 @@
+"""What rank 0 says of a script that does not mention psrt: that it found nothing, or what it measured."""
+
+import collections
+import heapq
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from psrt import _exec
+from psrt.log import logger
+from psrt.protocol.progress import CodecStats
+from psrt.tables import duration, size
+from psrt.torch import _compat
+from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._runtime import sessions
+from psrt.transport.traffic import bytes_to_other_hosts
+
+_STEPS_KEPT, _MODELS_LISTED = 1000, 3
+
+
+class _Steps:
+    """Of one model, from one exchange to the next."""
+
+    def __init__(self) -> None:
+        self.count, self.prefix, self._last = 0, "", 0.0
+        self._seconds = {is_lossy: collections.deque[float](maxlen=_STEPS_KEPT) for is_lossy in (True, False)}
+
+    def add(self, gradients: Gradients) -> None:
+        now = time.monotonic()
+        if self.count > 1:  # DDP rebuilds its buckets in the second
+            self._seconds[gradients.was_lossy].append(now - self._last)
+        self.count, self.prefix, self._last = self.count + 1, gradients.holders_prefix, now
+
+    def __str__(self) -> str:
+        words = {True: "with compression", False: "without compression"}
+        medians = [
+            f"{duration(statistics.median(seconds))} {words[is_lossy]}"
+            for is_lossy, seconds in self._seconds.items()
+            if seconds
+        ]
+        return (
+            f"{self.prefix} exchanged gradients in {self.count} backward pass{'es' * (self.count != 1)}"
+            + f"; median step {', '.join(medians)}" * bool(medians)
+        )
+
+
+class _Report:
+    def __init__(self) -> None:
+        self._has_spoken_of_models = False
+        self._speaker = 0  # its process
+        self._models: list[_Steps] = []
+        self._codecs: dict[str, CodecStats] = {}  # a model that is dropped takes its own along
+
+    def note_rank(self) -> None:
+        self._speaker = os.getpid() if dist.get_rank() == 0 else 0
+        sessions.before_exit.append(self.finish)
+
+    def note_model(self) -> None:
+        self._has_spoken_of_models = True
+        _exec.report_outcome()
+
+    def watch_steps(self) -> None:
+        register_optimizer_step_post_hook(_after_step)
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """So that a long run does not hear it only at its end. Not before the step, whose closure may run the model."""
+        if self._has_spoken_of_models or _compat.is_priming_optimizer():
+            return
+        self.note_model()
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        if rank == 0 and not sessions.has_wrappers():
+            parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+            _exec.say_nothing_was_found(any(map(_compat.is_of_fsdp1, parameters)), ranks > 1)
+
+    def follow(self) -> Callable[[Gradients], None]:
+        self._models.append(steps := _Steps())
+
+        def add(gradients: Gradients) -> None:
+            steps.add(gradients)
+            self._codecs |= gradients.group.engine.meter.codecs
+
+        return add
+
+    def finish(self) -> None:
+        """When the script destroys its process group or exits, whichever comes first."""
+        if self._speaker == os.getpid() and self._has_spoken_of_models and sessions.is_running():
+            self._speaker = 0
+            for line in self._lines():
+                logger.warning("summary: %s", line)
+
+    def _lines(self) -> Iterator[str]:
+        engine = sessions.current().engine
+        stats, roster = engine.stats, engine.observer.roster
+        yield from map(str, heapq.nlargest(_MODELS_LISTED, self._models, key=lambda steps: steps.count))
+        if not (roster and engine.config.uses_servers):
+            return
+        dense, sent = stats.dense_bytes_sent, stats.bytes_sent
+        if dense > sent:
+            saved = f"{size(dense - sent)} ({dense / sent:.1f}x)"
+            yield f"rank 0 sent {size(sent)} in place of {size(dense)}, which saved {saved}"
+        else:
+            yield f"rank 0 sent {size(sent)} through psrt, and saved nothing"
+        own = {engine.config.scheduler_port, *(server.port for server in roster.servers)}
+        yield f"rank 0 sent {size(bytes_to_other_hosts(own))} to other hosts over TCP without psrt"
+        for spec, codec in (self._codecs | stats.codecs).items():
+            yield f"{spec} is lossy: its last sampled error was {codec.relative_error:.2g} of the gradient's norm"
+
+
+REPORT = _Report()
+
+
+@_compat.untraced
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    REPORT.after_step(optimizer)

@@ -1,0 +1,64 @@
+"""Watches for a script's process group, and from then on for its models."""
+
+import functools
+import os
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from psrt import _exec, config
+from psrt.torch import _compat
+from psrt.torch._adoption import ddp, hsdp, models, optimizers, presence
+from psrt.torch._adoption.report import REPORT
+from psrt.torch._codecs import distributed_checkpoints
+from psrt.torch._runtime import sessions
+from psrt.torch._runtime.meeting import Meeting
+from psrt.worker import early
+from psrt_autoload import OUTCOMES
+
+_groups_seen: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+
+
+def adopt(model: torch.nn.Module, compression: Any) -> None:
+    """Once it has been wrapped or sharded, and trains. Every rank calls it, after `init_process_group`."""
+    models.wanted[model] = compression
+    _on_process_group()
+
+
+@functools.cache
+def adopt_all() -> None:
+    """Before the script has made a model."""
+    optimizers.watch_construction()
+    REPORT.watch_steps()
+    _compat.after_default_group_starts(_on_process_group)
+    if dist.is_initialized():
+        _on_process_group()
+
+
+def _on_process_group() -> None:
+    """All ranks come here, but perhaps hours apart, and only some may have a model."""
+    if (world := dist.group.WORLD) is None or world in _groups_seen:
+        return
+    _groups_seen.add(world)
+    _exec.refuse_elasticity(settings := config.for_worker())
+    if settings.describes_a_job:
+        # `psrt exec` has joined the job of psrt's own launcher already, so a process that has not is a rank's child.
+        if early.has_joined() or OUTCOMES not in os.environ:
+            sessions.start()
+    elif dist.get_backend() not in ("fake", "mpi"):  # which have no store
+        presence.announce()
+        meeting = Meeting(_compat.store_for_another_thread(), dist.get_rank(), dist.get_world_size())
+        sessions.start_beside_script(meeting, _compat.timeout_of(world) or settings.timeout)
+    REPORT.note_rank()
+    _watch_models()
+
+
+@functools.cache
+def _watch_models() -> None:
+    ddp.watch()
+    hsdp.watch()
+    optimizers.watch_scalers()
+    distributed_checkpoints.install()
+    _compat.before_default_group_ends(REPORT.finish)
