@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # They start hundreds of processes, each of which would compile psrt anew under PYTHONDONTWRITEBYTECODE.
 PYTEST := $(BIN)/python -m compileall -q psrt && $(BIN)/python -m pytest -q --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: demo gpu-check test test-slow test-oldest lint wheel
+.PHONY: demo gpu-check test test-slow test-long test-oldest lint wheel
 
 demo: .venv/psrt.stamp
 	$(BIN)/psrt demo
@@ -15,7 +15,11 @@ test: .venv/psrt.stamp .venv/dev.stamp
 	$(PYTEST)
 
 test-slow: .venv/psrt.stamp .venv/dev.stamp
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not long"
+
+# Installs, Slurm, long outages, the oldest torch and other projects' trainers. CI leaves them out.
+test-long: .venv/psrt.stamp .venv/trainers.stamp test-oldest
+	$(PYTEST) -m long
 
 # The parts that touch torch, with the oldest Python and torch that psrt supports. PyPI has only CUDA builds of that torch.
 # They run in tests/, or forked workers would import the checkout's psrt, which has no native module.
@@ -61,6 +65,10 @@ lint: .venv/psrt.stamp .venv/dev.stamp
 
 .venv/dev.stamp: .venv/build.stamp .venv/psrt.stamp
 	$(PIP) --group dev
+	touch $@
+
+.venv/trainers.stamp: .venv/dev.stamp
+	$(PIP) --group trainers
 	touch $@
 
 .venv/psrt.stamp: .venv/build.stamp CMakeLists.txt $(shell find csrc -type f)

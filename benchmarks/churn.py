@@ -71,6 +71,7 @@ def _run(hosts: list[Host], folder: Path, seed: int, options: argparse.Namespace
     """Returns the number of deaths."""
     shared = {"DMLC_NUM_WORKER": WORKERS, "DMLC_NUM_SERVER": WORKERS, "DMLC_PS_ROOT_URI": hosts[0].address}
     shared |= {"DMLC_PS_ROOT_PORT": 9000, "PSRT_MIN_WORKERS": 2, "OMP_NUM_THREADS": 1, "BYTEPS_LOG_LEVEL": "ERROR"}
+    shared["PSRT_TOKEN"] = os.urandom(16).hex()
     with contextlib.ExitStack() as cleanup:
 
         def start(index: int, role: str) -> "subprocess.Popen[bytes]":

@@ -70,8 +70,10 @@ class Gate:
         if token and isinstance(message, Knock):
             return Challenge(challenge)
         if isinstance(message, Knock) or not hmac.compare_digest(message.answer, derived(token, "client", challenge)):
-            mismatch = "another PSRT_TOKEN than the sender" if self._token else "no PSRT_TOKEN, but the sender has"
-            return self.refuse(SetupError(f"{self._service} has {mismatch}{_CHOOSE_ONE}"))
+            mismatch = (
+                "has another PSRT_TOKEN than the sender" if self._token else "has no PSRT_TOKEN, but the sender has"
+            )
+            return self.refuse(SetupError(f"{self._service} {mismatch}{_CHOOSE_ONE}"))
         self._trusted.add(peer)
         self._on_trust(peer)
         return Admitted(derived(token, "service", message.challenge))

@@ -84,10 +84,10 @@ class Key:
 
 
 def with_owners_key(config: Config, endpoint: str) -> Config:
-    """A host has several addresses, so without a token of its own the same port will do."""
-    keys = [(*name.rpartition("|")[::2], pid) for name, pid in _names(_KEY_PREFIX)]
+    """Unless it has a token. A host has several addresses, so failing the very endpoint, its port will do."""
+    keys = [] if config.token else [(*name.rpartition("|")[::2], pid) for name, pid in _names(_KEY_PREFIX)]
     for place, descriptor, pid in sorted(keys, key=lambda key: key[0] != endpoint):
-        if place == endpoint or (not config.token and place.rpartition(":")[2] == endpoint.rpartition(":")[2]):
+        if place.rpartition(":")[2] == endpoint.rpartition(":")[2]:
             with contextlib.suppress(OSError, ValueError):  # it has just ended
                 return dataclasses.replace(config, **json.loads(Path(f"/proc/{pid}/fd/{descriptor}").read_text()))
     return config

@@ -64,7 +64,7 @@ def start(cluster, workers=2, servers=2, **variables):
 
 
 def test_servers_are_killed_frozen_woken_and_added_without_changing_a_bit(tmp_path):
-    with Cluster(tmp_path, servers=3) as cluster:
+    with Cluster(tmp_path, servers=3, PSRT_TOKEN="a") as cluster:
         workers, (killed, frozen, last), scheduler = start(cluster, servers=3)
         killed.process.kill()
         progresses(workers)
@@ -92,9 +92,9 @@ def test_with_server_residuals_replicas_agree_and_the_log_says_what_was_lost(tmp
         assert "without any residuals that it held" in workers[0].output
 
 
-@pytest.mark.parametrize("secured", [{}, pytest.param({"PSRT_TOKEN": "a", "PSRT_ENCRYPT": 1}, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("secured", [{}, pytest.param({"PSRT_ENCRYPT": 1}, marks=pytest.mark.slow)])
 def test_residuals_move_with_their_chunks_to_a_new_server(tmp_path, secured):
-    with Cluster(tmp_path, servers=2, CODECS="onebit topk:ratio=0.1", **secured) as cluster:
+    with Cluster(tmp_path, servers=2, CODECS="onebit topk:ratio=0.1", PSRT_TOKEN="a", **secured) as cluster:
         workers, *_ = start(cluster)
         cluster.start("server")
         eventually(lambda: "has joined" in workers[0].output)

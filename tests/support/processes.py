@@ -92,6 +92,7 @@ class Cluster:
             "DMLC_NUM_SERVER": servers,
             "DMLC_PS_ROOT_URI": "127.0.0.1",
             "DMLC_PS_ROOT_PORT": self.port,
+            **({"PSRT_TOKEN": "for newcomers"} if variables.get("PSRT_MIN_WORKERS") else {}),
             **variables,
         }
 

@@ -1,7 +1,19 @@
 import pytest
 
 from psrt import PeerLostError, PeerTimeoutError, SetupError
-from psrt.protocol.messages import Abort, Barrier, Goodbye, Leave, Notice, Register, Roster, RoundCount, Stall, Waiting
+from psrt.protocol.messages import (
+    Abort,
+    Barrier,
+    Goodbye,
+    Leave,
+    Notice,
+    Register,
+    Roster,
+    Rostered,
+    RoundCount,
+    Stall,
+    Waiting,
+)
 from psrt.protocol.progress import Progress
 from psrt.scheduler import snapshot
 from psrt.scheduler.actions import Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
@@ -150,11 +162,24 @@ def test_waiting_for_a_rank_that_has_left_fails_only_if_it_never_submitted(runni
     assert "rank 2 (worker 1 on host1, pid 1) finished without submitting 'w'" in str(running.exit.error)
 
 
+def confirm_epoch(job):
+    for server in list(job.state.members.servers):
+        job.say(server.peer, Rostered(job.state.members.epoch))
+
+
+def test_a_server_waits_until_the_one_before_it_has_its_residuals(running):
+    running.server("first", port=100), running.server("second", port=101)
+    assert "first" in running.inbox and "second" not in running.inbox
+    confirm_epoch(running)
+    assert len(running.inbox["second"][0].servers) == len(running.inbox["first"][0].servers) + 1
+
+
 def test_members_that_have_gone_leave_nothing_behind(running):
     sizes = []
     for number in range(100, 140):
         running.server(f"s{number}", port=number)
         running.say(f"s{number}", Progress())
         running.event(PeerLostEvent(f"s{number}"))
+        confirm_epoch(running)
         sizes.append(len(snapshot.dump(running.state)))
     assert running.exit is None and sizes[-1] == sizes[0]

@@ -1,6 +1,7 @@
 """psrt status"""
 
 import argparse
+import dataclasses
 import json
 import os
 import re
@@ -64,6 +65,8 @@ def _endpoint(text: str | None, settings: config.Config) -> str:
 def run(options: argparse.Namespace) -> int:
     settings = config.parse(os.environ)
     endpoint = _endpoint(options.scheduler, settings)
+    if endpoint in beacon.jobs():  # it has its own token, whatever this shell has
+        settings = dataclasses.replace(settings, token="")
     locator, clocks = Locator(settings, endpoint), Clocks.of(settings)
     status = ask(locator, _ANSWER_SECONDS)
     while True:

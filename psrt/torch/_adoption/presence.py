@@ -2,7 +2,7 @@
 
 import torch.distributed as dist
 
-from psrt.log import listing
+from psrt.log import listing, logger
 from psrt.torch import _compat
 from psrt.torch._runtime import sessions
 from psrt.torch._runtime.meeting import WITHOUT_EXEC
@@ -22,4 +22,6 @@ def give_up_on_absentees(ranks: list[int]) -> None:
     if not sessions.is_starting() or store.check(list(map(_key, ranks))):
         return
     absent = [rank for rank in ranks if not store.check([_key(rank)])]
-    sessions.abandon_start(f"it does not run on {listing('rank', absent)}; {WITHOUT_EXEC}")
+    sessions.abandon_start(reason := f"it does not run on {listing('rank', absent)}; {WITHOUT_EXEC}")
+    if ranks[0] in absent and dist.get_rank() == min(set(ranks) - set(absent)):  # or the first rank says so
+        logger.warning("gradients travel as without psrt, since %s", reason)
