@@ -1,4 +1,8 @@
-# Two workers and two servers: kubectl apply -f launcher/kubernetes.yaml
+# Two workers and two servers:
+#
+#   kubectl create secret generic psrt-token --from-literal=PSRT_TOKEN="$(openssl rand -hex 32)"
+#   kubectl apply -f launcher/kubernetes.yaml
+#
 # Set the images (see docker/) and the workers' command. Keep each Job's counts equal to those in the ConfigMap.
 # Whatever dies is restarted. A server or the scheduler then rejoins. A worker's death restarts the whole job, so have
 # the script load its last checkpoint; or use elastic.State and set PSRT_MIN_WORKERS, and the worker rejoins too.
@@ -30,19 +34,22 @@ metadata:
 spec:
   completions: 1
   parallelism: 1
-  backoffLimit: 100
+  backoffLimit: 2147483647 # it counts all restarts of all the Job's pods
   template:
     metadata:
       labels: {app: psrt, role: scheduler}
     spec:
       restartPolicy: OnFailure
+      enableServiceLinks: false # a Service named psrt-metrics would set PSRT_METRICS_PORT
       containers:
         - name: scheduler
           image: registry.example.com/psrt-server:0.1.0
-          # An eviction sends SIGTERM, at which the scheduler would end the job. If it is killed, a server takes over.
-          command: [sh, -c, 'bpslaunch & trap "kill -KILL $!" TERM; wait $!']
+          # An eviction sends the image's stop signal, at which the scheduler would end the job.
+          # If it is killed, a server takes over.
+          command: [sh, -c, 'bpslaunch & trap "kill -KILL $!" INT TERM; wait $!']
           envFrom:
             - configMapRef: {name: psrt-job}
+            - secretRef: {name: psrt-token}
           env:
             - {name: DMLC_ROLE, value: scheduler}
           resources:
@@ -55,18 +62,20 @@ metadata:
 spec:
   completions: 2
   parallelism: 2
-  backoffLimit: 100
+  backoffLimit: 2147483647 # it counts all restarts of all the Job's pods
   template:
     metadata:
       labels: {app: psrt, role: server}
     spec:
       restartPolicy: OnFailure
+      enableServiceLinks: false # a Service named psrt-metrics would set PSRT_METRICS_PORT
       containers:
         - name: server
           image: registry.example.com/psrt-server:0.1.0
           command: [bpslaunch]
           envFrom:
             - configMapRef: {name: psrt-job}
+            - secretRef: {name: psrt-token}
           env:
             - {name: DMLC_ROLE, value: server}
           resources:
@@ -80,18 +89,20 @@ spec:
   completions: 2
   parallelism: 2
   completionMode: Indexed
-  backoffLimit: 100
+  backoffLimit: 2147483647 # it counts all restarts of all the Job's pods
   template:
     metadata:
       labels: {app: psrt, role: worker}
     spec:
       restartPolicy: OnFailure
+      enableServiceLinks: false # a Service named psrt-metrics would set PSRT_METRICS_PORT
       containers:
         - name: worker
           image: registry.example.com/psrt-worker:0.1.0
           command: [bpslaunch, python, -m, psrt.demo.train, "rotate:bits=2", "600"]
           envFrom:
             - configMapRef: {name: psrt-job}
+            - secretRef: {name: psrt-token}
           env:
             - {name: DMLC_ROLE, value: worker}
             - name: DMLC_WORKER_ID

@@ -32,8 +32,30 @@ def shim_library(tmp_path_factory):
 
 # Each file runs on one worker, so a long one that started late would end the run alone.
 # Those that fill the cores alternate with those that mostly wait.
-LONGEST_FILES = ["combinations", "torch", "outages", "native_core", "paces", "succession", "gpu_pipeline", "elastic"]
-LONGEST_FILES += ["install", "failover", "foreign_launchers", "faults", "exec", "network", "manual", "settings"]
+LONGEST_FILES = [
+    "trainers",
+    "combinations",
+    "troubles",
+    "torch",
+    "habits",
+    "outages",
+    "native_core",
+    "paces",
+    "succession",
+    "gpu_pipeline",
+    "elastic",
+]
+LONGEST_FILES += [
+    "install",
+    "failover",
+    "foreign_launchers",
+    "faults",
+    "exec",
+    "process",
+    "network",
+    "manual",
+    "settings",
+]
 LONGEST_FILES += ["training", "auto", "sharded", "observing", "examples", "native_builds"]
 
 

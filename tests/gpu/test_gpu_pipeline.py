@@ -69,7 +69,7 @@ def test_payloads_are_sent_again_after_a_servers_death(tmp_path, shim_library):
         assert victim.wait(10) == -signal.SIGKILL
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(900)  # it compiles psrt first
 def test_gpu_check_runs_on_the_simulated_device(shim_library):
     """On a Python that has this one's packages, but not its editable psrt."""

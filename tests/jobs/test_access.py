@@ -1,19 +1,23 @@
 """Who may connect to a job, and what strangers can do to it."""
 
+import itertools
+import json
 import sys
 
 import psutil
 import pytest
 from processes import BIN, Cluster, psrt_run, run, script
 from relay import Relay
-from test_failover import digests, finish, progresses
+from test_failover import digests, finish, progresses, start
 
 from psrt import SetupError, _native
 from psrt.config import Config
 from psrt.protocol import wire
 from psrt.protocol.messages import Admitted, Attached, Barrier, Challenge, Hello, Knock, Proof, Register
 from psrt.protocol.numbering import Numbering
+from psrt.protocol.object_messages import Alive
 from psrt.protocol.progress import StatusRequest
+from psrt.protocol.succession import Locate
 from psrt.transport.access import Gate, Handshake
 from psrt.transport.client_connection import ClientConnection
 
@@ -87,6 +91,24 @@ def test_garbage_oversized_and_misplaced_messages_are_refused_with_a_reason(job)
                 ask(port, message, token=TOKEN, encrypts=job.encrypts)
     of_another_job = job.start("server", DMLC_NUM_WORKER=7)
     assert of_another_job.wait() == 1 and "so it is of another job" in of_another_job.output
+
+
+def test_a_job_without_a_token_closes_when_it_starts(tmp_path):
+    with Cluster(tmp_path, CODECS="none") as cluster:
+        workers, (server,), _ = start(cluster, servers=1)
+        listening = psutil.Process(server.process.pid).net_connections()
+        ports = [cluster.port, *(entry.laddr.port for entry in listening if entry.status == psutil.CONN_LISTEN)]
+        for port, message in itertools.product(ports, (StatusRequest(), Locate(), Alive())):
+            with pytest.raises(SetupError, match="no PSRT_TOKEN, so it closed"):
+                ask(port, message)
+        status = json.loads(run([BIN / "psrt", "status", "--json", f"localhost:{cluster.port}"]).stdout)
+        with pytest.raises(RuntimeError, match="not a member"):
+            ask(ports[1], Hello(status["job"], 0, False, connection=5))
+        for late in (cluster.start("server"), cluster.start("server", PSRT_TOKEN="its own")):
+            assert late.wait() == 1 and "no PSRT_TOKEN" in late.output and late.output.count("\n") == 1
+        progresses(workers)
+        finish(tmp_path, cluster.roles[:4])
+        assert len(status["members"]) == 3 and "has joined" not in workers[0].output
 
 
 def test_a_proof_serves_only_the_connection_that_it_was_made_for():

@@ -128,15 +128,13 @@ def test_trainer_and_lightning_resume_topk_bit_for_bit(tmp_path, is_explicit):
 
 
 @pytest.mark.slow
-def test_ranks_in_user_namespaces_of_their_own_are_told_the_remedy():
+def test_ranks_in_user_namespaces_of_their_own_train_as_machines_do():
     apart = ["unshare", "--user", "--map-root-user"]
     if run([*apart, "true"], check=False).returncode:
         pytest.skip("needs user namespaces")
     torchrun = [BIN / "torchrun", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--nproc-per-node=2"]
-    done = run([*torchrun, "--no-python", *apart, sys.executable, SCRIPTS / "ddp_step.py"], check=False)
-    assert done.returncode and re.search("psrt: error: .*Start one container for each machine", done.stderr), (
-        done.stderr
-    )
+    done = run([*torchrun, "--no-python", *apart, sys.executable, SCRIPTS / "ddp_step.py"])
+    assert done.stdout.count("of 2 has the mean") == 2
 
 
 def test_psrt_imports_neither_framework():

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 from pathlib import Path
 
 import daemons
@@ -150,7 +151,7 @@ def on_slurm(tmp_path_factory):
         yield lambda *command, **more: run(hosts[0].command(*command), **variables, **more)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @needs_slurm
 @needs_hosts
 @pytest.mark.parametrize(
@@ -165,7 +166,7 @@ def test_srun(on_slurm, options, places, services):
     assert_job(done.stdout + done.stderr, places, services)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @needs_slurm
 @needs_hosts
 def test_the_sbatch_script(on_slurm, tmp_path):
@@ -194,6 +195,18 @@ def test_slurm_ranks_meet_on_the_first_node_at_a_port_of_their_step():
     assert (launch.rank, launch.size, launch.host) == (5, 8, "rack2gpu08")
     assert launch.port != detect({**SLURM_STEP, "SLURM_STEP_ID": "1"}).port
     assert detect({**SLURM_STEP, "MASTER_ADDR": "head", "MASTER_PORT": "1234"})[2:4] == ("head", 1234)
+
+
+@pytest.mark.parametrize(("task", "has_terminal", "size"), [("3", False, 8), ("0", False, 8), ("0", True, None)])
+def test_an_srun_inside_slurms_shell_has_all_its_tasks(task, has_terminal, size):
+    controller, terminal = os.openpty()
+    with subprocess.Popen(["sleep", "60"], stdin=terminal if has_terminal else subprocess.PIPE) as first:
+        launch = detect(
+            {**SLURM_STEP, "SLURM_PTY_PORT": "4000", "SLURM_PROCID": task, "SLURM_TASK_PID": str(first.pid)}
+        )
+        first.kill()
+    os.close(controller), os.close(terminal)
+    assert (launch and launch[:2]) == (size and (int(task), size))
 
 
 def test_the_innermost_launcher_counts():

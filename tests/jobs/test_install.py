@@ -9,7 +9,7 @@ import pytest
 from processes import SCRIPTS, run
 
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.long,
     pytest.mark.timeout(900),
     pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba"),
 ]

@@ -109,7 +109,7 @@ def test_the_recipe_for_two_sites(tmp_path):
     assert "auto chose LocalSteps" in output and one == other < 0.5  # it starts at 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on_test_hosts
 @pytest.mark.skipif(not daemons.program("slurmd"), reason="needs Slurm")
 def test_the_recipe_for_slurm(clone):

@@ -17,7 +17,7 @@ from psrt.transport import sockets
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("timeout", "seconds"), [(60, 20), (5, 2.5)])
+@pytest.mark.parametrize(("timeout", "seconds"), [pytest.param(60, 20, marks=pytest.mark.long), (5, 2.5)])
 def test_resets_and_refusals_are_ridden_out(tmp_path, timeout, seconds):
     variables = {"CODECS": "onebit none", "BYTEPS_ENABLE_IPC": 0, "BARRIERS": 1, "PSRT_TOKEN": "a secret"}
     with (
@@ -39,6 +39,7 @@ def test_resets_and_refusals_are_ridden_out(tmp_path, timeout, seconds):
     assert "only points there" not in scheduler.output
 
 
+@pytest.mark.long
 @on_test_hosts
 @pytest.mark.parametrize(("timeout", "seconds"), [(60, 20), (5, 15)])
 def test_silence_is_ridden_out_or_the_error_names_the_setting(tmp_path, timeout, seconds):
@@ -56,6 +57,7 @@ def test_silence_is_ridden_out_or_the_error_names_the_setting(tmp_path, timeout,
             assert_undisturbed(workers)
 
 
+@pytest.mark.long
 @on_test_hosts
 @pytest.mark.parametrize("inbound", [True, False])
 def test_a_server_behind_a_black_hole_is_dropped(tmp_path, inbound):
@@ -70,6 +72,31 @@ def test_a_server_behind_a_black_hole_is_dropped(tmp_path, inbound):
         finish(tmp_path, workers + others)
         assert victim.wait() == 1 and "check the MTU" in workers[0].output
         assert_undisturbed(workers)
+
+
+@pytest.mark.long
+@on_test_hosts
+def test_large_residuals_reach_a_new_server_over_a_slow_link(tmp_path):
+    variables = {"CODECS": "topk", "ELEMENTS": 1 << 24, "PSRT_TOKEN": "a"}
+
+    def digests_with(joins):
+        (folder := tmp_path / str(joins)).mkdir()
+        with (
+            network.shaped_hosts(2, 100e6) as hosts,
+            Cluster(folder, DMLC_PS_ROOT_URI=hosts[0].address, **variables) as job,
+        ):
+            workers = [job.worker(m, script("survivor.py", folder), host=hosts[0]) for m in range(2)]
+            job.start("scheduler", host=hosts[0]), job.start("server", host=hosts[0])
+            progresses(workers, 90)
+            if joins:
+                job.start("server", host=hosts[1])
+                eventually(lambda: "has joined" in workers[0].output)
+            eventually(lambda: len(digests(workers[0])) >= 20, 120)
+            finish(folder, job.roles)
+            assert hosts[0].bytes_sent() > 64e6 if joins else not hosts[0].bytes_sent() > 1e6
+        return digests(workers[0])[:20]
+
+    assert digests_with(joins=True) == digests_with(joins=False)
 
 
 @on_test_hosts

@@ -1,13 +1,15 @@
 """launcher/ and docker/: their own tools' checks, and what can be run of them without a cluster."""
 
+import re
 import shutil
+import signal
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 import yaml
-from processes import BIN, Cluster, Role, run
+from processes import BIN, Cluster, Role, eventually, free_port, is_gone, run
 
 from psrt import _native, config
 
@@ -42,8 +44,11 @@ def kubernetes_roles():
     assert service["metadata"]["name"] == shared["data"]["DMLC_PS_ROOT_URI"]
     assert service["spec"]["selector"] == jobs[0]["spec"]["template"]["metadata"]["labels"]
     for job in jobs:
-        assert job["spec"]["backoffLimit"] and job["spec"]["template"]["spec"]["restartPolicy"] == "OnFailure"
-        (container,) = job["spec"]["template"]["spec"]["containers"]
+        pod = job["spec"]["template"]["spec"]
+        assert job["spec"]["backoffLimit"] == 2**31 - 1 and pod["restartPolicy"] == "OnFailure"
+        assert pod["enableServiceLinks"] is False
+        (container,) = pod["containers"]
+        assert {"secretRef": {"name": "psrt-token"}} in container["envFrom"]
         for index in range(job["spec"]["parallelism"]):
             own = {entry["name"]: entry.get("value", str(index)) for entry in container["env"]}
             yield shared["data"] | own, container["command"]
@@ -58,6 +63,23 @@ def test_a_recipe_describes_a_whole_job(roles):
     assert not any(config.unknown_variables(variables) for variables, _ in roles())
 
 
+def test_the_images_stop_signal_kills_the_manifests_scheduler(tmp_path):
+    """Ended by a signal that it can catch, it would end the job too."""
+    stop = signal.Signals[re.search(r"STOPSIGNAL (\w+)", (ROOT / "docker/Dockerfile").read_text())[1]]
+    variables, command = next(kubernetes_roles())
+    variables |= {"DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_PS_ROOT_PORT": free_port(), "PATH": f"{BIN}:/usr/bin:/bin"}
+    pod = Role(["env", "--default-signal", *command], variables, tmp_path / "log")
+    eventually(lambda: any(child.net_connections() for child in pod.children()))
+    scheduler = pod.child()
+    try:
+        pod.process.send_signal(stop)
+        eventually(lambda: is_gone(scheduler.pid), 10)
+    finally:
+        if not is_gone(scheduler.pid):
+            scheduler.kill()
+    assert "told to stop" not in pod.output
+
+
 def test_workers_get_more_shared_memory_than_a_containers_default():
     services = yaml.safe_load(COMPOSE.read_text())["services"]
     assert {service["shm_size"] for name, service in services.items() if name.startswith("worker")} == {"8gb"}
@@ -66,7 +88,7 @@ def test_workers_get_more_shared_memory_than_a_containers_default():
     assert (mount["mountPath"], mount["name"], volume["emptyDir"]["medium"]) == ("/dev/shm", volume["name"], "Memory")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_server_images_packages_serve_the_compose_files_workers(tmp_path):
     """The native module is copied in, since test_install.py covers building it."""
     run([BIN / "pip", "wheel", "--no-deps", "--no-build-isolation", "-Cwheel.cmake=false", "-w", tmp_path, ROOT])

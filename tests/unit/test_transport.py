@@ -15,7 +15,7 @@ from processes import run
 from psrt import _native
 from psrt.config import Config
 from psrt.errors import ProtocolError
-from psrt.transport import addresses, bulk, dealers, sockets
+from psrt.transport import addresses, bulk, dealers, interfaces, sockets
 from psrt.transport.shared_memory import OwnedRegion, open_region
 
 DIRECT, LIBZMQ = Config(server_io_threads=2), Config(io_threads=1)
@@ -285,3 +285,34 @@ def test_a_scheduler_whose_name_does_not_resolve_yet_listens_on_both_kinds_of_ad
     with addresses.scheduler_listener(unresolvable) as listener:
         for loopback in ("::1", "127.0.0.1"):
             socket.create_connection((loopback, listener.getsockname()[1]), 5).close()
+
+
+def test_a_peer_whose_window_is_full_keeps_its_connection():
+    config = Config(heartbeat_timeout=1.5)
+    io = _native.ControlIo(_native.SocketSettings(1, config.heartbeat_timeout, True))
+    with socket.create_server(("127.0.0.1", 0)) as listener, sockets.new_context(config) as context:
+        dealer = dealers.dial(io.sockets, context, config, NAME, sockets.tcp_endpoint(*listener.getsockname()), "it")
+        with listener.accept()[0] as reader:
+            reader.sendall(HANDSHAKE)
+            io.sockets.send(NAME, b"header", bytes(left := 32 << 20))
+            time.sleep(5)
+            while left > 0:
+                received = reader.recv(1 << 20)
+                assert received
+                left -= len(received)
+            assert dealer.connected and not dealer.link.timeouts
+        io.stop()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("ib", "ib0 ib10"),
+        ("=ib1,eth0", "eth0"),
+        ("ib1,eth", "ib10 eth0"),
+        ("^docker,ib", "eth0"),
+        ("^=ib0", "eth0 docker0 ib10"),
+    ],
+)
+def test_interfaces_match_as_in_nccl(pattern, names):
+    assert interfaces.matching(["eth0", "docker0", "ib0", "ib10"], pattern) == names.split()

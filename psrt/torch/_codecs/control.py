@@ -17,7 +17,7 @@ from psrt.torch import _compat
 from psrt.torch._auto.replanning import Auto
 from psrt.torch._codecs import carried_state, distributed_checkpoints, saved_state
 from psrt.torch._codecs.choice import Choice, choose_for_gradients
-from psrt.torch._codecs.residuals import hand_over
+from psrt.torch._codecs.residuals import hand_over, take_from_servers
 from psrt.torch._codecs.shares import own_elements
 from psrt.torch._gradients.gradients import Gradients, owner_of
 from psrt.torch._gradients.summary import log_summary
@@ -57,6 +57,7 @@ def steer(gradients: Gradients) -> Gradients:
     gradients.auto = Auto(gradients, goal, switch) if goal and gradients.crosses_servers and crosses_machines else None
     engine.observer.on_compression(gradients.choice.setting, bool(goal))
     gradients.before_step = functools.partial(carried_state.before_step, gradients)
+    gradients.before_suspending = functools.partial(take_from_servers, gradients)
     if gradients.may_have_state or gradients.kind == "optimizer":
         distributed_checkpoints.install()
         if (module := gradients.module()) is not None:

@@ -10,6 +10,7 @@ from psrt.compression.arrays import Floats, bytes_of
 from psrt.compression.codec import MOMENTUM, RESIDUAL
 from psrt.compression.layout import FETCH, STORE
 from psrt.compression.spec import parse_spec
+from psrt.compression.state import Snapshot
 from psrt.protocol.messages import SERVER_RESIDUAL, TensorSpec
 from psrt.torch._codecs.shares import machines_of, neighbours_of, own_elements
 from psrt.torch._gradients.gradients import Gradients
@@ -42,6 +43,20 @@ def for_each_machine(gradients: Gradients, of_servers: Floats) -> Floats:
     return of_servers / np.float32(len(machines_of(gradients.group))) if gradients.op == "sum" else of_servers
 
 
+def _add_servers(gradients: Gradients, snapshot: Snapshot, of_servers: Floats) -> None:
+    snapshot.put(RESIDUAL, for_each_machine(gradients, of_servers) + snapshot.arrays.get(RESIDUAL, np.float32(0)))
+
+
+def take_from_servers(gradients: Gradients) -> None:
+    """Before a job in which they start afresh. It waits for no other rank."""
+    engine = gradients.settled().group.engine
+    for tensor in map(gradients.tensor, gradients.names):
+        if (step := gradients.kept_steps[tensor.name]) and on_servers(gradients, tensor):
+            of_servers = np.empty(math.prod(tensor.shape), np.float32)
+            run(gradients, [fetch(tensor, step, (engine.rank,), of_servers)])
+            _add_servers(gradients, engine.states.settled(tensor.name, step), of_servers)
+
+
 def hand_over(gradients: Gradients, changed: Mapping[torch.Tensor, TensorSpec]) -> None:
     """Makes what each old codec left, on workers and servers, the state that the new one starts from."""
     engine, neighbours = gradients.group.engine, neighbours_of(gradients.group, gradients.group.engine.rank)
@@ -65,4 +80,4 @@ def hand_over(gradients: Gradients, changed: Mapping[torch.Tensor, TensorSpec]) 
             operations.append(fetch(old, step, old.ranks, fetched[-1][1]))
     run(gradients, operations)
     for snapshot, of_servers in fetched:
-        snapshot.put(RESIDUAL, for_each_machine(gradients, of_servers) + snapshot.arrays.get(RESIDUAL, np.float32(0)))
+        _add_servers(gradients, snapshot, of_servers)

@@ -136,6 +136,7 @@ class Gradients:
         self.accumulation: Accumulation | None = None
         self.loaded: Mapping[str, Any] | None = None  # codec state from a state_dict, which other ranks may lack
         self.before_step: Callable[[], None] = lambda: None
+        self.before_suspending: Callable[[], None] = lambda: None
         self.after_step: list[Callable[[Gradients], None]] = []
 
     def add(self, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> None:

@@ -53,7 +53,12 @@ def follow_regrouping() -> None:
 
 def suspend() -> None:
     """Leaves the job, but keeps wrappers and their state. The scheduler and servers wait for `resume`."""
-    sessions.current().engine.suspend()
+    session = sessions.current()
+    # With PSRT_MIN_WORKERS the others may go on, and then pay those themselves.
+    if session.engine.is_running and not (session.engine.config.min_workers or session.paces):
+        for gradients in list(session.wrappers.values()):
+            gradients.before_suspending()
+    session.engine.suspend()
     drop_default_group()
 
 

@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 import psrt.torch as ps
 from psrt import SetupError
 from psrt.torch import _compat
-from psrt.torch._adoption import models
+from psrt.torch._adoption import watching
 
 SPEC = "topk:ratio=0.1"
 dist.init_process_group("gloo", timeout=datetime.timedelta(hours=3))
@@ -87,7 +87,7 @@ def check_the_optimizer_and_the_scaler_are_found_as_if_attached():
 
 
 def check_momentum_in_both_the_codec_and_the_found_optimizer_is_refused():
-    models.adopt(model := stock(), "topk:momentum=0.9")
+    watching.adopt(model := stock(), "topk:momentum=0.9")
     with pytest.raises(SetupError, match="both apply momentum"):
         train(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), range(1))
 
@@ -145,10 +145,19 @@ def check_a_second_wrapper_takes_over_while_the_first_lives():
     assert b"psrt" not in pickle.dumps(first)
 
 
-def check_a_late_comm_hook_is_refused_with_the_cause():
-    train(model := stock(), adam(model), range(1))
-    with pytest.raises(SetupError, match="before the first forward pass"):
-        model.register_comm_hook(None, default_hooks.allreduce_hook)
+def check_a_late_builtin_comm_hook_takes_over():
+    train(model := stock(), optimizer := adam(model), range(1))
+    with logged() as lines:
+        model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+        assert sent_by(model, optimizer) == 0
+    assert_said(lines, "its own comm hook, fp16_compress_hook")
+
+
+def check_replicas_inside_a_machine_are_left_alone():
+    across = dist.device_mesh.DeviceMesh("cpu", [[0, 2], [1, 3]], mesh_dim_names=("replicate", "shard"))
+    with logged() as lines:
+        assert sent_by(model := fully_shard(network(), mesh=across), adam(model)) == 0
+    assert_said(lines, "its replicas share a machine")
 
 
 def check_a_sharded_model_with_its_own_hook_is_left_alone():

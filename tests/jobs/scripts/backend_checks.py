@@ -167,6 +167,16 @@ def check_backend_receives_from_any_source():
     dist.barrier()
 
 
+def check_backend_receives_from_any_source_under_the_profiler():
+    with torch.profiler.profile() as profile:
+        sends = [dist.isend(of(RANK), other, tag=8) for other in RANKS if other != RANK]
+        senders = [dist.recv(of(0), tag=8) for _ in sends]
+        for send in sends:
+            send.wait()
+    assert sorted([RANK, *senders]) == list(RANKS)
+    assert sum(event.name == "psrt:recvAnySource" for event in profile.events()) == SIZE - 1
+
+
 def check_backend_batches_sends_and_receives():
     if SIZE > 1:
         after, before, got = (RANK + 1) % SIZE, (RANK - 1) % SIZE, of(0)
@@ -185,15 +195,16 @@ def check_backend_gathers_into_one_tensor():
 
 def check_backend_monitored_barrier_names_the_late_rank():
     dist.monitored_barrier()
-    if SIZE > 1:
-        group, timeout = dist.new_group(), datetime.timedelta(seconds=0.3)
-        if RANK == 0:
-            with pytest.raises(RuntimeError, match=rf"[Rr]anks? {SIZE - 1} failed to pass monitoredBarrier"):
-                dist.monitored_barrier(group, timeout, wait_all_ranks=True)
-        elif RANK < SIZE - 1:
-            with pytest.raises(RuntimeError):
-                dist.monitored_barrier(group, timeout)
-        dist.barrier()
+    for waits_for_all in (False, True) * (SIZE > 1):
+        first_lines = []
+        for backend in ("gloo", "psrt"):
+            group = dist.new_group(backend=backend)
+            if RANK < SIZE - 1:
+                with pytest.raises(RuntimeError) as caught:
+                    dist.monitored_barrier(group, datetime.timedelta(seconds=1), waits_for_all)
+                first_lines.append(str(caught.value).splitlines()[0])
+            dist.barrier()
+        assert len(set(first_lines)) <= 1, first_lines
 
 
 def check_backend_says_timeout_and_takes_a_new_one():

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import itertools
 import random
@@ -40,6 +41,44 @@ def edited(edit, make_model=Layers, forward=None):
         return copy.deepcopy(model.state_dict())
 
     return scenario
+
+
+def accumulated(way, compression, passes, hides_output=False):
+    """The gradient of a linear loss: its relative error after so many passes that each communicate."""
+    model = network = nn.Linear(256, 256, bias=False)
+    if hides_output:
+        network.register_forward_hook(lambda _, __, output: SimpleNamespace(value=output))
+    if way == "ddp":
+        model = ps.DistributedDataParallel(network, compression=compression)
+    elif way == "hook":
+        ps.register_hook(model := nn.parallel.DistributedDataParallel(network), compression)
+    else:
+        wrap = ps.DistributedOptimizer if way == "optimizer" else functools.partial(ps.CrossBarrier, network)
+        wrap(optim.SGD(network.parameters()), compression=compression)
+    for number in range(passes):
+        output = model(torch.eye(256))
+        (getattr(output, "value", output).T * batch(number, None, 256, 256)).sum().backward()
+    exact = sum(batch(number, rank, 256, 256) for number in range(passes) for rank in range(SIZE)) / SIZE
+    assert_same_on_all_ranks([network.weight.grad])
+    return float((network.weight.grad - exact).norm() / exact.norm())
+
+
+def check_64_passes_without_no_sync_err_as_much_as_one():
+    for way, options in [("ddp", [True]), *((way, []) for way in ("ddp", "hook", "optimizer", "cross barrier"))]:
+        one, many = (accumulated(way, "rotate", passes, *options) for passes in (1, 64))
+        print(f"{way}: the error is {one:.3f} after one pass, and {many:.3f} after 64")
+        assert many == pytest.approx(one, rel=0.1, abs=1e-6) and (one > 0.3) == (ps.local_size() < SIZE), way
+
+
+def check_register_hook_divides_as_join_was_told():
+    model, seen = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False)), []
+    ps.register_hook(model)
+    with model.join(divide_by_initial_world_size=False):
+        for _ in range(1 + RANK):
+            model.zero_grad()
+            model(torch.ones(1)).backward()
+            seen.append(model.module.weight.grad.item())
+    assert seen == pytest.approx([1] * (1 + RANK))
 
 
 def check_a_backward_pass_that_raises_leaves_nothing_behind():

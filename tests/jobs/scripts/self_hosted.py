@@ -6,11 +6,11 @@ import signal
 import sys
 import time
 
-import psutil
 import torch
 import torch.distributed as dist
 
 import psrt.torch as ps
+from psrt.torch._runtime import sessions
 
 mode = sys.argv[1]
 if mode == "backend":
@@ -23,7 +23,7 @@ report = {
     "local": [ps.local_rank(), ps.local_size()],
     "totals": total.unique().tolist(),
     "pid": os.getpid(),
-    "services": [child.pid for child in psutil.Process().children()],
+    "services": [service.pid for service in sessions.current()._services],
 }
 os.write(1, f"report {json.dumps(report)}\n".encode())
 ps.barrier()

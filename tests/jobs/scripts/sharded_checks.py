@@ -1,5 +1,6 @@
 """Sharded models on 2 machines of 2 ranks, against stock HSDP. Each check runs for both ways in."""
 
+import functools
 import gc
 import itertools
 import os
@@ -286,17 +287,20 @@ def check_a_backward_pass_that_raises_leaves_nothing_behind():
         torch.testing.assert_close(whole(model.layers[2].weight.grad), whole_model.layers[2].weight.grad)
 
 
-def check_an_optimizer_that_steps_during_backward_is_refused():
-    for is_first in (False, True):
-        model = fully_shard(mlp(), mesh=MESH)
+def check_an_optimizer_that_steps_during_backward_is_refused_without_a_replicate_dimension():
+    for is_first, takes in itertools.product((False, True), repeat=2):
+        model = fully_shard(mlp(), mesh=MESH["shard"])
+        optimizer, before = torch.optim.SGD([model[0].bias], 0.1), whole(model[0].bias).clone()
+        hook = (lambda p: setattr(p, "grad", None)) if takes else (lambda _, own=optimizer: own.step())
         steps = [
-            lambda model=model: ps.register_hook(model),
-            lambda model=model: model[0].bias.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None)),
+            functools.partial(ps.register_hook, model),
+            functools.partial(model[0].bias.register_post_accumulate_grad_hook, hook),
         ]
         for step in steps[:: -1 if is_first else 1]:
             step()
         with pytest.raises(SetupError, match=r"took the gradient of '0\.bias'"):
             loss_of(model(batch(0))).backward()
+        assert torch.equal(whole(optimizer.param_groups[0]["params"][0]), before)
 
 
 def check_broadcasts_and_sync_copy_each_shard_from_its_holder():

@@ -168,14 +168,23 @@ def check_a_state_of_another_codec_is_left_unused_and_a_damaged_one_is_refused()
     assert not fresh.optimizer.state
 
 
-def check_another_thread_saves_without_the_state_and_says_so():
-    (trainer := Trainer("ddp")).train()
-    state, saved = trainer.state_dict(), []
-    with logged() as lines:
+def check_another_thread_saves_the_state():
+    def save(trainer):
+        state, saved = trainer.state_dict(), []
         (thread := threading.Thread(target=lambda: saved.append(through_a_file(state)))).start()
         thread.join()
-    assert "copy.deepcopy()" in lines[0]
-    torch.testing.assert_close(saved[0]["model"], state["model"])
+        return saved[0]
+
+    for way in ("ddp", "optimizer", "cross barrier"):
+        assert_resumes(way, save, Trainer.load_state_dict)
+
+
+def check_rank_0_may_load_a_models_state_for_all_before_wrapping():
+    (trainer := Trainer("ddp")).train()
+    saved = through_a_file(trainer.state_dict())
+    resumed = Trainer("ddp", seed=1, before_wrapping=saved if RANK == 0 else None)
+    resumed.optimizer.load_state_dict(saved["optimizer"])
+    torch.testing.assert_close(resumed.train(2), trainer.train(2), rtol=0, atol=0)
 
 
 def check_distributed_checkpoints_carry_it_with_every_option():

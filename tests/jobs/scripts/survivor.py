@@ -18,7 +18,7 @@ CODECS = os.environ.get("CODECS", "none rotate").split()
 
 
 def gradient(rank, step):
-    return np.random.default_rng([rank, step % 4]).standard_normal(100_000, np.float32)
+    return np.random.default_rng([rank, step % 4]).standard_normal(int(os.environ.get("ELEMENTS", 100_000)), np.float32)
 
 
 def in_place(name, values, op, codec="none"):

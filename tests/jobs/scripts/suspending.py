@@ -23,3 +23,17 @@ for size, rank in ((3, place), (2, 1 - place), (2, place)):
     copies = ps.allgather(model.weight.detach()[None])
     assert len(copies) == size and (copies == copies[0]).all()
     print(f"trained as {rank} of {size}")
+
+if place < 2:  # with a linear loss, the updates add up to the gradients once the residuals have been paid
+    weight, pull = torch.nn.Parameter(torch.zeros(200, 200)), torch.randn(2, 200, 200, generator=torch.manual_seed(0))
+    optimizer = ps.DistributedOptimizer(torch.optim.SGD([weight], 1), [("weight", weight)], "topk")
+    for step in range(5):
+        if step == 3:
+            ps.suspend()
+            ps.resume(2, 1, place)
+        if step == 4:
+            optimizer.set_compression("none")
+        optimizer.zero_grad()
+        (weight * pull[place]).sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(weight.detach(), -5 * pull.mean(0))

@@ -8,13 +8,13 @@ PartialState(cpu=True).distributed_type = DistributedType.MULTI_GPU  # Accelerat
 plugin = FullyShardedDataParallelPlugin(
     fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type="FULL_STATE_DICT"
 )
-for steps in (range(10), range(10, 20)):
+for steps in (range(30), range(30, 60)):
     mesh = ParallelismConfig(dp_replicate_size=2, dp_shard_size=2)
     accelerator, model = Accelerator(cpu=True, fsdp_plugin=plugin, parallelism_config=mesh), language.model()
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.5))
     if steps.start:
         accelerator.load_state("half")
-    for batch in language.rows(20 * 8).view(20, 4, 2, -1)[steps, accelerator.process_index]:
+    for batch in language.rows(60 * 8).view(60, 4, 2, -1)[steps, accelerator.process_index]:
         accelerator.backward(model(batch, labels=batch).loss)
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
