@@ -244,7 +244,7 @@ class SocketSettings:
     def __init__(
         self,
         threads: int,
-        patience: float,
+        timeout: float,
         waits_for_whole_frames: bool,
         logs_messages: bool = False,
         trusts_strangers: bool = True,
@@ -271,6 +271,7 @@ class Link:
     def attach(self, region: memoryview, is_server: bool, sends: bool) -> None: ...
 
 class Sockets:
+    patience: float
     def listen(self, descriptor: int) -> None: ...
     def connect(self, link: Link, descriptor: int, identity: bytes) -> None: ...
     def adopt(self, library: str, socket: int, dealer: Link | None) -> None: ...

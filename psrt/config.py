@@ -136,7 +136,7 @@ class Config:
     trace_directory: str = _variable("BYTEPS_TRACE_DIR", str, "trace")
     metrics_port: int = _variable("PSRT_METRICS_PORT", _integer(0, 65535), 0)
     metrics_host: str = _variable("PSRT_METRICS_HOST", _host, "127.0.0.1")
-    patience: float = 0.0  # for a peer whose connection is open but silent, if that is longer than the heartbeats'
+    patience: float = 0.0  # the script's timeout, for libzmq, whose connections cannot be told of it later
     given: frozenset[str] = frozenset()  # the names of the variables that were set
     unused: tuple[str, ...] = ()  # BytePS's variables that are set, and do nothing here
 
@@ -159,10 +159,6 @@ class Config:
     def describes_a_job(self) -> bool:
         """Otherwise another launcher may have started this process."""
         return not self.given.isdisjoint(_MEANINGS)
-
-    @property
-    def connection_timeout(self) -> float:
-        return self.heartbeat_timeout + self.patience
 
     @property
     def bulk_uses_libzmq(self) -> bool:

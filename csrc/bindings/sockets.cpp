@@ -13,10 +13,10 @@ void bind_sockets(nb::module_& module) {
   module.def("anonymous_file", &anonymous_file, "name"_a, "sealed_size"_a = 0);
 
   nb::class_<SocketSettings>(module, "SocketSettings")
-      .def(nb::new_([](size_t threads, double patience, bool waits, bool logs, bool trusts, bool encrypts) {
-             return SocketSettings{threads, patience, waits, logs, trusts, encrypts};
+      .def(nb::new_([](size_t threads, double timeout, bool waits, bool logs, bool trusts, bool encrypts) {
+             return SocketSettings{threads, timeout, waits, logs, trusts, encrypts};
            }),
-           "threads"_a, "patience"_a, "waits_for_whole_frames"_a, "logs_messages"_a = false, "trusts_strangers"_a = true, "encrypts"_a = false);
+           "threads"_a, "timeout"_a, "waits_for_whole_frames"_a, "logs_messages"_a = false, "trusts_strangers"_a = true, "encrypts"_a = false);
 
   nb::class_<LinkHandle>(module, "Link")
       .def_prop_ro("up", [](const LinkHandle& self) { return self->state() == Link::State::up; })
@@ -38,6 +38,7 @@ void bind_sockets(nb::module_& module) {
            "region"_a, "is_server"_a, "sends"_a);
 
   nb::class_<Sockets>(module, "Sockets")
+      .def_prop_rw("patience", [](Sockets& self) { return self.patience.load(); }, [](Sockets& self, double seconds) { self.patience = seconds; })
       .def("listen", [](Sockets& self, int descriptor) { self.listen(Descriptor(descriptor)); })
       .def("connect", [](Sockets& self, const LinkHandle& link, int descriptor, const nb::bytes& identity) {
         require(identity.size() <= 128, "the identity is too long");

@@ -11,7 +11,7 @@ namespace psrt {
 
 struct SocketSettings {
   size_t threads = 1;
-  double patience = 5;                  // seconds without an answer, after which the kernel gives a connection up
+  double timeout = 5;                   // seconds without an answer, after which the kernel gives a connection up
   bool waits_for_whole_frames = false;  // an older kernel may never wake a reader that asks for more than its buffer holds
   bool logs_messages = false;
   bool trusts_strangers = true;  // otherwise only those that Python has let in
@@ -55,6 +55,7 @@ class Sockets {
 
   // The rest is for the carriers.
   const SocketSettings settings;
+  std::atomic<double> patience{0};  // seconds that a script adds to the settings' timeout
   Loop& least_busy_loop();
   LinkPtr on_connected(const std::string& peer, const std::shared_ptr<Carrier>& carrier);
   void on_ended(const LinkPtr& link, const Carrier* carrier);

@@ -36,7 +36,7 @@ class Stream : public Pollable, public Carrier, public std::enable_shared_from_t
     is_tcp_ = set_option(IPPROTO_TCP, TCP_NODELAY, 1);
     set_option(IPPROTO_TCP, TCP_KEEPIDLE, kKeepaliveIdleSeconds);
     set_option(IPPROTO_TCP, TCP_KEEPINTVL, 1);
-    set_patience(sockets.settings.patience);
+    set_timeout(sockets.settings.timeout + sockets.patience);
   }
 
   int descriptor() const override { return socket_; }
@@ -87,21 +87,21 @@ class Stream : public Pollable, public Carrier, public std::enable_shared_from_t
 
   bool look(double now) override {
     if (is_tcp_ && !decoder_.peer && now - opened_at_ > kHandshakeSeconds) return end();
-    if (is_tcp_) set_patience(is_held_up_by_reader() ? kLongestPatience : sockets_.settings.patience);
+    if (is_tcp_) set_timeout(is_held_up_by_reader() ? kLongestTimeout : sockets_.settings.timeout + sockets_.patience);
     if (paused_ && sockets_.may_read()) pause(false);
     return true;
   }
 
  private:
   static constexpr int kKeepaliveIdleSeconds = 2;
-  static constexpr double kHandshakeSeconds = 30, kLongestPatience = 2e6;
+  static constexpr double kHandshakeSeconds = 30, kLongestTimeout = 2e6;
   static constexpr size_t kMaxVectors = 256, kMaxLowWater = 1 << 20, kBytesPerTurn = 256 << 10;
 
   bool set_option(int level, int option, int value) { return !setsockopt(socket_, level, option, &value, sizeof value); }
 
-  void set_patience(double seconds) {
-    if (std::exchange(patience_, seconds) != seconds)
-      set_option(IPPROTO_TCP, TCP_USER_TIMEOUT, int(1000 * std::clamp(seconds, 1e-3, kLongestPatience)));
+  void set_timeout(double seconds) {
+    if (std::exchange(timeout_, seconds) != seconds)
+      set_option(IPPROTO_TCP, TCP_USER_TIMEOUT, int(1000 * std::clamp(seconds, 1e-3, kLongestTimeout)));
   }
 
   // The peer's window is full, and it answers the probes of it. TCP_USER_TIMEOUT would count that as silence.
@@ -202,7 +202,7 @@ class Stream : public Pollable, public Carrier, public std::enable_shared_from_t
   LinkPtr link_;
   zmtp::Decoder decoder_;
   int low_water_ = 1;
-  double patience_ = 0;
+  double timeout_ = 0;
   bool is_tcp_;  // or to a rank of this machine, which would not be dialled again
 
   std::mutex mutex_;

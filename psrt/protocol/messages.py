@@ -179,6 +179,12 @@ class Notice(NamedTuple):
     text: str
 
 
+class Patience(NamedTuple):
+    """A script's timeout, for which a silent peer is awaited. The scheduler passes it on to every member."""
+
+    seconds: float
+
+
 class RoundCount(NamedTuple):
     name: str
     rounds: int
@@ -324,7 +330,7 @@ Message = (
     | Progress | StatusRequest | Status
     | PaceMessage | ObjectMessage
     | Release | WatchSends | SendCount | SenderLeft
-    | SuccessionMessage | Residual
+    | SuccessionMessage | Residual | Patience
 )  # fmt: skip
 
 _UNCOUNTED = frozenset([*get_args(SuccessionMessage), Progress, Waiting, StatusRequest, Status, Missing, Notice])

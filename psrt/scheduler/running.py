@@ -15,6 +15,7 @@ from psrt.protocol.messages import (
     Leave,
     Message,
     Notice,
+    Patience,
     Ready,
     Register,
     Release,
@@ -47,7 +48,7 @@ _MTU = "; the path passes small packets and drops large ones, so check the MTU o
 class RunningJob:
     def __init__(self, members: Members, min_workers: int) -> None:
         self.members, self.waitlist, self._min_workers = members, Waitlist(), min_workers
-        self._store = Store()
+        self._store, self._patience = Store(), Patience(0.0)
         self._next_servers: dict[bytes, Register] = {}
         self._begin_generation()
 
@@ -105,6 +106,9 @@ class RunningJob:
                 return self._remove_machine(self.members.workers[awaited[0]], PeerLostError(awaited[1]))
             warning = self._lateness.report(member.rank, message.stalls, now)
             return [Send(member.peer, Notice(warning))] if warning else []
+        if isinstance(message, Patience):
+            before, self._patience = self._patience, max(self._patience, message)
+            return [Send(peer, message) for peer in self.members.by_peer if self._patience != before]
         if isinstance(message, Leave):
             self._lateness.leave(member.rank, str(member), message)
             self._suspended.update([member.rank] if message.resumes else [])
@@ -215,7 +219,8 @@ class RunningJob:
             return []
         peer = next(iter(self._next_servers))
         server = self.members.add_server(peer, self._next_servers.pop(peer))
-        return self._announce(f"{server} has joined; chunks move to it") + self._tell_newcomers()
+        actions = self._announce(f"{server} has joined; chunks move to it") + self._tell_newcomers()
+        return actions + [Send(peer, self._patience)] * bool(self._patience.seconds)
 
     def _tell_newcomers(self) -> list[Action]:
         return [self._waitlisted(*arrival) for arrival in self.waitlist.identities.items()]

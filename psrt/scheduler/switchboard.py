@@ -9,7 +9,7 @@ from psrt import _native
 from psrt.errors import ProtocolError
 from psrt.log import logger
 from psrt.protocol import wire
-from psrt.protocol.messages import Message, Ping, Register
+from psrt.protocol.messages import Message, Patience, Ping, Register
 from psrt.protocol.numbering import Numbering
 from psrt.protocol.object_messages import Alive, CatalogRequest, Found
 from psrt.protocol.succession import Disowned, Open, Vote
@@ -118,6 +118,8 @@ class Switchboard:
                 self.exit = self.exit or action
 
     def _deliver(self, send: Send, now: float) -> None:
+        if isinstance(send.message, Patience):
+            self._sockets.patience = send.message.seconds
         if channel := self._by_member.get(send.peer):
             self._sockets.send(channel.peer, *channel.numbering.numbered(wire.pack(send.message)))
         elif not self._send(send.peer, send.message) and isinstance(send.message, Found):
@@ -126,8 +128,8 @@ class Switchboard:
     def _look(self, now: float) -> None:
         for channel in list(self._by_peer.values()):
             pulse = channel.pulse
-            pulse.look(now, channel.link.up and channel.link.last_send_left)
-            pulse.warn_of_silence(channel.name)
+            pulse.look(now, self._sockets.patience * (channel.link.up and channel.link.last_send_left))
+            pulse.warn_of_silence(channel.name, self._sockets.patience)
             if pulse.has_exited or pulse.lost_seconds >= self._clocks.death:
                 self._close(channel)
                 self._machine.handle(PeerLostEvent(channel.member, pulse.has_exited), now)

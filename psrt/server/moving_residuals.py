@@ -78,7 +78,7 @@ class Move:
         self, config: Config, io: _native.ServerIo, old: Roster, new: Roster, root: str, earlier: "Move | None"
     ) -> None:
         self._config, self._io, self._roster, self._root = config, io, new, root
-        self._patience, self._is_cancelled = Clocks.of(config).succession + config.patience, False
+        self._patience, self._is_cancelled = Clocks.of(config).succession + io.sockets.patience, False
         old_index, index = ([server.number for server in roster.servers].index(new.rank) for roster in (old, new))
         self._pieces = departures(io, shares_in(old), old_index, shares_in(new), index)
         if earlier:
@@ -110,7 +110,7 @@ class Move:
 
     def _send(self, server: Endpoint, residuals: Iterator[tuple[Residual, memoryview]]) -> None:
         endpoint = sockets.tcp_endpoint(addresses.seen_from(server.address, self._root), server.port)
-        with ClientConnection(self._config, endpoint, "that server", self._config.connection_timeout) as receiver:
+        with ClientConnection(self._config, endpoint, "that server", self._patience) as receiver:
             under_way = 0
             for residual in residuals:
                 receiver.send(*residual)

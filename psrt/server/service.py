@@ -22,6 +22,7 @@ from psrt.protocol.messages import (
     Hello,
     Knock,
     Message,
+    Patience,
     Proof,
     Register,
     Release,
@@ -142,6 +143,8 @@ class _Server:
             elif isinstance(message, Release):
                 self._io.forget_state_under(encoded(f"{message.wrapper}/"))
                 self._weights.forget(message.wrapper)
+            elif isinstance(message, Patience):
+                self._sockets.patience = message.seconds
             elif isinstance(message, Drop):
                 self._answer_clients(self._objects.drop(message.key))
             elif isinstance(message, Dismissed):

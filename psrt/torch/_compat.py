@@ -139,10 +139,14 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def innermost(store: dist.Store) -> dist.Store:
+    return innermost(store.underlying_store) if isinstance(store, dist.PrefixStore) else store
+
+
 def store_for_another_thread() -> dist.Store:
     """While one thread waits in a TCPStore, no other can use that connection. torch 2.7 cannot open a second."""
     store = default_store()
-    return cast(dist.Store, store.clone() if hasattr(store, "clone") else store)
+    return store.clone() if isinstance(innermost(store), dist.TCPStore) and hasattr(store, "clone") else store
 
 
 def ranks_of(group: dist.ProcessGroup | None) -> list[int]:
@@ -370,25 +374,6 @@ def uses_python_reducer(model: torch.nn.parallel.DistributedDataParallel) -> boo
 
 
 @functools.cache
-def after_ddp_forward(callback: Callable[[Any, Any], None]) -> None:
-    """With gradients enabled. It gets the model and its output."""
-    ddp, call = cast(Any, torch.nn.parallel.DistributedDataParallel), untraced(callback)
-    post_forward = ddp._post_forward
-
-    @functools.wraps(post_forward)
-    def followed(self: Any, output: Any) -> Any:
-        if torch.is_grad_enabled():
-            call(self, output)
-        return post_forward(self, output)
-
-    ddp._post_forward = followed
-
-
-def tensors_in(output: Any) -> Iterable[torch.Tensor]:
-    return cast(Iterable[torch.Tensor], torch.nn.parallel.distributed._find_tensors(output))
-
-
-@functools.cache
 def count_active_ranks_for(state_of: Callable[[Any], Any]) -> None:
     """torch divides by the ranks that are still training only without a hook. A hook's state gets `active_ranks`."""
     ddp: Any = torch.nn.parallel.DistributedDataParallel
@@ -516,8 +501,8 @@ class FsdpGroup:
             parameter.reset_sharded_param()
 
 
-def post_accumulate_hooks(parameter: torch.Tensor) -> Iterable[Callable[..., Any]]:
-    return (parameter._post_accumulate_grad_hooks or {}).values()
+def post_accumulate_hooks(parameter: torch.Tensor) -> dict[Any, Callable[..., Any]]:
+    return parameter._post_accumulate_grad_hooks or {}
 
 
 def _groups_in(states: Iterable[Any]) -> Iterator[Any]:
@@ -718,7 +703,7 @@ def after_default_group_starts(callback: Callable[[], None]) -> None:
     _call_after(dist.distributed_c10d, "_update_default_pg", lambda group: None if group is None else callback())
 
 
-def before_default_group_ends(callback: Callable[[], None]) -> None:
+def before_default_group_ends(callback: Callable[[], object]) -> None:
     """While its connections are open, however `destroy_process_group` was imported."""
     group_class = cast(Any, dist.ProcessGroup)
     shutdown = group_class.shutdown
@@ -735,6 +720,7 @@ def _is_destroying_all_groups(caller: types.FrameType) -> bool:
     return caller.f_code.co_name == "destroy_process_group" and caller.f_locals.get("group") in (None, dist.group.WORLD)
 
 
+@functools.cache
 def when_ddp_trains(callback: Callable[[Any], None]) -> None:
     """In each forward pass with gradients, after any hook that DDP adds itself; and at `join()`."""
     ddp, call = torch.nn.parallel.DistributedDataParallel, untraced(callback)

@@ -26,8 +26,8 @@ _FAREWELL_LOOK_SECONDS = 0.002
 
 
 def _settings(config: Config, threads: int, logs: bool) -> _native.SocketSettings:
-    patience, trusts_strangers = config.connection_timeout, not config.token
-    return _native.SocketSettings(threads, patience, _WAITS_FOR_WHOLE_FRAMES, logs, trusts_strangers, config.encrypts)
+    timeout, trusts_strangers = config.heartbeat_timeout, not config.token
+    return _native.SocketSettings(threads, timeout, _WAITS_FOR_WHOLE_FRAMES, logs, trusts_strangers, config.encrypts)
 
 
 def worker_settings(config: Config) -> _native.SocketSettings:

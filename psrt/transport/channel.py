@@ -51,7 +51,9 @@ class Channel:
         """Call it several times a second."""
         if self.dealer.look():
             self._handshake.start()
-        if self.pulse.look(now, self.dealer.connected, asks=self._handshake.done and self.dealer.connected):
+        if self.pulse.look(
+            now, self._native.patience * self.dealer.connected, asks=self._handshake.done and self.dealer.connected
+        ):
             self._send_unnumbered(self._numbering.ping())
 
     def consumes(self, message: Message, number: memoryview, now: float) -> bool:

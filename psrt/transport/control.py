@@ -19,6 +19,7 @@ from psrt.protocol.messages import (
     Message,
     Missing,
     Notice,
+    Patience,
     Roster,
     StoreAnswer,
     StoreRequest,
@@ -114,6 +115,8 @@ class Control:
             self._on_successor()
         if isinstance(message, Roster) and not self._key:
             self._key = beacon.Key(self.root, self._config, message.key)
+        if isinstance(message, Patience):
+            self._io.sockets.patience = message.seconds
         if isinstance(message, Notice):
             logger.warning("%s", message.text)
         return message if is_for_member and not isinstance(message, Notice) else None
@@ -129,7 +132,7 @@ class Control:
         channel, follower = self._channel, self.follower
         channel.look(now)
         if channel.is_open and self._config.role == "worker" and not self._config.local_rank:
-            channel.pulse.warn_of_silence(channel.service)
+            channel.pulse.warn_of_silence(channel.service, self._io.sockets.patience)
         if channel.is_disowned:
             follower.lose(f"{channel.service} took this process for dead, or has been restarted", now)
         elif channel.pulse.has_exited:

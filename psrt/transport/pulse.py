@@ -23,11 +23,10 @@ class Clocks(NamedTuple):
 
     interval: float
     timeout: float
-    patience: float = 0.0
 
     @classmethod
     def of(cls, config: Config) -> "Clocks":
-        return cls(config.heartbeat_interval, config.heartbeat_timeout, config.patience)
+        return cls(config.heartbeat_interval, config.heartbeat_timeout)
 
     @property
     def silence(self) -> float:
@@ -100,19 +99,19 @@ class Pulse:
         """The part of its silence that counts against it."""
         return self.silent_seconds - self._excused_seconds
 
-    def warn_of_silence(self, peer: str) -> None:
+    def warn_of_silence(self, peer: str, patience: float) -> None:
         if self._excused_seconds >= self._clocks.timeout + self._next_warning:
             self._next_warning += _WARNING_SECONDS
             logger.warning(
                 "%s has been silent for %.0f s; waiting for up to %g s, the script's own timeout",
-                peer, self.silent_seconds, self._clocks.patience,
+                peer, self.silent_seconds, patience,
             )  # fmt: skip
 
-    def look(self, now: float, is_connected: bool, asks: bool = True) -> bool:
-        """Call it several times a second. True once in each interval."""
+    def look(self, now: float, patience: float, asks: bool = True) -> bool:
+        """Call it several times a second, with no `patience` if the connection is closed. True once an interval."""
         elapsed = min(now - self._looked, _LONGEST_LOOK_SECONDS)
         self.silent_seconds += elapsed
-        if is_connected and self._excused_seconds < self._clocks.patience - self._clocks.silence:
+        if self._excused_seconds < patience - self._clocks.silence:
             self._excused_seconds += elapsed
         before, self._echoes, self._looked = self._echoes, self._link.echoes, now
         if self._echoes > before:

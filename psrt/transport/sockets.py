@@ -81,7 +81,7 @@ def data_socket(context: Context, kind: int, config: Config | None = None) -> So
     made = _new_socket(context, kind, config)
     if config:
         made.tcp_keepalive, made.tcp_keepalive_idle, made.tcp_keepalive_intvl = 1, KEEPALIVE_IDLE_SECONDS, 1
-        made.tcp_maxrt = milliseconds(config.connection_timeout)
+        made.tcp_maxrt = milliseconds(config.heartbeat_timeout + config.patience)
     if kind == zmq.DEALER:
         made.rcvhwm = 0  # windows bound it, and a worker that holds the GIL must not look cut off
     return made

@@ -19,6 +19,7 @@ from psrt.protocol.messages import (
     Joined,
     Leave,
     Message,
+    Patience,
     Release,
     Roster,
     RoundCount,
@@ -202,6 +203,8 @@ class EventLoop:
             self._releases.free(message)
         elif isinstance(message, WatchSends | SendCount | SenderLeft):
             self._sends.on_message(message)
+        elif isinstance(message, Patience):
+            self._membership.io.sockets.patience = message.seconds
         elif isinstance(message, Goodbye):
             self.dismissed = True
 

@@ -1,4 +1,5 @@
-"""What training loops do. Each habit takes a way to wrap a model and a shared folder, and returns the models.
+"""What training loops do. Each habit takes a way to wrap a model and a shared folder, and returns the models,
+or how far it moved their weights.
 
 As a script it runs those that are named, and saves how far each moved the weights. It must work on stock torch.
 """
@@ -77,6 +78,42 @@ def accumulating(wrap, between=lambda model, number: None, passes=12):
 @habit(DDP + HSDP)
 def accumulates_without_no_sync(wrap, folder):
     return accumulating(wrap)
+
+
+@habit([ddp, ddp_with_views])
+def accumulates_with_a_layer_outside_forward(wrap, folder):
+    (net := Net()).last = torch.nn.Linear(128, 128, bias=False)
+    start, model = weights(net), wrap(net)
+    for number in range(24):
+        (loss(lambda x: net.last(model(x)), number) / 24).backward()
+    sgd(model).step()
+    return weights(model) - start
+
+
+@habit([ddp])
+def penalises_gradients_and_overflows_once(wrap, folder):
+    (model, optimizer), scaler = started(wrap), torch.amp.GradScaler("cpu")
+    for step in range(5):
+        value = loss(model, step) * (float("inf") if step == 1 else 1)
+        torch.autograd.grad(value, model.module.head.bias, retain_graph=True)
+        optimizer.zero_grad(set_to_none=False)
+        scaler.scale(value).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return model
+
+
+@habit([hsdp])
+def watches_a_gradient_on_one_rank(wrap, folder):
+    (model, optimizer), seen = started(wrap), []
+    for step, parameter in enumerate((model.first.weight, model.head.weight)):
+        if dist.get_rank() == 0:
+            parameter.register_post_accumulate_grad_hook(lambda p: seen.append((p, p.grad.to_local().clone())))
+        loss(model, step).backward()
+        assert all(torch.equal(p.grad.to_local(), gradient) for p, gradient in seen)
+        assert len(seen) == (1 + step) * (dist.get_rank() == 0)
+        optimizer.step(), optimizer.zero_grad(), seen.clear()
+    return model
 
 
 @habit([ddp, hsdp])
@@ -375,9 +412,9 @@ def main():
             print(f"case {name}", file=sys.stderr, flush=True)
         faulthandler.dump_traceback_later(60, exit=True)
         try:
-            models = function(wrap, folder)
-            models = models if isinstance(models, list) else [models]
-            outcome = torch.cat([weights(model) - weights(Net(seed)) for seed, model in enumerate(models)])
+            if not isinstance(outcome := function(wrap, folder), torch.Tensor):
+                models = enumerate(outcome if isinstance(outcome, list) else [outcome])
+                outcome = torch.cat([weights(model) - weights(Net(seed)) for seed, model in models])
         except Exception:
             outcome = traceback.format_exc()
         torch.save(outcome, root / f"{name}.{rank}")

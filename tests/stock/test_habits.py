@@ -10,7 +10,6 @@ from habits import CASES, RESUMING
 
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
-LEFT_TO_TORCH = {"steps_in_backward-hsdp"}
 ONE_STEP = "one_step-ddp"
 
 
@@ -58,14 +57,14 @@ def error_of(job, name):
 def test_exact_gradients_give_stocks_weights_and_files(job, name):
     torch.testing.assert_close(job("none").movement(name), job(None).movement(name), rtol=0, atol=1e-6)
     assert job("none").files(name) == job(None).files(name)
-    assert ("not attached to FSDPNet" if name in LEFT_TO_TORCH else ": attached to") in job("none").log(name)
+    assert ": attached to" in job("none").log(name)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_rotate_errs_no_more_than_in_a_single_step(job, name):
     error, of_codec = error_of(job, name), error_of(job, ONE_STEP)
     assert 0.2 < of_codec < 0.7
-    assert error < 1e-4 if name in LEFT_TO_TORCH else of_codec / 10 < error < 1.1 * of_codec
+    assert of_codec / 10 < error < 1.1 * of_codec
     assert job("rotate").files(name) == job(None).files(name)
 
 

@@ -85,6 +85,36 @@ def test_ranks_that_are_forks_attach_by_a_call_and_exit_quietly(tmp_path):
 
 
 @pytest.mark.slow
+def test_ranks_may_meet_twice_and_in_any_store_and_one_may_have_no_model(tmp_path):
+    script = f"""
+        import os, sys, torch, torch.distributed as dist
+        class OwnStore(dist.Store):
+            def set(self, key, value): shared.set(key, value)
+            def get(self, key): return shared.get(key)
+            def add(self, key, value): return shared.add(key, value)
+            def wait(self, keys, timeout=None): shared.wait(keys)
+        def train(rank, way):
+            global shared
+            os.environ["GROUP_RANK"], place = str(rank), dict(rank=rank, world_size=3)
+            if way == "twice":
+                dist.init_process_group("gloo", "tcp://127.0.0.1:{free_port()}", **place), dist.destroy_process_group()
+            shared = dist.FileStore(way, 3)
+            dist.init_process_group("gloo", store=(own := OwnStore()) if way == "own" else shared, **place)
+            group = dist.new_group([0, 1])
+            if rank < 2:
+                model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
+                model(torch.ones(1)).backward()
+                print(oct(os.stat(way).st_mode & 0o77))
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(train, (sys.argv[1],), 3)
+    """
+    for way, words in {"file": ": attached to", "twice": ": attached to", "own": "psrt could not start"}.items():
+        done = run([*EXEC, written(tmp_path, script), way], cwd=tmp_path, GLOO_SOCKET_IFNAME="lo")
+        assert words in done.stderr and "Traceback" not in done.stderr, done.stderr
+        assert way != "file" or done.stdout.count("0o0") == 2  # it has held the token
+
+
+@pytest.mark.slow
 def test_accelerates_notebook_launcher_exits_quietly(tmp_path):
     script = f"""
         import accelerate, torch, torch.distributed as dist

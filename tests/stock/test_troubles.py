@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from agents import ending, through, torchrun
-from processes import BIN, eventually, run
+from processes import BIN, Cluster, eventually, run
 
 from benchmarks import network
 
@@ -68,6 +68,21 @@ def test_an_outage_is_waited_out_with_a_warning(tmp_path, hosts, seconds, variab
         hosts[1].plug_in()
         progresses(roles, 150)
         assert_ends_well(roles, tmp_path)
+
+
+@pytest.mark.long
+def test_an_outage_is_waited_out_under_bpslaunch_too(tmp_path, hosts):
+    variables = {"DMLC_PS_ROOT_URI": hosts[2].address, "GLOO_SOCKET_IFNAME": network.INTERFACE}
+    with Cluster(tmp_path, **variables) as cluster:
+        command = ["env", "-C", str(tmp_path), str(BIN / "psrt"), "exec", str(LIVES), "trains"]
+        roles = [cluster.worker(machine, command, host=hosts[machine]) for machine in range(2)]
+        cluster.start("server", host=hosts[2]), cluster.start("scheduler", host=hosts[2])
+        progresses(roles, steps=20)
+        hosts[2].unplug()
+        time.sleep(20)
+        hosts[2].plug_in()
+        progresses(roles)
+        assert "has been silent" in assert_ends_well(roles, tmp_path)
 
 
 @pytest.mark.long

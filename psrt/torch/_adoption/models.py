@@ -20,6 +20,8 @@ from psrt.torch._gradients.gradients import Gradients, owner_of
 from psrt.torch._optim.averager import forget_dropped_ddp
 from psrt.torch._runtime import sessions
 
+BACKENDS_WITHOUT_A_STORE = "fake", "mpi"
+
 wanted: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()  # with the compression
 _seen: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 _adopted: "weakref.WeakSet[Gradients]" = weakref.WeakSet()
@@ -38,6 +40,7 @@ def is_new(model: torch.nn.Module) -> bool:
     if model in _seen or not is_wanted(model):
         return False
     _seen.add(model)
+    optimizers.note_forward(model)
     REPORT.note_model()
     return True
 
@@ -58,7 +61,7 @@ def objection_to_job() -> str:
     """Waits until psrt has started, or failed to."""
     if failure := sessions.failure_to_start():
         return f"psrt could not start: {failure}"
-    if (backend := dist.get_backend()) in ("fake", "mpi") and not sessions.is_running():
+    if (backend := dist.get_backend()) in BACKENDS_WITHOUT_A_STORE and not sessions.is_running():
         return f"psrt does not work beside the backend {backend}"
     engine = sessions.current().engine if sessions.is_running() else None
     if engine is None or (engine.rank, engine.size) != (dist.get_rank(), dist.get_world_size()):

@@ -30,6 +30,7 @@ _in_use = _ScalerOfThisPass()
 _scalers_announced: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _models: "list[weakref.ref[Gradients]]" = []
 _attached: "weakref.WeakKeyDictionary[Optimizer, list[weakref.ref[Gradients]]]" = weakref.WeakKeyDictionary()
+_in_forward_order: "weakref.WeakKeyDictionary[torch.nn.Module, set[int]]" = weakref.WeakKeyDictionary()
 _watched: set[tuple[type, str]] = set()
 _has_news = False
 
@@ -70,8 +71,8 @@ def _saving(method: Callable[..., Any]) -> Callable[..., Any]:
 def _loading(method: Callable[..., Any]) -> Callable[..., Any]:
     def load_state_dict(self: Optimizer, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         result = method(self, state_dict, *args, **kwargs)
-        if isinstance(state_dict, Mapping) and state_dict.get(MODELS_KEY):
-            carried_state.loaded_for_models[self] = dict(state_dict[MODELS_KEY])
+        if isinstance(state_dict, Mapping):
+            carried_state.note_loaded_models(self, state_dict)
         return result
 
     return load_state_dict
@@ -134,15 +135,27 @@ def _add_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
         state[MODELS_KEY] = {"version": MODELS_VERSION, **own}
 
 
+def note_forward(model: torch.nn.Module) -> None:
+    """Its first."""
+    _in_forward_order[model] = {id(parameter) for parameter in model.parameters()}
+
+
+def _index_in_version_1(optimizer: Optimizer, gradients: Gradients) -> int:
+    trained, own = {id(p) for group in optimizer.param_groups for p in group["params"]}, set(map(id, gradients.names))
+    models = list(dict.fromkeys(frozenset(ids) for ids in _in_forward_order.values() if ids & trained))
+    return next((index for index, ids in enumerate(models) if ids & own), 0)
+
+
 def _claim_loaded(optimizer: Optimizer) -> None:
     """A model that has yet to train finds its part later."""
     if not (loaded := carried_state.loaded_for_models.get(optimizer)):
         return
-    if (version := loaded["version"]) != MODELS_VERSION:
+    if (version := loaded["version"]) not in (1, MODELS_VERSION):
         raise SetupError(
-            f"psrt's part of the optimizer's state has version {version!r}; this psrt reads {MODELS_VERSION}"
+            f"psrt's part of the optimizer's state has version {version!r}; this psrt reads up to {MODELS_VERSION}"
         )
     for index, gradients in enumerate(_alive(_attached.get(optimizer, []))):
+        index = _index_in_version_1(optimizer, gradients) if version == 1 else index
         if keys := [key for key in loaded if key.partition(" ")[0] == str(index)]:
             own = {key: loaded.pop(key) for key in keys}
             gradients.loaded = carried_state.unpacked(gradients, carried_state.own_among(gradients, own, str(index)))

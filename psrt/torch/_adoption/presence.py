@@ -19,7 +19,10 @@ def announce() -> None:
 def give_up_on_absentees(ranks: list[int]) -> None:
     """These ranks have just finished a collective, so each that runs psrt has announced that."""
     store = _compat.default_store()
-    if not sessions.is_starting() or store.check(list(map(_key, ranks))):
+    # Another kind of store may be unable to tell.
+    if not (sessions.is_starting() and isinstance(_compat.innermost(store), dist.TCPStore | dist.FileStore)):
+        return
+    if store.check(list(map(_key, ranks))):
         return
     absent = [rank for rank in ranks if not store.check([_key(rank)])]
     sessions.abandon_start(reason := f"it does not run on {listing('rank', absent)}; {WITHOUT_EXEC}")

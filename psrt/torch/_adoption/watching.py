@@ -46,8 +46,8 @@ def _on_process_group() -> None:
     if settings.describes_a_job:
         # `psrt exec` has joined the job of psrt's own launcher already, so a process that has not is a rank's child.
         if early.has_joined() or OUTCOMES not in os.environ:
-            sessions.start()
-    elif dist.get_backend() not in ("fake", "mpi"):  # which have no store
+            sessions.start().ask_for_patience(_compat.timeout_of(world))
+    elif dist.get_backend() not in models.BACKENDS_WITHOUT_A_STORE:
         presence.announce()
         meeting = Meeting(_compat.store_for_another_thread(), dist.get_rank(), dist.get_world_size())
         sessions.start_beside_script(meeting, _compat.timeout_of(world) or settings.timeout)
@@ -61,4 +61,4 @@ def _watch_models() -> None:
     hsdp.watch()
     optimizers.watch_scalers()
     distributed_checkpoints.install()
-    _compat.before_default_group_ends(REPORT.finish)
+    _compat.before_default_group_ends(lambda: (sessions.end_start(), REPORT.finish()))

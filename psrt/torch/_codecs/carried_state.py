@@ -7,6 +7,7 @@ begins, since another thread may be about to write it. A loaded state takes effe
 
 import functools
 import os
+import threading
 import weakref
 import zlib
 from collections import OrderedDict
@@ -24,11 +25,8 @@ from psrt.torch._gradients.digests import ballot, disputed
 from psrt.torch._gradients.gradients import Gradients
 
 KEY, PACE_KEY = "psrt", "psrt_pace"
-MODELS_KEY, MODELS_VERSION = (
-    "psrt_models",
-    1,
-)  # in a plain optimizer's dictionary: the state of the models that it trains
-
+MODELS_KEY = "psrt_models"  # in a plain optimizer's dictionary: the state of the models that it trains
+MODELS_VERSION = 2  # numbers them by their first backward pass, where version 1 went by their first forward pass
 
 _uncollected: "weakref.WeakSet[Carrier]" = weakref.WeakSet()
 
@@ -49,7 +47,11 @@ class Carrier:
             return self.kept
         if gradients.loaded or broadcasts.is_copying() or not gradients.may_have_state:
             return gradients.loaded or {}
-        if self._for_children and self._pid != os.getpid():
+        if (
+            self._for_children
+            and self._pid != os.getpid()
+            and self._for_children[0] == gradients.group.engine.meter.steps
+        ):
             return self._for_children[1]
         try:
             if gradients.group.engine.is_forked:
@@ -63,17 +65,25 @@ class Carrier:
                 _warn_once(f"{gradients.prefix}: this state_dict is saved without the codecs' state: {error}")
             return {}
 
-    def keep(self) -> None:
-        self.kept = self.collect()
+    def _may_be_saved_later(self) -> bool:
+        """Scripts build a checkpoint on every rank, and collecting takes a copy of the model from each machine."""
         _uncollected.discard(self)
+        threads = (thread for thread in threading.enumerate() if not thread.name.startswith(("psrt", "Main", "Dummy")))
+        return self._pid == os.getpid() and (self.gradients.group.position == 0 or not all(t.daemon for t in threads))
+
+    def before_step(self) -> None:
+        if not self.follows_training and self._may_be_saved_later():
+            self.gradients.settled()
+            self.kept = self.collect()
 
     def before_fork(self) -> None:
-        steps = self.gradients.group.engine.meter.steps
-        if self._pid == os.getpid() and (self._for_children is None or self._for_children[0] != steps):
-            self._for_children = steps, self.collect()
+        if self._pid == os.getpid() and self._for_children is None and self.gradients.group.position == 0:
+            self._for_children = self.gradients.group.engine.meter.steps, self.collect()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return OrderedDict, (), None, None, iter(self.collect().items())
+        state = self.collect()
+        _uncollected.discard(self)
+        return OrderedDict, (), None, None, iter(state.items())
 
     def __repr__(self) -> str:
         return f"<the compression state of {self.gradients.prefix}>"
@@ -107,9 +117,8 @@ def _mark(state: Mapping[str, Any]) -> int:
 
 def before_step(gradients: Gradients) -> None:
     for carrier in list(_uncollected):
-        if carrier.gradients is gradients and not carrier.follows_training:
-            gradients.settled()
-            carrier.keep()
+        if carrier.gradients is gradients:
+            carrier.before_step()
     _take_loaded(gradients)
 
 
@@ -164,9 +173,13 @@ def _on_save(module: torch.nn.Module, metadata: dict[str, Any]) -> None:
         metadata[KEY] = Carrier(gradients, gradients.settled, follows_training=True)
 
 
-def _on_load(owner: Any, loaded: Mapping[str, Any]) -> None:
+def note_loaded_models(optimizer: Any, loaded: Mapping[str, Any]) -> None:
     if loaded.get(MODELS_KEY):
-        loaded_for_models[owner] = dict(loaded[MODELS_KEY])
+        loaded_for_models[optimizer] = dict(loaded[MODELS_KEY])
+
+
+def _on_load(owner: Any, loaded: Mapping[str, Any]) -> None:
+    note_loaded_models(owner, loaded)
     if not (own := {key: loaded[key] for key in (KEY, PACE_KEY) if key in loaded}):
         return
     if gradients := _gradients_of(owner):

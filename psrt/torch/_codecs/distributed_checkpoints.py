@@ -26,7 +26,7 @@ from psrt.torch._gradients.gradients import Gradients, owner_of
 from psrt.torch._runtime import sessions
 from psrt.torch._sharded.replicas import place_of
 
-_VERSION = 1
+_VERSION = MODELS_VERSION  # it lists models in the same order
 _KEYS = KEY, PACE_KEY, MODELS_KEY
 
 Optimizers = Sequence[torch.optim.Optimizer]
@@ -66,17 +66,19 @@ def _waiting_in(optimizers: Optimizers) -> list[Mapping[str, Any]]:
     return [state for key, state in loaded if key != "version" and isinstance(state, Mapping)]
 
 
-def _packed(optimizers: list[dict[str, Any]], models: Sequence[Any]) -> bytes:
+def _packed(optimizers: list[dict[str, Any]], models: Sequence[Any], version: int = _VERSION) -> bytes:
     """One value of a type that every option passes on as it is."""
     file = io.BytesIO()
-    torch.save({"version": _VERSION, "optimizers": optimizers, "models": models}, file)
+    torch.save({"version": version, "optimizers": optimizers, "models": models}, file)
     return file.getvalue()
 
 
 def _unpacked(saved: bytes) -> dict[str, Any]:
     own: dict[str, Any] = torch.load(io.BytesIO(saved), "cpu", weights_only=True)
-    if own["version"] != _VERSION:
-        raise SetupError(f"psrt's part of the checkpoint has version {own['version']!r}; this psrt reads {_VERSION}")
+    if own["version"] not in (1, _VERSION):
+        raise SetupError(
+            f"psrt's part of the checkpoint has version {own['version']!r}; this psrt reads up to {_VERSION}"
+        )
     return own
 
 
@@ -94,9 +96,13 @@ def _after_get(optimizers: Optimizers, state: dict[str, Any], is_full: bool) -> 
         by_shard = {_shards_of(optimizers): _packed(own, models)}
     else:
         waiting = _waiting_in(optimizers)
+        version = min(
+            (loaded_for_models[each]["version"] for each in optimizers if each in loaded_for_models), default=0
+        )
         labels = {each.get("shard", "") for each in waiting}
         by_shard = {
-            label: _packed(own, [each for each in waiting if each.get("shard", "") == label]) for label in labels
+            label: _packed(own, [each for each in waiting if each.get("shard", "") == label], version)
+            for label in labels
         }
     if siblings and by_shard:
         name = sessions.current().next_name(f"checkpoint{siblings.series}")
@@ -126,7 +132,7 @@ def _around_set(
     for gradients, loaded in zip(models, of_models, strict=False):
         gradients.loaded = loaded
     if own["models"] and not models:  # they may be adopted when they start to train
-        loaded_for_models[optimizers[0]] = {"version": MODELS_VERSION} | {
+        loaded_for_models[optimizers[0]] = {"version": own["version"]} | {
             f"{index} of {each['shard']}" if "shard" in each else str(index): each
             for part in parts
             for index, each in enumerate(part["models"])
@@ -145,7 +151,8 @@ def _fit_template(template: Any, stored: list[tuple[Any, ...]]) -> None:
     of_others = [path for path in of_shards if places and places.isdisjoint(map(_place_in, path[:-1]))]
     if len(of_others) == len(of_shards):
         del of_others[:1]  # so that loading can say why nothing fits
-    _make_room(template, [path for path in stored if not any(path is other for other in of_others)])
+    skipped = set(map(id, of_others))
+    _make_room(template, [path for path in stored if id(path) not in skipped])
 
 
 def _make_room(template: Any, stored: list[tuple[Any, ...]]) -> None:

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,6 @@ from psrt.torch._c10d.handle import Handle
 from psrt.torch._c10d.process_group import ProcessGroup
 from psrt.torch._codecs.choice import choose_for_gradients
 from psrt.torch._codecs.control import HookControl, steer
-from psrt.torch._gradients.earlier_passes import LeftOut
 from psrt.torch._gradients.gradients import Gradients
 from psrt.torch._gradients.summary import log_summary
 from psrt.torch._optim.averager import Averager, stop_averaging
@@ -56,25 +55,27 @@ def _state_of(model: torch.nn.Module) -> HookState | None:
     return _states[model]() if model in _states else None
 
 
-def _after_forward(model: torch.nn.parallel.DistributedDataParallel, output: Any) -> None:
-    """A script may yet clear its gradients, so what they hold counts only when backward starts."""
-    if (state := _state_of(model)) is None or state.gradients is None or state.gradients.earlier_passes.is_idle:
+def _remove_triggers(state: HookState) -> None:
+    while state.triggers:
+        state.triggers.pop().remove()
+
+
+def _before_backward(model: torch.nn.parallel.DistributedDataParallel) -> None:
+    """A script may yet clear its gradients, so what they hold counts only when backward is about to add to one."""
+    state = _state_of(model)
+    if state is None or state.gradients is None or state.triggers or state.gradients.earlier_passes.is_idle:
         return
-    earlier_passes = state.gradients.earlier_passes
+    own = weakref.ref(state)
 
     @_compat.untraced
-    def on_backward(_: object) -> None:
-        while state.triggers:
-            state.triggers.pop().remove()
-        if not (state.has_buckets and _compat.is_in_compiled_backward()):  # which would end the step too late
-            earlier_passes.before_pass()
+    def on_arrival(_: object) -> None:
+        # Compiled autograd would end the step after DDP has read its buckets.
+        if (alive := own()) and alive.gradients and not (alive.has_buckets and _compat.is_in_compiled_backward()):
+            alive.gradients.earlier_passes.before_pass()
+            if alive.gradients.earlier_passes.is_idle:
+                _remove_triggers(alive)
 
-    outputs = [tensor for tensor in _compat.tensors_in(output) if tensor.grad_fn]
-    if outputs:
-        for tensor in outputs:
-            tensor.register_hook(on_backward)
-    elif not state.triggers:
-        state.triggers += [p.register_hook(on_backward) for p in _compat.reduced_parameters(model) if p.requires_grad]
+    state.triggers = [p.register_hook(on_arrival) for p in _compat.reduced_parameters(model) if p.requires_grad]
 
 
 def _gradients_in(bucket: dist.GradBucket) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -114,10 +115,12 @@ def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future
         gradients.end_step()
         state.sent = []
     state.last_bucket = bucket.index()
+    _remove_triggers(state)
     gradients.begin_step(has_joined)
     left_out = None if buffer.is_sparse else gradients.left_out
-    for parameter, gradient in _gradients_in(bucket) if left_out and left_out.own else ():
-        cast(LeftOut, left_out).take_out(parameter, gradient)
+    if left_out and left_out.own:
+        for parameter, gradient in _gradients_in(bucket):
+            left_out.take_out(parameter, gradient)
     factor = len(gradients.group.members) / state.active_ranks() if state.active_ranks and not has_joined else 1
     if factor != 1:
         buffer *= factor
@@ -141,10 +144,11 @@ def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future
 def _end_step(state: HookState, gradients: Gradients, factor: float) -> None:
     left_out, sent, state.sent = gradients.left_out, state.sent, []
     gradients.end_step()
-    for bucket, handle in sent if left_out and left_out.means() else ():
-        handle.wait()
-        for parameter, mean in _gradients_in(bucket):
-            cast(LeftOut, left_out).put_back(parameter, mean, factor)
+    if left_out and left_out.means():
+        for bucket, handle in sent:
+            handle.wait()
+            for parameter, mean in _gradients_in(bucket):
+                left_out.put_back(parameter, mean, factor)
 
 
 @_compat.untraced
@@ -168,7 +172,7 @@ def register(
         state.unused = _compat.unused_parameters(model)
     model.register_comm_hook(*outer or (state, psrt_hook if state.has_buckets else _hook_for_python_reducer))
     _states[model] = weakref.ref(state)
-    _compat.after_ddp_forward(_after_forward)
+    _compat.when_ddp_trains(_before_backward)
     _compat.count_active_ranks_for(_state_of)
     if model.device_type == residents.DEVICE_TYPE:
         sends_its_map = model.find_unused_parameters or model.static_graph

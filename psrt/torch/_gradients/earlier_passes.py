@@ -4,8 +4,7 @@ Each rank sends only what it has added since. What it left out is added back aft
 the same, as they do unless the script edits gradients, and otherwise the exact mean.
 """
 
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
@@ -53,37 +52,39 @@ class LeftOut:
             mean.detach().add_(self.means()[parameter], alpha=factor)
 
 
+def _uncleared(parameters: Iterable[torch.Tensor]) -> Values:
+    held = {p: _compat.local_part(p.grad).detach() for p in parameters if p.grad is not None and not p.grad.is_sparse}
+    return held if held and torch.nn.utils.get_total_norm(held.values(), 1.0) != 0 else {}
+
+
 class EarlierPasses:
     def __init__(self, parameters: Callable[[], Sequence[torch.Tensor]]) -> None:
         self._parameters = parameters
-        self._copies: dict[torch.Tensor, tuple[weakref.ref[torch.Tensor], torch.Tensor]] = {}
+        self._copies: Values = {}
         self._follows_exchange, self._last_pass = False, -1
 
     @property
     def is_idle(self) -> bool:
         """So `before_pass` need not be called."""
-        self._follows_exchange &= any(parameter.grad is not None for parameter in self._parameters())
+        self._follows_exchange = self._follows_exchange and any(
+            parameter.grad is not None for parameter in self._parameters()
+        )
         return not (self._follows_exchange or self._copies)
 
     def before_pass(self) -> None:
         """Before backward adds to any gradient. Calling it again in that pass does nothing."""
+        is_new, self._last_pass = self._last_pass != _compat.backward_pass_number(), _compat.backward_pass_number()
         if self._follows_exchange:
-            self._follows_exchange = False
-            self._copy_gradients()
-        elif self._copies and self._last_pass != _compat.backward_pass_number():
-            self._copies = {p: copy for p, copy in self._copies.items() if p.grad is not None and p.grad is copy[0]()}
-        self._last_pass = _compat.backward_pass_number()
-
-    def _copy_gradients(self) -> None:
-        held = {p: p.grad for p in self._parameters() if p.grad is not None and not p.grad.is_sparse}
-        values = [_compat.local_part(gradient).detach() for gradient in held.values()]
-        if values and torch.nn.utils.get_total_norm(values, 1.0) != 0:  # or they were cleared in place
-            self._copies = {p: (weakref.ref(held[p]), own.clone()) for p, own in zip(held, values, strict=True)}
+            self._follows_exchange, held = False, _uncleared(self._parameters())
+            # An overflow stays in the gradient, and must not come back once that is cleared.
+            self._copies = {parameter: gradient.nan_to_num(0, 0, 0) for parameter, gradient in held.items()}
+        elif self._copies and is_new:
+            self._copies = {parameter: self._copies[parameter] for parameter in _uncleared(self._copies)}
 
     def leave_out(self, group: Group, prefix: str) -> LeftOut:
         """When an exchange begins."""
         copies, self._copies = self._copies, {}
-        return LeftOut(group, prefix, self._parameters(), {parameter: copy for parameter, (_, copy) in copies.items()})
+        return LeftOut(group, prefix, self._parameters(), copies)
 
     def after_exchange(self, was_lossy: bool) -> None:
         self._follows_exchange, self._copies = was_lossy, {}

@@ -46,6 +46,10 @@ def owner_of(parameter: torch.Tensor) -> "Gradients | None":
     return None if owner is None or owner.is_dropped() else owner
 
 
+def disown(parameter: torch.Tensor) -> None:
+    _owners.pop(id(parameter), None)
+
+
 def _release(group: Group, prefix: str) -> None:
     group.engine.releases.add(Release(prefix, tuple(group.ranks)))
     group.engine.meter.set_codec_samples(prefix, [], {})
@@ -148,7 +152,7 @@ class Gradients:
         self.lineages[new], self._in_name_order = self.lineages.pop(old, 0), []
         if old in self.sent_as:
             self.sent_as[new] = self.sent_as.pop(old)
-        _owners.pop(id(old), None)
+        disown(old)
         self.claim([new])
 
     def claim(self, parameters: Iterable[torch.Tensor]) -> None:

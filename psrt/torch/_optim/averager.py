@@ -5,6 +5,7 @@ and settle what that early start could not know: gradients that some ranks lack,
 """
 
 import enum
+import functools
 import gc
 import itertools
 import weakref
@@ -14,7 +15,6 @@ from typing import Any, cast
 
 import torch
 
-from psrt.errors import SetupError
 from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Plan
 from psrt.torch._c10d.handle import Handle
@@ -64,14 +64,6 @@ def stop_averaging(parameter: torch.Tensor) -> None:
             handle.remove()
 
 
-def is_averaged(parameter: torch.Tensor) -> bool:
-    return _Hooks.of(parameter) is not None
-
-
-def has_other_hooks(parameter: torch.Tensor) -> bool:
-    return any(hook is not _on_gradient for hook in _compat.post_accumulate_hooks(parameter))
-
-
 def belongs_to_ddp(parameter: torch.Tensor) -> bool:
     return getattr(owner_of(parameter), "kind", None) == "model"
 
@@ -95,6 +87,7 @@ class Averager:
         self._uses: dict[torch.Tensor, _Use] = {}
         self._held: dict[torch.Tensor, weakref.ref[torch.Tensor]] = {}
         self._means: Means = {}
+        self.put_off: dict[tuple[int, int], Callable[[], object]] = {}  # the script's hooks, until the means arrive
         self._grows_late: set[torch.Tensor] = set()
         self._consensus: Handle[list[int]] | None = None
         self.listed_as = ""  # tells apart orders of parameters that have only positions for names
@@ -151,8 +144,6 @@ class Averager:
                 may_leave = self._passes + 1 >= self.passes_per_step and self.gradients.loaded is None
                 if may_leave and not parameter.grad.is_sparse and parameter not in self._grows_late:
                     self._send(parameter)
-            elif self._is_fsdps:
-                self._uses[parameter] = _Use.DENSE  # another hook has taken it
 
     @property
     def _is_fsdps(self) -> bool:
@@ -184,11 +175,6 @@ class Averager:
 
     def count_pass(self) -> bool:
         """Whether the gradients are due."""
-        if self._is_fsdps and not self._has_lost_pass and (gone := [p for p in self._uses if p.grad is None]):
-            raise SetupError(
-                f"a hook took the gradient of {self.gradients.own_name(gone[0])!r} during backward, when it was only "
-                "this machine's: step the optimizer after backward() returns"
-            )
         self._passes += 1
         if self._passes < self.passes_per_step:  # autograd adds to a dense gradient in place
             dense = (parameter for parameter, use in self._uses.items() if use == _Use.DENSE)
@@ -262,6 +248,10 @@ class Averager:
                 parameter.grad = in_layout_of(parameter, mean)
             else:
                 _compat.local_part(parameter.grad).detach().copy_(mean)
+        hooks, self.put_off = self.put_off, {}
+        with torch.no_grad():
+            for hook in hooks.values():
+                hook()
 
     def synchronize(self) -> None:
         """Exchanges what backward has not: too few passes, or gradients that were set by hand."""
@@ -324,9 +314,28 @@ def _on_fsdp_backward_end(unreduced: list[torch.Tensor], goes_on: bool) -> None:
     passes.on_fsdp_end(set(filter(None, map(_shard_averager, unreduced))), goes_on)
 
 
+class _AfterTheMean:
+    """A script's post-accumulate hook. FSDP calls it when the gradient is only this machine's."""
+
+    def __init__(self, hook: Callable[[torch.Tensor], object]) -> None:
+        self._hook = hook
+
+    def __call__(self, parameter: torch.Tensor) -> None:
+        if averager := _shard_averager(parameter):
+            averager.put_off[id(parameter), id(self)] = functools.partial(self._hook, parameter)
+        else:
+            self._hook(parameter)
+
+
 def _before_fsdp_reduces(group: _compat.FsdpGroup) -> None:
-    for averager in set(filter(None, map(_shard_averager, group.parameters))):
+    for parameter in group.parameters:
+        if (averager := _shard_averager(parameter)) is None:
+            continue
         averager.on_arrival()
+        if averager.gradients.kind == "model" and len(hooks := _compat.post_accumulate_hooks(parameter)) > 1:
+            for key, hook in hooks.items():
+                if hook is not _on_gradient and not isinstance(hook, _AfterTheMean):
+                    hooks[key] = _AfterTheMean(hook)
 
 
 def watch_fsdp() -> None:

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 import secrets
 import socket
 import threading
@@ -15,6 +16,7 @@ from psrt.config import Config
 from psrt.errors import SetupError
 from psrt.foreign_launchers import Launch
 from psrt.log import listing, logger
+from psrt.torch import _compat
 from psrt.transport import addresses
 from psrt.transport.control import FIRST_REMINDER_SECONDS, REMINDER_SECONDS, start_timeout
 
@@ -22,12 +24,6 @@ WITHOUT_EXEC = "is `-m psrt exec` in the command on every host?"
 _LOOK_AGAIN_SECONDS = 0.02  # a store can only block on keys that are absent, and stale ones are present
 _DIAL_SECONDS = 5.0
 _REDIAL_SECONDS = 0.2
-
-
-def _store_host(store: Any) -> str:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return str(store.host) if isinstance(store, dist.TCPStore) else socket.gethostname()
 
 
 def _wait_for(look: Callable[[], str], seconds: float, pause: float, abandoned: threading.Event) -> None:
@@ -73,7 +69,8 @@ def open_store(launch: Launch, config: Config) -> dist.Store:
 
 class Meeting:
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self.store, self.rank, self.size, self.host = store, rank, size, _store_host(store)
+        self.store, self.rank, self.size, self._innermost = store, rank, size, _compat.innermost(store)
+        self.host = str(self._innermost.host) if isinstance(self._innermost, dist.TCPStore) else socket.gethostname()
         self.abandoned = threading.Event()
         self._store, self.attempt = dist.PrefixStore("psrt", store), ""
 
@@ -102,7 +99,10 @@ class Meeting:
         The store may hold an earlier attempt's keys, and restart counts differ between nodes. Nonces do not.
         """
         nonce = secrets.token_hex(8)
+        self._store.delete_key(nonce)  # so that a store that cannot fails alike on all ranks
         if self.rank == 0:
+            if isinstance(self._innermost, dist.FileStore):  # its file keeps what is deleted
+                os.chmod(self._innermost.path, 0o600)
             self.attempt = nonce
             self._store.set("attempt", nonce)
             for other in self._collect("nonce", nonce, seconds, f"start psrt; {WITHOUT_EXEC}")[1:]:

@@ -1,6 +1,7 @@
 """This process's membership of a job, from `init()` to `shutdown()`."""
 
 import atexit
+import contextlib
 import dataclasses
 import multiprocessing.util
 import os
@@ -11,7 +12,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -20,6 +21,7 @@ from psrt import config, log
 from psrt.errors import PsrtError, SetupError
 from psrt.foreign_launchers import detect
 from psrt.planner.setting import check_setting
+from psrt.protocol.messages import Patience
 from psrt.service_process import ServiceProcess
 from psrt.torch import _compat
 from psrt.torch._runtime import call_order, residents
@@ -57,6 +59,7 @@ class Session:
         except BaseException:
             self._stop_services(finished=False)
             raise
+        self.ask_for_patience(scripts_timeout)
         self.ends_with_the_others = False  # so no rank trains on once this one has finished
         self._lock = threading.RLock()  # a signal's handler may save a checkpoint
         self.counters: Counter[str] = Counter()
@@ -79,6 +82,10 @@ class Session:
             timeout=settings.timeout if "PSRT_TIMEOUT" in settings.given else seconds,
             patience=0.0 if "PS_HEARTBEAT_TIMEOUT" in settings.given else seconds,
         )
+
+    def ask_for_patience(self, scripts_timeout: float) -> None:
+        if scripts_timeout and "PS_HEARTBEAT_TIMEOUT" not in self.engine.config.given:
+            self.engine.tell_scheduler(Patience(scripts_timeout))
 
     def _host_under_another_launcher(self, settings: config.Config, meeting: Meeting | None) -> config.Config:
         if meeting is None and dist.is_initialized():
@@ -166,8 +173,8 @@ class _Start(threading.Thread):
         global _session
         try:
             _session = Session(self._settings, self.meeting, self._timeout)
-        except (PsrtError, dist.DistError, OSError) as error:
-            self.failure = str(error)
+        except Exception as error:  # also whatever a script's own kind of store raises
+            self.failure = str(error) if isinstance(error, PsrtError) else repr(error)
 
 
 _lock = threading.RLock()
@@ -183,6 +190,19 @@ def start_beside_script(meeting: Meeting, timeout: float) -> None:
         install_exit_hooks()
         _start = _Start(meeting, timeout)
         _start.start()
+        with contextlib.suppress(RuntimeError):  # an exit handler would be too late, since no thread starts after this
+            cast(Any, threading)._register_atexit(lambda: hasattr(sys, "last_value") or _await_start())
+
+
+def _await_start() -> None:
+    if _start:
+        _start.join(_LAST_START_SECONDS)
+
+
+def end_start() -> None:
+    """Its store is about to go, and the other ranks may yet need this one."""
+    _await_start()
+    abandon_start("the process group ended before all ranks had come", 1.0)
 
 
 def is_starting() -> bool:
@@ -233,9 +253,9 @@ def start(meeting: Meeting | None = None) -> Session:
 
 def stop(reason: str | None = None, grace: float = 0.0) -> None:
     global _session, _start
-    if _start:
-        _start.join(0 if reason else _LAST_START_SECONDS)
-        abandon_start("psrt has been shut down", 1.0)
+    if not reason and multiprocessing.parent_process():  # its exit handlers run in another order
+        _await_start()
+    abandon_start("psrt has been shut down", 1.0)
     with _lock:
         session, _session, _start = _session, None, None
     if session:

@@ -1,12 +1,10 @@
 """FSDP2's replicate dimension through psrt. FSDP calls each shard's hooks once it has reduced inside the machine."""
 
-import functools
 import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from psrt.errors import SetupError
 from psrt.torch import _compat
@@ -15,9 +13,9 @@ from psrt.torch._c10d.work import Work
 from psrt.torch._codecs.choice import Choice, choose_for_gradients
 from psrt.torch._codecs.control import steer
 from psrt.torch._compat import FsdpGroup
-from psrt.torch._gradients.gradients import Gradients, owner_of
+from psrt.torch._gradients.gradients import Gradients, disown, owner_of
 from psrt.torch._gradients.summary import log_summary
-from psrt.torch._optim.averager import Averager, belongs_to_ddp, has_other_hooks, is_averaged, stop_averaging
+from psrt.torch._optim.averager import Averager, belongs_to_ddp, stop_averaging
 from psrt.torch._relaxed.paces import refuse_async
 from psrt.torch._runtime import sessions
 from psrt.torch._sharded.replicas import Shard, find_shard, job_ranks
@@ -64,36 +62,17 @@ def objection_to_hooks(group: FsdpGroup) -> str:
     """psrt's mean arrives only when backward ends."""
     if group.has_all_reduce_hook:
         return "it has its own all-reduce hook, which would no longer see the mean. Remove that to use psrt"
-    if any(map(has_other_hooks, group.parameters)):
-        return "a hook takes its gradients during backward, and would no longer see the mean. Remove that to use psrt"
     return ""
 
 
 def _hand_back_if_hooked(group: FsdpGroup) -> None:
     if isinstance(group.replicas, _LeftToPsrt) and (objection := objection_to_hooks(group)):
         group.replicas = group.replicas.original
-        for parameter in group.parameters:
-            stop_averaging(parameter)
         if owner := owner_of(group.parameters[0]):
             owner.log(f"{group.name!r} is left to torch: {objection}")
-
-
-@_compat.untraced
-def _refuse_step_in_backward(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if _compat.backward_pass_number() < 0:
-        return
-    for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-        if (owner := owner_of(parameter)) and owner.shard and is_averaged(parameter):
-            raise SetupError(
-                f"a hook took the gradient of {owner.own_name(parameter)!r} during backward, when it was only "
-                "this machine's: step the optimizer after backward() returns"
-            )
-
-
-@functools.cache
-def _watch_hooks() -> None:
-    _compat.before_fsdp_reduces(_hand_back_if_hooked)
-    register_optimizer_step_pre_hook(_refuse_step_in_backward)
+        for parameter in group.parameters:
+            stop_averaging(parameter)
+            disown(parameter)
 
 
 def take_over(
@@ -105,7 +84,7 @@ def take_over(
     for group in groups:
         if group.replicas is not None:
             group.replicas = _LeftToPsrt(group.replicas)
-    _watch_hooks()
+    _compat.before_fsdp_reduces(_hand_back_if_hooked)
     log_summary(steer(gradients))
     return gradients
 

@@ -1,5 +1,6 @@
 """Runs under `psrt exec --compression topk:ratio=0.1`, on two machines of two ranks."""
 
+import copy
 import datetime
 import io
 import pickle
@@ -216,6 +217,28 @@ def check_a_plain_checkpoint_resumes_bit_for_bit():
         (model := stock()).load_state_dict(weights)
         (optimizer := adam(model)).load_state_dict(state)
         assert all(map(torch.equal, train(model, optimizer, range(3, 6)), expected)) == keeps_codec_state
+
+
+def check_version_1_numbers_an_optimizers_models_by_their_first_forward_pass():
+    def chain():
+        return (model := nn.Sequential(stock(), stock())), adam(model)
+
+    train(*(pair := chain()), range(3))
+    weights, state = copy.deepcopy([each.state_dict() for each in pair])
+    expected, saved = train(*pair, range(3, 6)), state["psrt_models"]
+    for own in (saved, {"version": 1, "0": saved["1"], "1": saved["0"]}):
+        model, optimizer = chain()
+        model.load_state_dict(weights), optimizer.load_state_dict(copy.deepcopy({**state, "psrt_models": own}))
+        assert_same(train(model, optimizer, range(3, 6)), expected)
+
+
+def check_a_checkpoint_that_has_been_written_is_not_collected_again():
+    train(model := stock(), optimizer := adam(model), range(2))
+    state = optimizer.state_dict()
+    if rank == 0:
+        torch.save(state, io.BytesIO())
+    train(model, optimizer, [2])
+    assert state["psrt_models"]["0"].kept is None
 
 
 def check_a_distributed_checkpoint_resumes_bit_for_bit():

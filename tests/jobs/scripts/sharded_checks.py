@@ -287,20 +287,22 @@ def check_a_backward_pass_that_raises_leaves_nothing_behind():
         torch.testing.assert_close(whole(model.layers[2].weight.grad), whole_model.layers[2].weight.grad)
 
 
-def check_an_optimizer_that_steps_during_backward_is_refused_without_a_replicate_dimension():
-    for is_first, takes in itertools.product((False, True), repeat=2):
-        model = fully_shard(mlp(), mesh=MESH["shard"])
-        optimizer, before = torch.optim.SGD([model[0].bias], 0.1), whole(model[0].bias).clone()
-        hook = (lambda p: setattr(p, "grad", None)) if takes else (lambda _, own=optimizer: own.step())
+def check_a_hook_that_takes_a_gradient_during_backward_gets_the_mean():
+    def take(parameter):
+        taken.append(parameter.grad)
+        parameter.grad = None
+
+    for is_first, mesh in itertools.product((False, True), (MESH, MESH["shard"])):
+        model, plain, taken = fully_shard(mlp(), mesh=mesh), mlp(), []
         steps = [
             functools.partial(ps.register_hook, model),
-            functools.partial(model[0].bias.register_post_accumulate_grad_hook, hook),
+            functools.partial(model[0].bias.register_post_accumulate_grad_hook, take),
         ]
         for step in steps[:: -1 if is_first else 1]:
             step()
-        with pytest.raises(SetupError, match=r"took the gradient of '0\.bias'"):
-            loss_of(model(batch(0))).backward()
-        assert torch.equal(whole(optimizer.param_groups[0]["params"][0]), before)
+        loss_of(model(batch(0))).backward()
+        (sum(loss_of(plain(batch(0, rank))) for rank in range(ps.size())) / ps.size()).backward()
+        torch.testing.assert_close(list(map(whole, taken)), [plain[0].bias.grad])
 
 
 def check_broadcasts_and_sync_copy_each_shard_from_its_holder():
