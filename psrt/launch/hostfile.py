@@ -104,7 +104,7 @@ def read_hostfile(path: str, of_workers: bool = False) -> list[Host]:
     if not hosts:
         raise SetupError(f"the hostfile {path} names no host")
     host, count = Counter(hosts).most_common(1)[0]
-    if of_workers and count > 1 and not host.slots:
+    if of_workers and count > 1 and host == Host(host.name):
         raise SetupError(
             f"{path} has {host.name} on {count} lines, as PBS lists a host for each slot: write "
             f"`{host.name} slots={count}` once, or give each line its own slots=N for {count} workers on that host"

@@ -5,7 +5,7 @@ import itertools
 import time
 
 from psrt.config import Config
-from psrt.errors import PeerTimeoutError, ProtocolError
+from psrt.errors import PeerTimeoutError, ProtocolError, SetupError
 from psrt.protocol.succession import Locate, Location
 from psrt.transport import addresses, beacon, sockets
 from psrt.transport.client_connection import ClientConnection
@@ -43,7 +43,14 @@ class Locator:
                         return connection
                 except PeerTimeoutError as error:
                     failure = error if endpoint == self.root else failure
+                except SetupError:
+                    if not self._has_new_key():
+                        raise
         raise AssertionError
+
+    def _has_new_key(self) -> bool:
+        """As when the job has started since this process dialled."""
+        return self.config != beacon.with_owners_key(self._given, self.root)
 
     def _ask(self, endpoint: str, seconds: float) -> ClientConnection | None:
         service = f"the scheduler at {endpoint.removeprefix('tcp://')}"
@@ -55,7 +62,7 @@ class Locator:
                 if not hasattr(answer, "number"):  # or it answers what an earlier connection asked
                     raise ProtocolError(f"{endpoint} answered with a {type(answer).__name__}, so it is no scheduler")
             self.note(answer)
-            if answer.address or self.config != beacon.with_owners_key(self._given, self.root):  # it has just started
+            if answer.address or self._has_new_key():
                 return None
             self._last = endpoint
             cleanup.pop_all()

@@ -48,7 +48,7 @@ def test_payloads_state_and_results_are_the_cpus_bits(spec, device):
     parity.compare(device, spec, 24)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_kernels_are_clean_under_the_sanitizers(tmp_path):
     preloaded = [run(["g++", f"-print-file-name={name}"]).stdout.strip() for name in ("libasan.so", "libstdc++.so")]
     library = simulated.build(tmp_path, simulated.SANITIZED)

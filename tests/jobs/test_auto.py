@@ -47,7 +47,7 @@ def test_auto_times_the_kernels_of_a_simulated_gpu(tmp_path, shim_library):
     assert profile.hardware.device == "cuda" and profile.codecs["rotate"].gpu and not profile.codecs["none"].gpu
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @needs_network
 def test_auto_measures_a_real_link_and_follows_it_when_it_slows(tmp_path):
     variables = {"PSRT_COMPRESSION": "auto:slack=10%", "PSRT_PLAN_DIR": tmp_path}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from processes import psrt_run
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

@@ -87,7 +87,7 @@ def test_adoption(verdicts, check):
     verdicts.assert_passed(check)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on_test_hosts
 @pytest.mark.parametrize("name", ["accelerate_loop", "lightning_fit"])
 def test_a_frameworks_script_learns_on_an_eighth_of_the_bytes(name):
@@ -103,7 +103,7 @@ def test_the_unchanged_examples_never_mention_psrt():
     assert not any("psrt" in script.read_text() for script in scripts)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on_test_hosts
 def test_auto_compresses_many_small_matrices_and_its_plan_replays(tmp_path):
     command, dense = ["-m", "psrt", "exec", SCRIPTS / "small_matrices.py"], 4 * 256 * 8 * 1024

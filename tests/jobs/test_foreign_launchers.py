@@ -82,7 +82,7 @@ def test_torchrun_restarts_a_job_whose_host_of_the_scheduler_was_killed(agents):
     assert_nothing_left(found)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_recipe_for_elastic_torchrun_outlives_the_host_of_rank_0(tmp_path):
     assert (
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun"

@@ -84,7 +84,7 @@ def test_getting_started(clone):
     assert losses_in(output) == [compressed] * 2 and gloos_bytes >= 8 * sent
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on_test_hosts
 def test_the_recipe_for_fine_tuning_resumes_bit_for_bit(clone):
     unchanged.fetch_pretrained_model()
@@ -93,14 +93,14 @@ def test_the_recipe_for_fine_tuning_resumes_bit_for_bit(clone):
     assert len(losses := losses_in(first + resumed)) == 4 and len(set(losses)) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on_test_hosts
 def test_the_recipe_for_a_sharded_model(clone):
     output, _ = on_two_machines(*blocks_of("recipes/sharded-model.md"), clone)
     assert "gradients with rotate" in output and losses_in(output) == [pytest.approx(2.7, abs=0.2)] * 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on_test_hosts
 def test_the_recipe_for_two_sites(tmp_path):
     (tmp_path / "train.py").write_text(*blocks_of("recipes/two-sites.md", "python"))

@@ -34,6 +34,7 @@ def test_hosts_find_their_addresses_and_notice_a_pulled_cable(tmp_path):
         assert all("the scheduler at" in role.output for role in far)
 
 
+@pytest.mark.long
 def test_an_automatic_pace_follows_a_link_that_slows_down_and_recovers(tmp_path):
     def period():
         assert workers[0].process.poll() is None, workers[0].output

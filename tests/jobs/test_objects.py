@@ -166,7 +166,10 @@ def test_clients_import_no_torch(store):
 @pytest.mark.slow
 def test_servers_come_and_go(tmp_path, monkeypatch):
     monkeypatch.setenv("PS_HEARTBEAT_TIMEOUT", "3")
-    with Cluster(tmp_path, workers=0, servers=2) as cluster, Client(f"127.0.0.1:{cluster.port}") as store:
+    with (
+        Cluster(tmp_path, workers=0, servers=2, PSRT_TOKEN="for the late server") as cluster,
+        Client(f"127.0.0.1:{cluster.port}") as store,
+    ):
         scheduler, killed, frozen = cluster.start("scheduler"), cluster.start("server"), cluster.start("server")
         values = np.arange(300_000.0)
         store.put("before", values)

@@ -48,7 +48,7 @@ def test_ranks_that_disagree_on_the_replica_check_fail_at_once(tmp_path):
         assert all(worker.wait() and "PSRT_REPLICA_CHECK=off" in worker.output for worker in workers)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("schedule", ["restarts", "from and to zero", "a rate for each group"])
 def test_error_feedback_survives_a_schedule(schedule):
     losses = json.loads(re.search("losses (.*)", psrt_run(script("schedules.py", schedule)).stdout)[1])

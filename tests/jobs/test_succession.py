@@ -140,7 +140,7 @@ def test_a_job_outlives_the_machine_of_its_scheduler_and_then_that_of_the_succes
             )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on_test_hosts
 def test_the_spot_recipe(tmp_path):
     """The manual's commands, on three machines. The first gets notice and goes, and a new one takes its place."""

@@ -65,6 +65,7 @@ def test_one_bit_sends_twenty_times_fewer_bytes(four_workers):
     )
 
 
+@pytest.mark.long
 def test_rotate_keeps_up_with_dense(tmp_path):
     outcome = train(tmp_path, ["none", "rotate:bits=2", "rotate:bits=1"], 200, "adamw")[0][0]
     assert outcome["none"]["loss"] < 2.2

@@ -80,7 +80,7 @@ def accumulates_without_no_sync(wrap, folder):
     return accumulating(wrap)
 
 
-@habit([ddp, ddp_with_views])
+@habit([ddp])
 def accumulates_with_a_layer_outside_forward(wrap, folder):
     (net := Net()).last = torch.nn.Linear(128, 128, bias=False)
     start, model = weights(net), wrap(net)

@@ -108,6 +108,7 @@ def test_a_rank_that_has_gone_is_still_noticed(tmp_path, hosts, variables):
         eventually(lambda: not processes_on(hosts[0]) + processes_on(hosts[1]), 20)
 
 
+@pytest.mark.long
 def test_a_stuck_rank_gets_the_scripts_own_timeout(tmp_path, hosts):
     with job(tmp_path, hosts, "stuck", TIMEOUT=10) as roles:
         assert roles[0].wait(60) == 1 and re.search("for rank 1 to submit .* the timeout is 10 s", roles[0].output)
@@ -137,6 +138,7 @@ def test_a_signal_to_every_process_leaves_a_checkpoint(tmp_path, hosts, number, 
     assert state["residual"].any(1).all() and state["server_residual"].any() if compression else state["step"] >= 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("code", "compression"), [(0, "rotate"), (3, "topk")])
 def test_a_rank_that_exits_early_does_not_keep_the_others_in_a_collective(tmp_path, hosts, code, compression):
     with job(tmp_path, hosts, "exits", code, compression=compression) as roles:
@@ -171,6 +173,7 @@ def test_a_stranger_is_refused_and_the_owner_is_not(tmp_path, hosts):
         assert len(re.findall(line, output)) == 1, output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("variable", ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"])
 def test_gradients_take_the_backends_interface(tmp_path, hosts, variable):
     first, second = (host.namespace for host in hosts[:2])
@@ -185,7 +188,8 @@ def test_gradients_take_the_backends_interface(tmp_path, hosts, variable):
     assert hosts[0].bytes_sent() < 1e6  # one step's gradients
 
 
-@pytest.mark.parametrize("hidden", [[1], pytest.param([0], marks=pytest.mark.long), [0, 1]], ids=str)
+@pytest.mark.long
+@pytest.mark.parametrize("hidden", [[1], [0], [0, 1]], ids=str)
 def test_a_machine_that_nobody_can_dial_hosts_no_server(tmp_path, hosts, hidden):
     """As behind NAT, its own idea of its address leads nowhere."""
     each = [{}, {}]
@@ -201,6 +205,7 @@ def test_a_machine_that_nobody_can_dial_hosts_no_server(tmp_path, hosts, hidden)
         assert "going on without a server on 1 of 2 machines" in output and ": attached to" in output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("without", [0, 1])
 def test_a_host_without_psrt_exec_is_named_and_the_job_trains(tmp_path, hosts, without):
     commands = [[*through(None if index == without else ""), LIVES, "trains"] for index in range(2)]

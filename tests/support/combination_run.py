@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 
 import psrt.torch as ps
 from psrt.torch import elastic
-from psrt.torch._adoption import models, optimizers
+from psrt.torch._adoption import optimizers, watching
 from psrt.torch._codecs.control import HookControl
 from psrt.torch._gradients.gradients import owner_of
 
@@ -163,7 +163,7 @@ class Run:
                 self.network, compression=compression, **finds_unused
             )
         elif case["attach"] == "adopted":
-            models.adopt(self.network, compression)
+            watching.adopt(self.network, compression)
             optimizers.notice(self.optimizer)
             if not case["sharded"]:
                 self.model = nn.parallel.DistributedDataParallel(self.network, **finds_unused)

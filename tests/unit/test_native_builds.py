@@ -28,11 +28,13 @@ def portable(tmp_path_factory):
     return found
 
 
+@pytest.mark.long
 @pytest.mark.skipif("avx2" not in _native.simd_levels(), reason="needs AVX2")
 def test_avx2_is_clean_under_the_sanitizers_and_gives_the_portable_bits(portable, tmp_path):
     assert digests(tmp_path, "avx2", "-mavx2", "-mf16c", "-mfma", *SANITIZERS) == portable
 
 
+@pytest.mark.long
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
     reason="needs Debian's g++-aarch64-linux-gnu and qemu-user",

@@ -13,7 +13,7 @@ import pytest
 from processes import run
 
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.long,
     pytest.mark.skipif(not shutil.which("clang++"), reason="needs Debian's clang, libclang-rt-dev and llvm"),
 ]
 NATIVE, CSRC = Path(__file__).parents[1] / "native", Path(__file__).parents[2] / "csrc"

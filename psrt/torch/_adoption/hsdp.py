@@ -23,7 +23,11 @@ _roots: "weakref.WeakKeyDictionary[object, weakref.ref[torch.nn.Module]]" = weak
 def _on_forward(root: torch.nn.Module | None) -> None:
     """`root` is given in its first forward pass."""
     if root is not None and models.is_new(root):
-        _roots.update({group.key: weakref.ref(root) for group in _compat.fsdp_groups(root)})
+        groups = _compat.fsdp_groups(root)
+        fsdp.refuse_sparse(
+            root, {parameter for group in groups for parameter in group.parameters}
+        )  # FSDP would fail later
+        _roots.update({group.key: weakref.ref(root) for group in groups})
     optimizers.before_pass()
 
 

@@ -49,9 +49,7 @@ def _replicas_in_mesh(groups: list[FsdpGroup]) -> tuple[int, ...]:
     return next(iter(found), ())
 
 
-def _check_hookable(model: torch.nn.Module, parameters: set[torch.Tensor]) -> None:
-    if any(map(belongs_to_ddp, parameters)):
-        raise SetupError("register_hook has been called for this model already: use set_compression to change codecs")
+def refuse_sparse(model: torch.nn.Module, parameters: set[torch.Tensor]) -> None:
     for name, module in model.named_modules():
         is_sparse = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
         if is_sparse and any(p in parameters and p.requires_grad for p in module.parameters()):
@@ -95,7 +93,9 @@ def average_shards(model: torch.nn.Module, compression: Any) -> Gradients:
     for group in groups:
         group.reshard()
     named = _compat.fsdp_names(model, groups)
-    _check_hookable(model, parameters := set(named.values()))
+    if any(map(belongs_to_ddp, parameters := set(named.values()))):
+        raise SetupError("register_hook has been called for this model already: use set_compression to change codecs")
+    refuse_sparse(model, parameters)
     sessions.start()
     gradients = take_over(model, groups, named, find_shard(named, _replicas_in_mesh(groups)), choice)
     if outside := [name for name, p in model.named_parameters() if p.requires_grad and p not in parameters]:

@@ -299,6 +299,7 @@ def check_neither_a_learning_rate_in_a_tensor_nor_sync_batch_norm_is_read_on_the
     model = ps.DistributedDataParallel(layers, compression="onebit")
     model.attach(torch.optim.SGD(model.parameters(), torch.tensor(0.1, device=RIG.place)))
     for step in range(3):
+        model.zero_grad()
         with Watching() as watching:
             loss_of(model(batch(step, None, 64, 8).to(RIG.place))).backward()
     assert watching.reads == 0 and 0 < watching.widest <= 3 * 301
