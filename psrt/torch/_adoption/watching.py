@@ -61,4 +61,9 @@ def _watch_models() -> None:
     hsdp.watch()
     optimizers.watch_scalers()
     distributed_checkpoints.install()
-    _compat.before_default_group_ends(lambda: (sessions.end_start(), REPORT.finish()))
+    _compat.before_default_group_ends(_finish)
+
+
+def _finish() -> None:
+    sessions.end_start()
+    REPORT.finish()

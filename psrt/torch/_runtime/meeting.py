@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -102,7 +102,7 @@ class Meeting:
         self._store.delete_key(nonce)  # so that a store that cannot fails alike on all ranks
         if self.rank == 0:
             if isinstance(self._innermost, dist.FileStore):  # its file keeps what is deleted
-                os.chmod(self._innermost.path, 0o600)
+                os.chmod(cast(Any, self._innermost).path, 0o600)
             self.attempt = nonce
             self._store.set("attempt", nonce)
             for other in self._collect("nonce", nonce, seconds, f"start psrt; {WITHOUT_EXEC}")[1:]:

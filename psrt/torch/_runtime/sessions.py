@@ -191,7 +191,12 @@ def start_beside_script(meeting: Meeting, timeout: float) -> None:
         _start = _Start(meeting, timeout)
         _start.start()
         with contextlib.suppress(RuntimeError):  # an exit handler would be too late, since no thread starts after this
-            cast(Any, threading)._register_atexit(lambda: hasattr(sys, "last_value") or _await_start())
+            cast(Any, threading)._register_atexit(_await_start_unless_crashed)
+
+
+def _await_start_unless_crashed() -> None:
+    if not hasattr(sys, "last_value"):
+        _await_start()
 
 
 def _await_start() -> None:
