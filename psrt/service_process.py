@@ -67,7 +67,8 @@ class ServiceProcess:
             spare = max(_LISTENER, *(each.fileno() for each in given)) + 1
             actions = [(os.POSIX_SPAWN_DUP2, each.fileno(), spare + index) for index, each in enumerate(given)]
             actions += [(os.POSIX_SPAWN_DUP2, spare + index, _REPORT + index) for index in range(len(given))]
-            arguments, variables = [python, "-c", _DETACH + program, *options], _variables(config, role)
+            title = f"# psrt {role}\n"  # for ps
+            arguments, variables = [python, "-c", title + _DETACH + program, *options], _variables(config, role)
             child = os.posix_spawn(
                 python, arguments, variables, file_actions=actions, setsigmask=signal.valid_signals()
             )

@@ -59,6 +59,7 @@ def main() -> None:
     outcomes = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
     os.environ[OUTCOMES] = f"psrt-exec-{os.urandom(8).hex()}"
     outcomes.bind(f"\0{os.environ[OUTCOMES]}")
+    atexit.register(outcomes.close)
     atexit.register(_say_if_idle, outcomes, os.getpid())
     # torch's entry point reaches the script's children too, but a script may turn that off.
     when_imported("torch", lambda _: psrt_autoload.after_torch_import())

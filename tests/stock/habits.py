@@ -309,6 +309,16 @@ def saves_in_a_forked_helper(wrap, folder):
     return resumed(wrap, on_rank_0(save), loader_of(folder / "state.pt"))
 
 
+@habit([ddp], resumes=True)
+def broadcasts_its_optimizers_state(wrap, folder):
+    model, optimizer = started(wrap)
+    train(model, optimizer)
+    dist.broadcast_object_list(states := [optimizer.state_dict() if dist.get_rank() == 0 else None])
+    optimizer.load_state_dict(states[0])
+    assert_resumed(weights(train(model, optimizer, range(3, 6))), weights(train(*started(wrap), range(6))))
+    return model
+
+
 class OwnLoading(torch.optim.SGD):
     def load_state_dict(self, state):
         for number, parameter in enumerate(self.param_groups[0]["params"]):

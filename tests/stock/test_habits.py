@@ -72,6 +72,7 @@ def test_rotate_errs_no_more_than_in_a_single_step(job, name):
 def test_a_codec_with_residuals_resumes_bit_for_bit(job, name):
     """The habit compares the two runs itself."""
     assert not torch.allclose(job("topk").movement(name), job(None).movement(name), atol=1e-4)
+    assert "is unused" not in job("topk").log(name)
 
 
 def test_every_job_exits_as_stock_does(job):

@@ -47,7 +47,8 @@ def test_main_is_the_scripts_until_the_process_ends(tmp_path, way):
 
 def test_the_interpreters_flags_carry_over(tmp_path):
     script = written(tmp_path, "import sys; print(__debug__, sys.stdout.write_through, sys._xoptions)")
-    assert run([sys.executable, "-uO", "-Xdev", "-m", "psrt", "exec", script]).stdout == "False True {'dev': True}\n"
+    done = run([sys.executable, "-uO", "-Xdev", "-m", "psrt", "exec", script])
+    assert done.stdout == "False True {'dev': True}\n" and "ResourceWarning" not in done.stderr
 
 
 @pytest.mark.slow
@@ -82,6 +83,14 @@ def test_ranks_that_are_forks_attach_by_a_call_and_exit_quietly(tmp_path):
     """
     said = run([sys.executable, written(tmp_path, script)], GLOO_SOCKET_IFNAME="lo").stderr
     assert "with rotate" in said and "summary: " in said and "died" not in said and "error" not in said, said
+
+
+@pytest.mark.slow
+def test_the_summary_counts_the_models_that_it_does_not_list(tmp_path):
+    script = f"import torch\ntorch.distributed.init_process_group('gloo')\nfor _ in range(5): {STEP}"
+    log = psrt_run([*EXEC, written(tmp_path, script)]).stderr
+    assert len(re.findall(r"summary: model \d exchanged gradients in 1 backward pass\b", log)) == 3
+    assert "summary: 2 more models exchanged gradients in 2 backward passes" in log
 
 
 @pytest.mark.slow

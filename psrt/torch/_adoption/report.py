@@ -1,7 +1,6 @@
 """What rank 0 says of a script that does not mention psrt: that it found nothing, or what it measured."""
 
 import collections
-import heapq
 import os
 import statistics
 import time
@@ -24,6 +23,10 @@ from psrt.transport.traffic import bytes_to_other_hosts
 _STEPS_KEPT, _MODELS_LISTED = 1000, 3
 
 
+def _passes(count: int) -> str:
+    return f"{count} backward pass{'es' * (count != 1)}"
+
+
 class _Steps:
     """Of one model, from one exchange to the next."""
 
@@ -44,10 +47,8 @@ class _Steps:
             for is_lossy, seconds in self._seconds.items()
             if seconds
         ]
-        return (
-            f"{self.prefix} exchanged gradients in {self.count} backward pass{'es' * (self.count != 1)}"
-            + f"; median step {', '.join(medians)}" * bool(medians)
-        )
+        timing = f"; median step {', '.join(medians)}" if medians else ""
+        return f"{self.prefix} exchanged gradients in {_passes(self.count)}{timing}"
 
 
 class _Report:
@@ -97,7 +98,11 @@ class _Report:
     def _lines(self) -> Iterator[str]:
         engine = sessions.current().engine
         stats, roster = engine.stats, engine.observer.roster
-        yield from map(str, heapq.nlargest(_MODELS_LISTED, self._models, key=lambda steps: steps.count))
+        busiest = sorted(self._models, key=lambda steps: -steps.count)
+        yield from map(str, busiest[:_MODELS_LISTED])
+        if rest := busiest[_MODELS_LISTED:]:
+            passes = _passes(sum(steps.count for steps in rest))
+            yield f"{len(rest)} more model{'s' * (len(rest) != 1)} exchanged gradients in {passes}"
         if not (roster and engine.config.uses_servers):
             return
         dense, sent = stats.dense_bytes_sent, stats.bytes_sent
@@ -107,7 +112,7 @@ class _Report:
         else:
             yield f"rank 0 sent {size(sent)} through psrt, and saved nothing"
         own = {engine.config.scheduler_port, *(server.port for server in roster.servers)}
-        yield f"rank 0 sent {size(bytes_to_other_hosts(own))} to other hosts over TCP without psrt"
+        yield f"rank 0 sent another {size(bytes_to_other_hosts(own))} to other hosts over TCP, outside psrt"
         for spec, codec in (self._codecs | stats.codecs).items():
             yield f"{spec} is lossy: its last sampled error was {codec.relative_error:.2g} of the gradient's norm"
 

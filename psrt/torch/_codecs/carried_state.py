@@ -127,6 +127,12 @@ def _before_fork() -> None:
         carrier.before_fork()
 
 
+def _is_of_this_step(gradients: Gradients, state: Mapping[str, Any]) -> bool:
+    """As when one rank broadcasts its live dictionary, which leaves it nothing to load itself."""
+    steps = {gradients.own_name(p): gradients.kept_steps[name] for p, name in gradients.names.items()}
+    return steps == {name: entry["step"] for name, entry in state["tensors"].items()}
+
+
 def _agreed(gradients: Gradients, state: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     """Only ranks that have a state wait for the others, except in a model's first step: one may load for all."""
     group, mark, name = gradients.group, _mark(state) if state else 0, f"{gradients.prefix}/(loaded state)"
@@ -139,10 +145,11 @@ def _agreed(gradients: Gradients, state: Mapping[str, Any] | None) -> Mapping[st
         return state
     sums = group.vote(name, [mark], "sum")
     if state and sums.wait() != [mark * len(group.members)]:
-        _warn_once(
-            f"{gradients.prefix}: the codecs' state that rank {group.engine.rank} loaded is unused, since the "
-            "other ranks have not loaded the same checkpoint"
-        )
+        if not _is_of_this_step(gradients, state):
+            _warn_once(
+                f"{gradients.prefix}: the codecs' state that rank {group.engine.rank} loaded is unused, since the "
+                "other ranks have not loaded the same checkpoint"
+            )
         return None
     return state
 
