@@ -71,9 +71,10 @@ def test_payloads_are_sent_again_after_a_servers_death(tmp_path, shim_library):
 
 @pytest.mark.long
 @pytest.mark.timeout(900)  # it compiles psrt first
-def test_gpu_check_runs_on_the_simulated_device(shim_library):
+def test_gpu_check_runs_on_the_simulated_device(shim_library, tmp_path):
     """On a Python that has this one's packages, but not its editable psrt."""
     command = ["make", "gpu-check", f"PYTHON={Path(sys.executable).resolve()}", f"OPTIONS=--library {shim_library}"]
+    command.append(f"WHEELS={tmp_path}")  # the checkout's may be for another machine
     output = run(command, cwd=ROOT, PATH=f"{BIN}:{os.environ['PATH']}", PYTHONPATH=sysconfig.get_path("purelib")).stdout
     assert (ROOT / "build/gpu-check/psrt/csrc/cuda/kernels.cu").exists()
     assert "SIMULATED" in output and "torch.topk" in output

@@ -77,7 +77,8 @@ def test_a_server_behind_a_black_hole_is_dropped(tmp_path, inbound):
 @pytest.mark.long
 @on_test_hosts
 def test_large_residuals_reach_a_new_server_over_a_slow_link(tmp_path):
-    variables = {"CODECS": "topk", "ELEMENTS": 1 << 24, "PSRT_TOKEN": "a"}
+    """Half of them move, which takes longer than a heartbeat's timeout."""
+    variables = {"CODECS": "topk", "ELEMENTS": 36_000_000, "PSRT_TOKEN": "a"}
 
     def digests_with(joins):
         (folder := tmp_path / str(joins)).mkdir()
