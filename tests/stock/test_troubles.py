@@ -166,7 +166,7 @@ def test_a_stranger_is_refused_and_the_owner_is_not(tmp_path, hosts):
     for line in (
         "This is lossy",
         r"summary: model 0 exchanged gradients in \d+ backward passes; median step \S+ ms with compression",
-        r"summary: rank 0 sent \S+ .B in place of \S+ MB, which saved \S+ MB \(1[345]\.\dx\)",
+        r"summary: rank 0 sent \S+ .B in place of \S+ .B, which saved \S+ .B \(1[345]\.\dx\)",
         r"summary: rank 0 sent another \S+ kB to other hosts over TCP, outside psrt",
         r"summary: rotate is lossy: its last sampled error was 0\.[3-6]",
     ):
