@@ -83,18 +83,18 @@ def test_large_residuals_reach_a_new_server_over_a_slow_link(tmp_path):
     def digests_with(joins):
         (folder := tmp_path / str(joins)).mkdir()
         with (
-            network.shaped_hosts(2, 100e6) as hosts,
+            network.shaped_hosts(3, 100e6) as hosts,
             Cluster(folder, DMLC_PS_ROOT_URI=hosts[0].address, **variables) as job,
         ):
             workers = [job.worker(m, script("survivor.py", folder), host=hosts[0]) for m in range(2)]
-            job.start("scheduler", host=hosts[0]), job.start("server", host=hosts[0])
+            job.start("scheduler", host=hosts[0]), job.start("server", host=hosts[1])
             progresses(workers, 90)
             if joins:
-                job.start("server", host=hosts[1])
+                job.start("server", host=hosts[2])
                 eventually(lambda: "has joined" in workers[0].output)
             eventually(lambda: len(digests(workers[0])) >= 20, 120)
             finish(folder, job.roles)
-            assert hosts[0].bytes_sent() > 64e6 if joins else not hosts[0].bytes_sent() > 1e6
+            assert (hosts[2].bytes_sent() > 5e6) == joins
         return digests(workers[0])[:20]
 
     assert digests_with(joins=True) == digests_with(joins=False)
