@@ -52,10 +52,11 @@ def test_the_interpreters_flags_carry_over(tmp_path):
 
 
 @pytest.mark.slow
-def test_variables_count_that_are_set_after_importing_torch_and_a_fake_backend_is_left_alone(tmp_path):
-    script = """
+@pytest.mark.parametrize("autoload", "01")
+def test_variables_count_that_are_set_after_importing_torch_and_a_fake_backend_is_left_alone(tmp_path, autoload):
+    script = f"""
         import os, sys
-        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "{autoload}"
         import torch, torch.distributed as dist
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1), dist.destroy_process_group()
         print([name for name in ("torch._dynamo", "torch.distributed.fsdp") if name in sys.modules])
