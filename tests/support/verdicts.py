@@ -13,7 +13,7 @@ def checks_in(name):
 
 class Verdicts:
     def __init__(self, folder, size, output, job_failed=False):
-        self.output, self.job_failed = output, job_failed
+        self.output, self.job_failed, self._shown = output, job_failed, False
         paths = [folder / f"{rank}.json" for rank in range(size)]
         self.by_rank = [json.loads(path.read_text()) if path.exists() else {} for path in paths]
 
@@ -21,8 +21,13 @@ class Verdicts:
         if not self.job_failed and all(verdicts.get(check, "").startswith("skipped") for verdicts in self.by_rank):
             raise unittest.SkipTest(self.by_rank[0][check])
         for rank, verdicts in enumerate(self.by_rank):
-            assert verdicts.get(check) == "passed", f"rank {rank}: {verdicts.get(check) or self.output}"
-        assert not self.job_failed, self.output
+            assert verdicts.get(check) == "passed", f"rank {rank}: {verdicts.get(check) or self._output_once()}"
+        assert not self.job_failed, self._output_once()
+
+    def _output_once(self):
+        """A failed job fails all its checks, and a copy of its output for each would bury every other failure."""
+        shown, self._shown = self._shown, True
+        return "the job failed: see its first check" if shown else self.output[-6000:]
 
 
 def on_machines_of_2_and_1(folder, command, **variables):

@@ -5,7 +5,6 @@ import gc
 import itertools
 import os
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -511,8 +510,11 @@ def check_a_slow_island_stays_whole_under_a_quorum_or_auto():
         optimizer, step, weights = island(kind, quorum if pace == "quorum" else pace, "rotate")
         own_steps = 0
         while optimizer.job_steps < 24:
-            time.sleep(0.2 * (RANK == 3 and pace == "quorum"))
+            if RANK == 3 and pace == "quorum" and own_steps:  # a third of the other island's speed, on any machine
+                eventually(Path(sys.argv[1], f"{kind} {pace} {min(3 * own_steps, 24)}").exists)
             step(own_steps := own_steps + 1)
+            if RANK == 0:
+                Path(sys.argv[1], f"{kind} {pace} {own_steps}").touch()
             dist.all_gather_object(of_machine := [None] * 2, (optimizer.job_steps, weights()), MESH.get_group("shard"))
             torch.testing.assert_close(*of_machine, rtol=0, atol=0)
         assert (own_steps < 24) == (RANK > 1 and pace == "quorum")
