@@ -146,13 +146,21 @@ def check_rank_0_alone_saves_and_loads_and_then_broadcasts():
 
 
 def check_a_state_that_one_rank_alone_loads_changes_nothing():
-    for way in ("ddp", "optimizer"):
+    """It is worth a warning only if it is not the state that the job has anyway."""
+    for way, is_old in itertools.product(("ddp", "optimizer"), (True, False)):
         (plain := Trainer(way)).train(), (trainer := Trainer(way)).train()
+        old = RANK == 0 and through_a_file(trainer.state_dict())
+        plain.train(2), trainer.train(2)
         with logged() as lines:
             if RANK == 0:
-                trainer.load_state_dict(through_a_file(trainer.state_dict()))
-            torch.testing.assert_close(trainer.train(2), plain.train(2), rtol=0, atol=0)
-        assert any("have not loaded the same checkpoint" in line for line in lines) == (RANK == 0 and SIZE > 1)
+                state = through_a_file(trainer.state_dict())
+                if is_old:
+                    state["model"]._metadata = old["model"]._metadata
+                    state["optimizer"] |= {key: value for key, value in old["optimizer"].items() if key == "psrt"}
+                trainer.load_state_dict(state)
+            torch.testing.assert_close(trainer.train(4), plain.train(4), rtol=0, atol=0)
+        warns = is_old and RANK == 0 and SIZE > 1
+        assert any("have not loaded the same checkpoint" in line for line in lines) == warns
 
 
 def check_a_state_of_another_codec_is_left_unused_and_a_damaged_one_is_refused():
