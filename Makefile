@@ -6,7 +6,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # They start hundreds of processes, each of which would compile psrt anew under PYTHONDONTWRITEBYTECODE.
 PYTEST := $(BIN)/python -m compileall -q psrt && $(BIN)/python -m pytest -q --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: demo gpu-check test test-slow test-long test-oldest lint wheel
+.PHONY: demo gpu-check gpu-wheels test test-slow test-long test-oldest lint wheel
 
 demo: .venv/psrt.stamp
 	$(BIN)/psrt demo
@@ -47,10 +47,22 @@ wheel:
 
 # This uses no .venv, but what $(PYTHON) has, and the wheels in $(WHEELS). docs/gpu.md lists the needs.
 WHEELS ?= .whl
+CHECKED := $(CURDIR)/build/gpu-check
+INSTALL_CHECKED := $(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target "$(CHECKED)"
+gpu-check: export PYTHONPATH := $(CHECKED)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
-	rm -rf build/gpu-check
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu-check . $(wildcard $(WHEELS)/*.whl)
-	PYTHONPATH="$(CURDIR)/build/gpu-check$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) tests/gpu/check.py $(OPTIONS)
+	rm -rf "$(CHECKED)"
+	$(if $(wildcard $(WHEELS)/*.whl),$(INSTALL_CHECKED) $(WHEELS)/*.whl)
+	$(INSTALL_CHECKED) --upgrade .
+	$(PYTHON) tests/gpu/check.py $(OPTIONS)
+
+# What gpu-check needs besides torch, NumPy and CuPy, for a machine without a network.
+PYTHON_VERSION ?= $(shell $(PYTHON) -c "import sys; print(*sys.version_info[:2], sep='.')")
+gpu-wheels:
+	rm -f $(WHEELS)/*.whl
+	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary=:all: --python-version $(PYTHON_VERSION) \
+		$(foreach glibc,2_28 2_17,--platform manylinux_$(glibc)_$(MACHINE)) --platform manylinux2014_$(MACHINE) \
+		--constraint constraints.txt msgpack nanobind prometheus-client psutil pyzmq scikit-build-core tqdm
 
 lint: .venv/psrt.stamp .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -8,18 +8,14 @@ import torch
 
 from benchmarks.plain_codecs import ENCODERS
 from psrt.compression.layout import Layout
-from psrt.cuda.collectives import buffer_of
-from psrt.cuda.device import Device
+from psrt.cuda.device import Device, buffer_of
+from psrt.cuda.ring import PinnedRing
 from psrt.cuda.timing import codec_seconds, seconds_of
+from psrt.torch._runtime import residents
 
 FIXED_RATE = ["fp16", "bf16", "rotate", "quant", "thc", "qsgd", "terngrad", "natural", "onebit", "efsignsgd", "signsgd"]
 SPARSE = ["topk", "dgc", "threshold", "randomk"]
-SHARE_OF_COPY, TIMES_TOPK = 0.6, 3.0  # the targets
 _ROW = 4096
-
-
-def _verdict(value: float, target: float) -> str:
-    return "met" if value >= target else "MISSED"
 
 
 def table(device: Device, place: torch.device, elements: int, repeats: int) -> Iterator[str]:
@@ -29,36 +25,30 @@ def table(device: Device, place: torch.device, elements: int, repeats: int) -> I
         return seconds_of(work, lambda: device.mark().synchronize(), repeats)
 
     x = torch.randn(-(-elements // _ROW), _ROW, device=place) * 0.004  # about 1% passes the default threshold
+    ring = PinnedRing(device, 2, 1 << 20)
     copy = timed(functools.partial(torch.empty_like(x).copy_, x))
     yield f"{x.nbytes / 2**20:g} MiB of fp32; a copy moves {2 * x.nbytes / copy / 1e9:.4g} GB/s, read and written\n"
-    yield "| Codec | Encode, GB/s | Of copy | Over torch | Decode, GB/s | Of copy | Over torch | Target |"
-    yield "|---" * 8 + "|"
+    yield "| Codec | Encode, GB/s | Of copy | Over torch | Decode, GB/s | Of copy | Over torch |"
+    yield "|---" * 7 + "|"
     for name in FIXED_RATE + SPARSE:
         layout = Layout("float32", tuple(x.shape), "mean", name)
-        encode, decode, payload_bytes = codec_seconds(device, layout, buffer_of(x), repeats)
+        encode, decode, payload_bytes = codec_seconds(ring, layout, buffer_of(x), repeats)
         plain = timed(functools.partial(ENCODERS[name], x)), timed(ENCODERS[name](x))
         reads = 1 + layout.codec.per_rank, 1  # thc reads the gradient for its ranges too
-        cells, shares = [name], []
+        cells = [name]
         for seconds, plain_seconds, passes in zip((encode, decode), plain, reads, strict=True):
-            shares.append((passes * x.nbytes + payload_bytes) / seconds / (2 * x.nbytes / copy))
-            cells += [f"{x.nbytes / seconds / 1e9:.4g}", f"{shares[-1]:.0%}", f"{plain_seconds / seconds:.3g}x"]
-        target = f"{SHARE_OF_COPY:.0%} of copy: {_verdict(min(shares), SHARE_OF_COPY)}" if name in FIXED_RATE else ""
-        if name == "topk":
-            ratio = timed(functools.partial(torch.topk, x.abs().view(-1), x.numel() // 100, sorted=False)) / encode
-            target = f"{ratio:.3g}x torch.topk, for {TIMES_TOPK:g}x: {_verdict(ratio, TIMES_TOPK)}"
-        yield f"| {' | '.join([*cells, target])} |"
+            share = (passes * x.nbytes + payload_bytes) / seconds / (2 * x.nbytes / copy)
+            cells += [f"{x.nbytes / seconds / 1e9:.4g}", f"{share:.0%}", f"{plain_seconds / seconds:.3g}x"]
+        yield f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
-    from psrt.cuda.gpu import Gpu
-    from psrt.torch._compat import nccl_backend
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--elements", type=int, default=1 << 26)
     parser.add_argument("--repeats", type=int, default=20)
-    options, place = parser.parse_args(), torch.device("cuda", 0)
-    print(f"{torch.cuda.get_device_name(place)}, torch {torch.__version__}")
-    for line in table(Gpu(place, nccl_backend), place, options.elements, options.repeats):
+    options, place = parser.parse_args(), torch.device(residents.DEVICE_TYPE, 0)
+    (device := residents.open_device(place)).load_kernels()
+    for line in table(device, place, options.elements, options.repeats):
         print(line, flush=True)
 
 

@@ -1,12 +1,13 @@
-"""The Python time of a step on one rank: the real engine and GPU pipeline, on a device that does nothing.
+"""The Python time of a step on one rank: psrt's real hooks, engine and GPU pipeline, on a device that does nothing.
 
-Each local rank is a real process, and a real server answers them. The time is the CPU time of all of rank 0's Python
-threads, with their native calls and system calls. Only the copies to and from pinned memory are counted apart.
-Each bucket ends before the next begins, so no two share a task or a thread's wake-up.
+Each rank is a real process, and a real server answers them. Stand-ins call the hooks as DDP and FSDP would, and torch's
+copies and collectives return at once. The time is the CPU time of all of rank 0's Python threads, with their native
+calls and system calls. Only the copies to and from pinned memory are counted apart.
 """
 
 import argparse
-import ctypes
+import contextlib
+import itertools
 import os
 import statistics
 import subprocess
@@ -15,168 +16,218 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 
-from psrt import _native, config
+import psrt.torch as ps
+from psrt import _native
 from psrt.compression.gpu_support import TILE
-from psrt.compression.rules import applied_spec
-from psrt.compression.spec import parse_spec
+from psrt.cuda import machine, self_check
 from psrt.cuda.device import Buffer
-from psrt.cuda.pipeline import DeviceTensor, Pipeline
-from psrt.protocol.messages import TensorSpec
-from psrt.worker.engine import Engine, start
-from psrt.worker.operation import Bucket, TensorList
+from psrt.torch._c10d.collectives import Group
+from psrt.torch._codecs.choice import choose
+from psrt.torch._codecs.control import steer
+from psrt.torch._ddp.hook import HookState, psrt_hook
+from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._optim import averager
+from psrt.torch._runtime import residents, sessions
+from psrt.torch._sharded.replicas import SameMachine, Shard
 
 SPECS = ["none", "rotate", "onebit", "topk", "thc"]
-_LAYERS, _WARM_UP_STEPS = 24, 3
+_LAYERS, _WARM_UP_STEPS, _BUCKET_BYTES = 24, 3, 25 << 20
+Step = Callable[[], object]
 
 
-class Nothing:
-    """An event, and a machine's collectives."""
-
-    def synchronize(self) -> None: ...
-
-    def reduce_scatter(self, stream: object, rows: Buffer, out: Buffer) -> None: ...
-
-    def all_gather(self, stream: object, row: Buffer, out: Buffer) -> None: ...
-
-    def close(self, abort: bool) -> None: ...
+def _nothing(*_: object, out: object = None, **__: object) -> Any:
+    return out
 
 
 class NullStream:
+    launch = wait = _nothing
+
     def __init__(self) -> None:
         self._has_uploaded = False
 
     def allocate(self, nbytes: int) -> Buffer:
         return Buffer(None, 1 << 40, nbytes)
 
-    def upload(self, pinned: int, address: int, nbytes: int) -> None:
+    def as_current(self) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def upload(self, pinned: Buffer, out: Buffer) -> None:
         self._has_uploaded = True
 
-    def download(self, address: int, pinned: int, nbytes: int) -> None:
-        """A stream that uploads gets back only reports and ranges, which must not be what it left in that buffer."""
+    def download(self, source: Buffer, pinned: Buffer) -> None:
+        """Reports and ranges must not be the tables that an upload left in that buffer."""
         if self._has_uploaded:
-            ctypes.memset(pinned, 0, nbytes)
+            _fill(pinned)
 
-    def launch(self, kernel: str, thread_blocks: int, addresses: Sequence[int]) -> None: ...
-
-    def record(self) -> Nothing:
-        return Nothing()
-
-    def wait(self, event: object) -> None: ...
+    def record(self) -> Any:
+        return _EVENT
 
 
 class NullDevice:
-    def __init__(self, identity: int, word: int) -> None:
-        """Every payload is `word`, over and over."""
-        self.identity, self._word = identity, word
+    load_kernels = adopt_thread = follow = _nothing
+    word = 0  # every payload is this, over and over
+
+    def __init__(self, place: torch.device) -> None:
+        self.identity = ps.local_rank()
 
     def stream(self) -> NullStream:
         return NullStream()
 
     def pinned(self, nbytes: int) -> tuple[Buffer, memoryview]:
-        array = np.full(nbytes // 4, self._word, np.uint32)
-        return Buffer(array, array.ctypes.data, nbytes), array.data.cast("B")
+        array = np.zeros(nbytes, np.uint8)
+        return Buffer(array, array.ctypes.data, nbytes), array.data
 
-    def mark(self) -> Nothing:
-        return Nothing()
+    def mark(self) -> Any:
+        return _EVENT
 
-    def collectives(self, store: object, rank: int, size: int, seconds: float) -> Nothing:
-        return Nothing()
-
-
-def _buckets(spec: str, width: int, cap_bytes: float, least_bytes: int) -> list[tuple[TensorList, int, int]]:
-    """A transformer's 288 gradients, in buckets that close once they are full. Each has its count and its bytes."""
-    # Rows of whole blocks need no mask, so thc's headers stay aligned with the null device's words.
-    shapes = [shape for n in (3, 1, 4, 4) for shape in ((n * width * width // TILE, TILE), (n * width,))]
-    shapes += [(width,)] * 4
-    buckets, tensors, nbytes = [], [], 0
-    for number, shape in enumerate(everything := shapes * _LAYERS):
-        length = int(np.prod(shape))
-        applied = applied_spec(parse_spec(spec), "float32", length, least_bytes if len(shape) > 1 else np.inf)
-        tensors.append(TensorSpec(f"{spec}/{number}", "float32", shape, "mean", applied))
-        nbytes += 4 * length
-        if nbytes >= cap_bytes or number == len(everything) - 1:
-            buckets.append((TensorList(tensors), len(tensors), nbytes))
-            tensors, nbytes = [], 0
-    return buckets
+    def process_group(self, store: object, rank: int, size: int, seconds: float) -> Any:
+        return SimpleNamespace(rank=lambda: rank, size=lambda: size, shutdown=_nothing, abort=_nothing)
 
 
-_copying: defaultdict[str, float] = defaultdict(float)  # CPU seconds, by thread
+_EVENT = SimpleNamespace(synchronize=_nothing)
+_copying: defaultdict[int, float] = defaultdict(float)  # CPU seconds, by thread
 
 
 def _counted_apart(copy: Callable[..., None]) -> Any:
     def timed(*arguments: object) -> None:
         started = time.thread_time()
         copy(*arguments)
-        _copying[threading.current_thread().name] += time.thread_time() - started
+        _copying[threading.get_ident()] += time.thread_time() - started
 
     return timed
 
 
+@_counted_apart
+def _fill(pinned: Buffer) -> None:
+    """thc's headers count ranks, so its encoder's words are 1."""
+    word = NullDevice.word * threading.current_thread().name.endswith("out")
+    pinned.owner[: pinned.nbytes // 4 * 4].view(np.uint32).fill(word)
+
+
+def _layers(width: int, shards: int) -> list[list[torch.Tensor]]:
+    """A transformer's 288 parameters, whose memory is never touched."""
+    # Rows of whole blocks need no mask, so thc's headers stay aligned with the null device's words.
+    shapes = [shape for n in (3, 1, 4, 4) for shape in ((n * width * width // TILE, TILE), (n * width,))]
+    shapes += [(width,)] * 4
+    return [[torch.nn.Parameter(torch.empty(rows // shards, *rest)) for rows, *rest in shapes] for _ in range(_LAYERS)]
+
+
+def _named(layers: Sequence[Sequence[torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
+    return [(str(number), parameter) for number, parameter in enumerate(itertools.chain(*layers))]
+
+
+def _ddp_step(spec: str, width: int) -> Step:
+    named, groups = _named(_layers(width, 1)), [list[torch.Tensor]()]
+    for _, parameter in named:
+        groups += [[]] * (sum(p.nbytes for p in groups[-1]) >= _BUCKET_BYTES)
+        groups[-1].append(parameter)
+    gradients = Gradients(Group.everyone(sessions.current().engine), "model", choose(spec))
+    gradients.add(named)
+    state, buckets = HookState(steer(gradients)), list[Any]()
+    for index, parameters in enumerate(groups):
+        facts = index, parameters, torch.empty(sum(p.numel() for p in parameters)), parameters is groups[-1]
+        answers = (itertools.repeat(fact).__next__ for fact in facts)
+        buckets.append(SimpleNamespace(**dict(zip(("index", "parameters", "buffer", "is_last"), answers, strict=True))))
+    (leaf := torch.zeros((), requires_grad=True)).register_hook(
+        lambda _: [psrt_hook(state, b) for b in buckets].clear()
+    )
+    return leaf.backward
+
+
+def _hsdp_step(spec: str, width: int) -> Step:
+    engine, layers = sessions.current().engine, _layers(width, ps.local_size())
+    replicas = Group(engine, tuple(range(ps.local_rank(), ps.size(), ps.local_size())))
+    shard = Shard(f"shard {ps.local_rank()}", replicas, SameMachine(engine), Group.everyone(engine))
+    gradients = Gradients(replicas, "model", choose(spec)._replace(min_bytes=0), shard=shard)
+    averager.Averager(steer(gradients), 1).watch(_named(layers))
+    groups: list[Any] = [SimpleNamespace(parameters=layer) for layer in layers]
+    own = [[(parameter, torch.empty_like(parameter)) for parameter in layer] for layer in layers]
+
+    @_counted_apart
+    def as_fsdp(pairs: list[tuple[torch.Tensor, torch.Tensor]], reduces: bool) -> None:
+        for parameter, gradient in pairs:
+            parameter.grad = gradient if reduces else None
+
+    def step() -> None:
+        for group, pairs in zip(groups, own, strict=True):
+            averager._before_fsdp_reduces(group)
+            as_fsdp(pairs, True)
+            for parameter in group.parameters:
+                averager._on_reduced_shard(parameter)
+            averager._after_fsdp_reduces()
+        averager._on_fsdp_backward_end([], False)
+        as_fsdp(list(itertools.chain(*own)), False)
+
+    return step
+
+
 def _cpu_seconds() -> float:
     clocks = (time.pthread_getcpuclockid(thread.ident) for thread in threading.enumerate() if thread.ident)
-    return sum(map(time.clock_gettime, clocks))
+    return sum(map(time.clock_gettime, clocks)) - sum(_copying.values())
 
 
-def _measure(engine: Engine, spec: str, options: argparse.Namespace) -> str:
-    device = NullDevice(engine.config.local_rank, word=int(spec == "thc"))  # whose headers count ranks
-    pipeline, python, copies = Pipeline(device, lambda: engine.core, Nothing), [], []
-    buckets = _buckets(spec, options.width, options.bucket_mb * 2**20, engine.config.min_compress_bytes)
-    steps = np.zeros(12 * _LAYERS, np.int64)
-    for step in range(_WARM_UP_STEPS + options.steps):
-        before, copied = _cpu_seconds(), sum(_copying.values())
-        steps.fill(step)
-        for tensors, count, nbytes in buckets:
-            memory = Buffer(None, 1 << 41, nbytes)
-            resident = DeviceTensor(pipeline, _native.Kind.float32, memory, memory, device.mark())
-            engine.submit([request := Bucket(tensors, resident, 0, steps[:count], 1.0, spec != "none")])
-            request.wait()
-        spent = _cpu_seconds() - before
-        copies.append(sum(_copying.values()) - copied)
-        python.append(spent - copies[-1])
-    pipeline.close(failed=False)
-    milliseconds = [1000 * statistics.median(seconds[_WARM_UP_STEPS:]) for seconds in (python, copies)]
-    return f"| {spec} | {len(buckets)} | {milliseconds[0]:.2f} | {milliseconds[1]:.2f} |"
+def _milliseconds(step: Step, steps: int) -> float:
+    seconds = []
+    for _ in range(_WARM_UP_STEPS + steps):
+        before = _cpu_seconds()
+        step()
+        seconds.append(_cpu_seconds() - before)
+    return 1000 * statistics.median(seconds[_WARM_UP_STEPS:])
+
+
+def _install_null_device() -> None:
+    patches: list[tuple[object, dict[str, Any]]] = [
+        (residents, {"DEVICE_TYPE": "cpu", "open_device": NullDevice}),
+        (self_check, {"fault_of": lambda *_: ""}),
+        (machine, {"_reduce_scatter": _nothing, "_all_gather": _nothing}),
+        (torch, dict.fromkeys(("cat", "div", "split_with_sizes_copy", "_foreach_copy_"), _nothing)),
+        (torch._utils, {"_flatten_dense_tensors": lambda tensors: torch.empty(sum(map(torch.numel, tensors)))}),
+        (_native, {"copy": _counted_apart(_native.copy)}),
+        (_native.Program, {"write_input": _counted_apart(_native.Program.write_input)}),
+    ]
+    for owner, replacements in patches:
+        for name, replacement in replacements.items():
+            setattr(owner, name, replacement)
 
 
 def _work(options: argparse.Namespace) -> None:
-    _native.copy = _counted_apart(_native.copy)
-    _native.Program.write_input = _counted_apart(_native.Program.write_input)  # type: ignore[method-assign]
-    engine = start(config.for_worker())
-    lines = [_measure(engine, spec, options) for spec in options.specs]
-    if engine.rank == 0:
-        print(f"{12 * _LAYERS} tensors, {engine.size} local ranks, median of {options.steps} steps")
-        print("| Codec | Buckets | Python, ms | Pinned copies, ms |", "|---" * 4 + "|", *lines, sep="\n")
-    engine.close()
+    ps.init()
+    _install_null_device()
+    cells = []
+    for spec in options.specs:
+        NullDevice.word = int(spec == "thc")
+        step = (_ddp_step if options.ways == ["ddp"] else _hsdp_step)(spec, options.width)
+        cells.append(f"{_milliseconds(step, options.steps):.1f}")
+    if ps.rank() == 0:
+        print(f"| {options.ways[0]} | {' | '.join(cells)} |")
+    ps.shutdown()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ways", nargs="+", default=["ddp", "hsdp"], choices=["ddp", "hsdp"])
     parser.add_argument("--specs", nargs="+", default=SPECS)
     parser.add_argument("--local-size", type=int, default=8)
     parser.add_argument("--width", type=int, default=512, help="of the transformer: 512 makes 76 M parameters")
-    parser.add_argument("--bucket-mb", type=float, default=25, help="DDP's bucket_cap_mb")
     parser.add_argument("--steps", type=int, default=15)
     options = parser.parse_args()
     if os.environ.get("DMLC_ROLE") == "worker":
         return _work(options)
-    job = [
-        sys.executable,
-        "-m",
-        "psrt",
-        "run",
-        "--workers",
-        "1",
-        "--servers",
-        "1",
-        "--local-size",
-        str(options.local_size),
-    ]
-    worker = [sys.executable, "-m", "benchmarks.null_device", *sys.argv[1:]]
-    sys.exit(subprocess.call([*job, "--", *worker], env={**os.environ, "BYTEPS_FORCE_DISTRIBUTED": "1"}))
+    print(f"ms of Python for {12 * _LAYERS} tensors, with {options.local_size} local ranks")
+    print(f"| | {' | '.join(options.specs)} |", "|---" * (1 + len(options.specs)) + "|", sep="\n", flush=True)
+    variables = {"BYTEPS_FORCE_DISTRIBUTED": "1", "PSRT_REPLICA_CHECK": "off", "PSRT_CODEC_CHECK_STEPS": "0"}
+    for way in options.ways:
+        counts = f"--workers={1 + (way == 'hsdp')}", "--servers=1", f"--local-size={options.local_size}"
+        worker = [sys.executable, "-m", "benchmarks.null_device", *sys.argv[1:], "--ways", way]
+        subprocess.run(
+            [sys.executable, "-m", "psrt", "run", *counts, "--", *worker], env=os.environ | variables, check=True
+        )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from psrt.observe.native_trace import TraceEvent
 from psrt.worker.resident import Resident
 
 Floats: TypeAlias = NDArray[np.float32]
-_OnDevice: TypeAlias = tuple[Resident, int, int, int, Kind, TaskQueues]
+_OnDevice: TypeAlias = tuple[Resident, int, int, Kind, bool, TaskQueues]
 
 DIGEST_WEIGHT_STEP: int
 PROTOCOL_VERSION: int
@@ -389,6 +389,7 @@ class Ticket:
         tensors: TensorList,
         memory: memoryview | None,
         resident: _OnDevice | None,
+        shares: tuple[int, NDArray[np.int64]] | None,
         priority: int,
         steps: NDArray[np.int64],
         scale: float,
@@ -404,14 +405,13 @@ class Ticket:
 class TaskKind(enum.Enum):
     encode = 0
     decode = 1
-    gather = 2
-    ranges = 3
-    to_host = 4
-    from_host = 5
-    fetch_state = 6
-    plugin_encode = 7
-    plugin_decode = 8
-    stages = 9
+    ranges = 2
+    to_host = 3
+    from_host = 4
+    fetch_state = 5
+    plugin_encode = 6
+    plugin_decode = 7
+    stages = 8
 
 class TaskOperation:
     identity: bytes
@@ -429,8 +429,7 @@ class TaskOperation:
 
 class Task:
     kind: TaskKind
-    residents: list[Any]
-    members: int
+    resident: Any
     operations: list[TaskOperation]
 
 # A device's programs
@@ -439,7 +438,6 @@ KERNELS: tuple[str, ...]
 KERNEL_THREADS: int
 NOT_FINITE_FLAG: int
 CORRUPT_FLAG: int
-_Launches: TypeAlias = list[tuple[str, int, list[int]]]
 
 class Verb(enum.Enum):
     encode = 0
@@ -452,8 +450,8 @@ class TaskQueues:
     def close(self) -> None: ...
 
 class Program:
-    sizes: tuple[int, int, int, int, int, int]
-    def place(self, memory: int, rows: int, row: int, state: int) -> tuple[_Launches, _Launches]: ...
+    sizes: tuple[int, int, int, int]
+    def place(self, memory: int, state: int) -> list[tuple[str, int, list[int]]]: ...
     def write_input(self, start: int, out: memoryview) -> None: ...
 
 class Job:
@@ -488,14 +486,11 @@ class TaskProgram(Program):
     def finish(self, output: memoryview) -> None: ...
 
 class Encoding(Program):
-    def __init__(self, task: Task, reduces: bool) -> None: ...
+    def __init__(self, task: Task) -> None: ...
     @staticmethod
     def misplaced_state(task: Task) -> list[Snapshot]: ...
     def finish(self, output: memoryview, state: DeviceMemory | None) -> Joining | None: ...
     def take_joined(self, joining: Joining, output: memoryview) -> None: ...
-
-class Gathering(Program):
-    def __init__(self, task: Task) -> None: ...
 
 class Decoding(TaskProgram):
     def __init__(self, task: Task) -> None: ...
@@ -503,13 +498,10 @@ class Decoding(TaskProgram):
 class RangeFinding(TaskProgram):
     def __init__(self, task: Task) -> None: ...
 
-class ToHost(TaskProgram):
+class Copying(TaskProgram):
     def __init__(self, task: Task) -> None: ...
-    shares_device: bool
-    without_kernels: list[TaskOperation]
-
-class FromHost(TaskProgram):
-    def __init__(self, task: Task) -> None: ...
+    goes_to_device: bool
+    strips: list[tuple[int, Kind, int, list[int]]]
 
 # The worker
 

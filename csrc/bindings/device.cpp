@@ -2,7 +2,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/variant.h>
 
-#include "../device/task_programs.h"
+#include "../device/copying.h"
 #include "../device/task_queues.h"
 #include "bindings.h"
 #include "handles.h"
@@ -72,8 +72,7 @@ void bind_jobs(nb::module_& module) {
 }
 
 void bind_task_programs(nb::module_& module) {
-  nb::class_<Encoding, Program>(module, "Encoding")
-      .def("__init__", [](Encoding* self, const TaskHandle& task, bool reduces) { new (self) Encoding(task.pointer, reduces); })
+  bind_task_program<Encoding, Program>(module, "Encoding")
       .def_static("misplaced_state", [](const TaskHandle& task) {
         std::vector<SnapshotHandle> handles;
         for (const SnapshotPtr& snapshot : Encoding::misplaced_state(*task)) handles.push_back({snapshot});
@@ -83,22 +82,16 @@ void bind_task_programs(nb::module_& module) {
         return self.finish(output, state.is_none() ? nullptr : hold(state)) ? std::nullopt : std::optional(Joining(self, output));
       }, "output"_a, "state"_a.none())
       .def("take_joined", &Encoding::take_joined);
-  bind_task_program<Gathering, Program>(module, "Gathering");
 
   nb::class_<TaskProgram, Program>(module, "TaskProgram").def("finish", &TaskProgram::finish);
   bind_task_program<Decoding>(module, "Decoding");
   bind_task_program<RangeFinding>(module, "RangeFinding");
-  bind_task_program<FromHost>(module, "FromHost");
-  bind_task_program<ToHost>(module, "ToHost")
-      .def_prop_ro("shares_device", [](const ToHost& self) {
-        const auto& all = self.operations();
-        return std::any_of(all.begin(), all.end(), [](const OperationPtr& operation) { return operation->transfer.shares_device; });
-      })
-      .def_prop_ro("without_kernels", [](const ToHost& self) {
-        std::vector<OperationHandle> handles;
-        for (const OperationPtr& operation : self.operations())
-          if (!operation->layout().codec.has_kernels) handles.push_back({operation});
-        return handles;
+  bind_task_program<Copying>(module, "Copying")
+      .def_prop_ro("goes_to_device", &Copying::goes_to_device)
+      .def_prop_ro("strips", [](const Copying& self) {
+        nb::list strips;
+        for (const auto& [buffer, dtype, start, edges] : self.strips()) strips.append(nb::make_tuple(int(buffer), dtype, start, edges));
+        return strips;
       });
 }
 
@@ -123,10 +116,7 @@ void bind_device(nb::module_& module) {
 
   nb::class_<Program>(module, "Program")
       .def_prop_ro("sizes", [](const Program& self) { return std::apply([](auto... sizes) { return nb::make_tuple(sizes...); }, self.sizes()); })
-      .def("place", [](Program& self, uint64_t memory, uint64_t rows, uint64_t row, uint64_t state) {
-        const Launches launches = self.place(memory, rows, row, state);
-        return nb::make_tuple(list_of(launches[kBeforeCollective]), list_of(launches[kAfterCollective]));
-      })
+      .def("place", [](Program& self, uint64_t memory, uint64_t state) { return list_of(self.place(memory, state)); })
       .def("write_input", [](const Program& self, size_t start, Writable out) { without_gil(out.size / 16, [&] { self.write_input(start, out); }); });
   bind_jobs(module);
   bind_task_programs(module);

@@ -10,8 +10,10 @@ namespace {
 
 using RegistrationHandle = Handle<const Registration>;
 using ByteRange = std::optional<std::pair<size_t, size_t>>;
-// Python's handle on the memory, the device's identity, the source's and the target's addresses, their dtype, and its queues.
-using ResidentFields = std::optional<std::tuple<nb::object, uint32_t, uint64_t, uint64_t, Kind, Handle<device::TaskQueues>>>;
+// Python's handle on the memory, the addresses of the source and the target, their dtype, whether there are kernels, and the queues.
+using ResidentFields = std::optional<std::tuple<nb::object, uint64_t, uint64_t, Kind, bool, Handle<device::TaskQueues>>>;
+// The address of a bucket's reduced shares, and where each tensor's starts there, as int64.
+using ShareFields = std::optional<std::pair<uint64_t, Bytes>>;
 
 // Tensors that lie end to end in one buffer.
 struct TensorList {
@@ -30,8 +32,8 @@ TensorHandle declare(const nb::bytes& identity, const nb::bytes& name, size_t ow
 
 std::optional<Resident> resident_of(const ResidentFields& fields) {
   if (!fields) return {};
-  const auto& [memory, device, source, target, dtype, queues] = *fields;
-  return Resident{hold(memory), device, source, target, dtype, queues.pointer};
+  const auto& [memory, source, target, dtype, has_kernels, queues] = *fields;
+  return Resident{hold(memory), {source}, {target}, {}, dtype, has_kernels, queues.pointer};
 }
 
 OperationPtr new_operation(const std::shared_ptr<const Registration>& tensor, std::optional<Bytes> source, std::optional<Bytes> target,
@@ -67,25 +69,27 @@ TicketHandle single(const RegistrationHandle& tensor, std::optional<Bytes> sourc
 }
 
 // In place. Priorities rise along the list.
-TicketHandle bucket(const TensorList& list, std::optional<Writable> memory, const ResidentFields& on_device, int64_t priority, Bytes steps,
-                    double scale, bool checks_finite) {
+TicketHandle bucket(const TensorList& list, std::optional<Writable> memory, const ResidentFields& on_device, const ShareFields& shares,
+                    int64_t priority, Bytes steps, double scale, bool checks_finite) {
   require_size(steps.size, 8 * list.tensors.size());
   require(memory.has_value() != on_device.has_value(), "a bucket lies on the host or on a device");
   if (memory) require_size(memory->size, list.bytes);
   std::optional<Resident> resident = resident_of(on_device);
   std::vector<OperationPtr> operations;
-  FrameReader next_step(steps.view());
+  require(on_device || !shares, "only a device holds reduced shares");
+  FrameReader next_step(steps.view()), next_share(shares ? shares->second.view() : std::string_view());
   size_t offset = 0;
   for (const auto& tensor : list.tensors) {
     const size_t size = tensor->steady->layout->dense_bytes;
     const std::optional<Bytes> values = memory ? std::optional(memory->part(offset, size)) : std::nullopt;
+    if (shares) resident->share = {shares->first, size_t(next_share.get<int64_t>())};
     Operation& operation = *operations.emplace_back(new_operation(tensor, values, values, resident));
     operation.priority = priority++;
     operation.step = next_step.get<int64_t>();
     operation.scale = scale;
     operation.checks_finite |= checks_finite;
     offset += size;
-    if (resident) resident->source += size, resident->target += size;
+    if (resident) resident->target.offset = resident->source.offset += tensor->steady->layout->length;
   }
   return {std::make_shared<Ticket>(std::move(operations))};
 }
@@ -93,7 +97,7 @@ TicketHandle bucket(const TensorList& list, std::optional<Writable> memory, cons
 void bind_tasks(nb::module_& module) {
   using Kind = Task::Kind;
   nb::enum_<Kind>(module, "TaskKind")
-      .value("encode", Kind::encode).value("decode", Kind::decode).value("gather", Kind::gather).value("ranges", Kind::ranges)
+      .value("encode", Kind::encode).value("decode", Kind::decode).value("ranges", Kind::ranges)
       .value("to_host", Kind::to_host).value("from_host", Kind::from_host).value("fetch_state", Kind::fetch_state)
       .value("plugin_encode", Kind::plugin_encode).value("plugin_decode", Kind::plugin_decode).value("stages", Kind::stages);
 
@@ -119,15 +123,7 @@ void bind_tasks(nb::module_& module) {
 
   nb::class_<TaskHandle>(module, "Task")
       .def_prop_ro("kind", [](const TaskHandle& self) { return self->kind; })
-      .def_prop_ro("residents", [](const TaskHandle& self) {
-        nb::list found;
-        const void* last = nullptr;
-        for (const OperationPtr& operation : self->operations)
-          if (operation->resident && std::exchange(last, operation->resident->memory.get()) != operation->resident->memory.get())
-            found.append(held(operation->resident->memory));
-        return found;
-      })
-      .def_prop_ro("members", [](const TaskHandle& self) { return self->operations[0]->transfer.seat.members; })
+      .def_prop_ro("resident", [](const TaskHandle& self) { return held(self->operations[0]->resident.value().memory); })
       .def_prop_ro("operations", [](const TaskHandle& self) {
         std::vector<OperationHandle> handles;
         for (const OperationPtr& operation : self->operations) handles.push_back({operation});
@@ -173,7 +169,7 @@ void bind_operations(nb::module_& module) {
   nb::class_<TicketHandle>(module, "Ticket")
       .def_static("single", &single, "tensor"_a, "source"_a.none(), "target"_a.none(), "resident"_a.none(), "priority"_a, "step"_a.none(),
                   "scale"_a, "gives"_a.none(), "wants"_a.none(), "checks_finite"_a)
-      .def_static("bucket", &bucket, "tensors"_a, "memory"_a.none(), "resident"_a.none(), "priority"_a, "steps"_a, "scale"_a, "checks_finite"_a)
+      .def_static("bucket", &bucket, "tensors"_a, "memory"_a.none(), "resident"_a.none(), "shares"_a.none(), "priority"_a, "steps"_a, "scale"_a, "checks_finite"_a)
       .def_prop_rw("timeout", [](const TicketHandle& self) { return self->timeout; }, [](const TicketHandle& self, double seconds) { self->timeout = seconds; })
       .def_prop_rw("disposable", [](const TicketHandle& self) { return self->disposable; }, [](const TicketHandle& self, bool is) { self->disposable = is; })
       .def_prop_ro("done", [](const TicketHandle& self) { return self->done(); })

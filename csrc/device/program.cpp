@@ -89,11 +89,11 @@ void Program::upload_payload(Job& job, const std::vector<std::pair<Bytes, size_t
   if (format.framed()) job.offsets = upload({offsets});
 }
 
-size_t Program::add(const Job& job, Phase phase) {
+size_t Program::add(const Job& job) {
   if (job.count) {
     const char* const kernel = kernel_for(job);
-    auto table = std::find_if(tables_.begin(), tables_.end(), [&](const Table& any) { return any.phase == phase && any.kernel == kernel; });
-    if (table == tables_.end()) table = tables_.insert(table, Table{phase, kernel});
+    auto table = std::find_if(tables_.begin(), tables_.end(), [&](const Table& any) { return any.kernel == kernel; });
+    if (table == tables_.end()) table = tables_.insert(table, Table{kernel});
     table->jobs.push_back(jobs_.size());
     table->tiles += job.tiles();
   }
@@ -154,8 +154,8 @@ gpu::Job Program::record(const Job& job, size_t first_tile) const {
   return out;
 }
 
-Launches Program::place(uint64_t memory, uint64_t rows, uint64_t row, uint64_t state) {
-  bases_ = {memory, memory + sizes_[kInput], memory + sizes_[kInput] + sizes_[kOutput], rows, row, state, 0};
+Launches Program::place(uint64_t memory, uint64_t state) {
+  bases_ = {memory, memory + sizes_[kInput], memory + sizes_[kInput] + sizes_[kOutput], state, 0};
   Launches launches;
   for (const Table& table : tables_) {
     const size_t owners_at = sizeof(gpu::Job) * table.jobs.size();
@@ -168,7 +168,7 @@ Launches Program::place(uint64_t memory, uint64_t rows, uint64_t row, uint64_t s
       std::fill_n(owners + tiles, job.tiles(), uint32_t(i));
       tiles += job.tiles();
     }
-    launches[table.phase].push_back({table.kernel, tiles, {address(table.input), address(table.input + owners_at), address(table.reports)}});
+    launches.push_back({table.kernel, tiles, {address(table.input), address(table.input + owners_at), address(table.reports)}});
   }
   return launches;
 }
@@ -218,13 +218,13 @@ Joining::Joining(const Program& encoders, const Bytes& output) : edges_(encoders
   upload({records_ = Bytes::allocate(sizeof(gpu::Move) * moves_.size())});
 }
 
-Launches Joining::place(uint64_t memory, uint64_t rows, uint64_t row, uint64_t state) {
-  Launches launches = Program::place(memory, rows, row, state);
+Launches Joining::place(uint64_t memory, uint64_t state) {
+  Launches launches = Program::place(memory, state);
   if (moves_.empty()) return launches;
   uint64_t to = address({kOutput, 0});
   for (gpu::Move& move : moves_) move.to = reinterpret_cast<u8*>(std::exchange(to, to + move.bytes));
   std::memcpy(records_.data, moves_.data(), records_.size);
-  launches[kBeforeCollective].push_back({kMoveKernel, moves_.size(), {address({kInput, 0})}});
+  launches.push_back({kMoveKernel, moves_.size(), {address({kInput, 0})}});
   return launches;
 }
 

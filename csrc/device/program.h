@@ -10,9 +10,8 @@
 
 namespace psrt::device {
 
-// Input, output and scratch lie in one allocation, in this order. The rest have one each: collectives take whole
-// allocations, and state outlives the program.
-enum Region { kInput, kOutput, kScratch, kRows, kRow, kState, kAbsolute };
+// Input, output and scratch lie in one allocation, in this order. State has its own, since it outlives the program.
+enum Region { kInput, kOutput, kScratch, kState, kAbsolute };
 
 // An address on the device, which may be named before its memory has been allocated.
 struct Place {
@@ -27,7 +26,6 @@ constexpr size_t aligned(size_t bytes) { return (bytes + 15) / 16 * 16; }  // fo
 inline size_t item_bytes(Kind dtype) { return dtype == Kind::float32 ? 4 : 2; }
 
 enum class Verb { encode, decode, ranges };  // the last one's payload is what thc's blocks need
-enum Phase { kBeforeCollective, kAfterCollective, kPhases };
 
 // Consecutive elements of one tensor, from a multiple of a tile on. It becomes a gpu::Job.
 struct Job {
@@ -53,7 +51,7 @@ struct Launch {
   std::vector<uint64_t> arguments;
 };
 
-using Launches = std::array<std::vector<Launch>, kPhases>;
+using Launches = std::vector<Launch>;
 
 std::vector<const char*> kernel_names();
 
@@ -63,7 +61,7 @@ class Program {
 
   const std::array<size_t, kAbsolute>& sizes() const { return sizes_; }
   // Once the memory has been allocated. This completes the input.
-  virtual Launches place(uint64_t memory, uint64_t rows, uint64_t row, uint64_t state);
+  virtual Launches place(uint64_t memory, uint64_t state);
   // The input from `start` on.
   void write_input(size_t start, const Bytes& out) const;
 
@@ -78,15 +76,14 @@ class Program {
   Place upload(const std::vector<Bytes>& pieces);  // end to end
   // A decoder's payload, from pieces that each hold that many elements. Throws std::invalid_argument if it is corrupt.
   void upload_payload(Job& job, const std::vector<std::pair<Bytes, size_t>>& pieces);
-  // Returns its number. The jobs of one phase must not depend on each other.
-  size_t add(const Job& job, Phase phase = kBeforeCollective);
+  // Returns its number. The jobs must not depend on each other.
+  size_t add(const Job& job);
   // After the last job.
   void reserve_tables();
 
  private:
   // The jobs of one launch.
   struct Table {
-    Phase phase;
     const char* kernel;
     std::vector<size_t> jobs{};
     size_t tiles = 0;
@@ -110,7 +107,7 @@ class Joining : public Program {
  public:
   Joining(const Program& encoders, const Bytes& output);
 
-  Launches place(uint64_t memory, uint64_t rows, uint64_t row, uint64_t state) override;
+  Launches place(uint64_t memory, uint64_t state) override;
   // Where each of that job's tiles starts in the output, and where the last ends.
   const std::vector<size_t>& edges(size_t job) const { return edges_.at(job); }
 

@@ -4,25 +4,33 @@
 #include "../core/worker/placement.h"
 
 namespace psrt::device {
-namespace {
 
-struct Elements {
-  size_t first, count;
-};
-
-Elements share_of(const Operation& operation, int member) {
-  const auto [first, end] = local_elements(operation.tensor->point, operation.layout().length, member, operation.transfer.seat.members);
+Elements own_share(const Operation& operation) {
+  const Seat& seat = operation.transfer.seat;
+  const auto [first, end] = local_elements(operation.tensor->point, operation.layout().length, seat.position, seat.members);
   return {first, end - first};
 }
 
-Elements own_share(const Operation& operation) { return share_of(operation, operation.transfer.seat.position); }
-Elements whole(const Operation& operation) { return {0, operation.layout().length}; }
+Error corrupt_result(const Operation& operation, const std::string& cause) {
+  return protocol_error("a server sent a corrupt result for " + in_quotes(operation.tensor->name) + ": " + cause);
+}
 
-// On some elements of the operation's source or target, which starts at `array`.
-Job job_on(const Operation& operation, uint64_t array, Elements elements, Verb verb, const Format& format, Place payload = {}) {
-  const Kind dtype = operation.resident->dtype;
-  Job job{verb, format, dtype, Place::at(array) + elements.first * item_bytes(dtype), elements.count, payload};
-  job.first = elements.first;
+const std::vector<Transfer::Result>& sorted_results(Operation& operation) {
+  std::vector<Transfer::Result>& results = operation.transfer.results;
+  std::sort(results.begin(), results.end(), [](const auto& one, const auto& other) { return one.chunks.first < other.chunks.first; });
+  return results;
+}
+
+namespace {
+
+Place place_of(const Resident& resident, Resident::Array array) { return Place::at(array.address) + array.offset * item_bytes(resident.dtype); }
+
+// On this rank's share. Without a reduced one it is alone on its machine, and takes all of `whole`.
+Job job_on_share(const Operation& operation, Resident::Array whole, Verb verb, const Format& format) {
+  const Resident& resident = *operation.resident;
+  const Elements share = own_share(operation);
+  Job job{verb, format, resident.dtype, place_of(resident, resident.share.value_or(whole)), share.count, {}};
+  job.first = share.first;
   return job;
 }
 
@@ -40,67 +48,20 @@ bool holds(const std::optional<DeviceCopy>& copy, Elements elements) {
 
 Place place_of(const DeviceCopy& copy) { return Place::at(reinterpret_cast<uintptr_t>(copy.memory.data)); }
 
-Error corrupt_result(const Operation& operation, const std::string& cause) {
-  return protocol_error("a server sent a corrupt result for " + in_quotes(operation.tensor->name) + ": " + cause);
-}
-
-// A row for each of the machine's ranks, which holds that rank's share of every tensor.
-class Rows {
- public:
-  Rows(const Task& task, bool wide) : operations_(task.operations), wide_(wide), cells_(seat().members) {
-    for (int member = 0; member < seat().members; ++member) {
-      size_t end = 0;
-      for (const OperationPtr& operation : operations_)
-        cells_[member].push_back(std::exchange(end, end + aligned(share_of(*operation, member).count * item_bytes(dtype(*operation)))));
-      width_ = std::max(width_, end);
-    }
-  }
-
-  const Seat& seat() const { return operations_[0]->transfer.seat; }
-  size_t width() const { return width_; }
-  size_t cell(int member, size_t operation) const { return cells_[member][operation]; }
-
-  // Encoding fills the row, and decoding empties it.
-  std::vector<Job> copies(Verb verb, uint64_t Resident::*array, int member, Place row) const {
-    std::vector<Job> jobs;
-    for (size_t i = 0; i < operations_.size(); ++i) {
-      const Operation& operation = *operations_[i];
-      if (const Elements share = share_of(operation, member); share.count)
-        jobs.push_back(job_on(operation, *operation.resident.*array, share, verb, {dtype(operation)}, row + cell(member, i)));
-    }
-    return jobs;
-  }
-
- private:
-  Kind dtype(const Operation& operation) const { return wide_ ? Kind::float32 : operation.resident->dtype; }
-
-  const std::vector<OperationPtr>& operations_;
-  const bool wide_;
-  std::vector<std::vector<size_t>> cells_;
-  size_t width_ = 16;  // no collective is empty
-};
-
 }  // namespace
 
-Encoding::Encoding(TaskPtr task, bool reduces) : task_(std::move(task)) {
-  const Rows rows(*task_, true);
-  const Place summed = reserve(kRow, reduces ? rows.width() : 0);
-  for (int member = 0; reduces && member < rows.seat().members; ++member)
-    for (const Job& job : rows.copies(Verb::encode, &Resident::source, member, reserve(kRows, rows.width()))) add(job);
-
-  for (size_t i = 0; i < task_->operations.size(); ++i) {
-    const Operation& operation = *task_->operations[i];
-    const Layout& layout = operation.layout();
+Encoding::Encoding(TaskPtr task) : task_(std::move(task)) {
+  for (const OperationPtr& pointer : task_->operations) {
+    const Operation& operation = *pointer;
+    const Resident& resident = *operation.resident;
     const Seat& seat = operation.transfer.seat;
-    Job job = job_on(operation, operation.resident->source, own_share(operation), Verb::encode, layout.uplink.format);
+    Job job = job_on_share(operation, resident.source, Verb::encode, operation.layout().uplink.format);
     if (seat.leaves_machine) job.payload = reserve(job.leaves_gaps() ? kScratch : kOutput, job.format.payload_bytes(job.count));
-    else job.payload = Place::at(operation.resident->target) + job.first * item_bytes(job.dtype);
-    if (reduces) job.dtype = Kind::float32, job.values = summed + rows.cell(seat.position, i);
-    job.divisor = layout.averages ? float(seat.members) : 1;
+    else job.payload = place_of(resident, resident.share.value_or(resident.target));
     set_round(job, operation, seat.machine);
     if (job.count && operation.ranges.size) job.ranges = upload({operation.ranges});
     if (job.count && operation.state) add_state(operation, job);
-    encoders_.push_back(add(job, kAfterCollective));
+    encoders_.push_back(add(job));
   }
   reserve_tables();
 }
@@ -170,25 +131,13 @@ void Encoding::take_joined(const Joining& joining, const Bytes& output) {
   }
 }
 
-Gathering::Gathering(const TaskPtr& task) {
-  const Rows rows(*task, false);
-  const Seat& seat = rows.seat();
-  for (const Job& job : rows.copies(Verb::encode, &Resident::target, seat.position, reserve(kRow, rows.width()))) add(job);
-  for (int member = 0; member < seat.members; ++member)
-    if (const Place row = reserve(kRows, rows.width()); member != seat.position)
-      for (const Job& job : rows.copies(Verb::decode, &Resident::target, member, row)) add(job, kAfterCollective);
-  reserve_tables();
-}
-
 Decoding::Decoding(TaskPtr task) : TaskProgram(std::move(task)) {
   for (const OperationPtr& operation : operations()) {
-    std::vector<Transfer::Result>& results = operation->transfer.results;
-    if (!operation->transfer.whole || results.empty()) continue;
+    if (!operation->transfer.whole || operation->transfer.results.empty()) continue;
     const Layout& layout = operation->layout();
-    Job job = job_on(*operation, operation->resident->target, own_share(*operation), Verb::decode, layout.downlink.format);
-    std::sort(results.begin(), results.end(), [](const auto& one, const auto& other) { return one.chunks.first < other.chunks.first; });
+    Job job = job_on_share(*operation, operation->resident->target, Verb::decode, layout.downlink.format);
     std::vector<std::pair<Bytes, size_t>> pieces;
-    for (const auto& [chunks, payload] : results) pieces.emplace_back(payload, layout.elements(chunks));
+    for (const auto& [chunks, payload] : sorted_results(*operation)) pieces.emplace_back(payload, layout.elements(chunks));
     try {
       upload_payload(job, pieces);
     } catch (const std::invalid_argument& error) {
@@ -214,7 +163,9 @@ void Decoding::finish(const Bytes& output) {
 RangeFinding::RangeFinding(TaskPtr task) : TaskProgram(std::move(task)) {
   for (const OperationPtr& operation : operations()) {
     const Place ranges = reserve(kOutput, operation->ranges.size);
-    Job job = job_on(*operation, operation->resident->source, whole(*operation), Verb::ranges, operation->layout().uplink.format, ranges);
+    const Resident& resident = *operation->resident;
+    const Layout& layout = operation->layout();
+    Job job{Verb::ranges, layout.uplink.format, resident.dtype, place_of(resident, resident.source), layout.length, ranges};
     set_round(job, *operation, kEveryone);
     add(job);
   }
@@ -226,34 +177,6 @@ void RangeFinding::finish(const Bytes& output) {
     const Bytes& ranges = operations()[i]->ranges;
     copy(output.part(jobs()[i].payload.offset, ranges.size), ranges);
   }
-}
-
-ToHost::ToHost(TaskPtr task) : TaskProgram(std::move(task)) {
-  for (const OperationPtr& operation : operations()) {
-    const Layout& layout = operation->layout();
-    add(job_on(*operation, operation->resident->source, whole(*operation), Verb::encode, layout.plain.format, reserve(kOutput, layout.dense_bytes)));
-  }
-  reserve_tables();
-}
-
-void ToHost::finish(const Bytes& output) {
-  for (size_t i = 0; i < operations().size(); ++i) {
-    Operation& operation = *operations()[i];
-    operation.source = operation.target = output.part(jobs()[i].payload.offset, operation.layout().dense_bytes);
-  }
-}
-
-FromHost::FromHost(TaskPtr task) : TaskProgram(std::move(task)) {
-  for (const OperationPtr& operation : operations()) {
-    const Format& format = operation->layout().plain.format;
-    add(job_on(*operation, operation->resident->target, whole(*operation), Verb::decode, format, upload({*operation->target})));
-  }
-  reserve_tables();
-}
-
-void FromHost::finish(const Bytes& output) {
-  for (size_t i = 0; i < operations().size(); ++i)
-    if (Operation& operation = *operations()[i]; operation.checks_finite && flags(output, i)) operation.finite = false;
 }
 
 }  // namespace psrt::device

@@ -6,6 +6,16 @@
 
 namespace psrt::device {
 
+struct Elements {
+  size_t first, count;
+};
+
+// Those that this rank pushes.
+Elements own_share(const Operation& operation);
+Error corrupt_result(const Operation& operation, const std::string& cause);
+// In the order of their chunks.
+const std::vector<Transfer::Result>& sorted_results(Operation& operation);
+
 class TaskProgram : public Program {
  public:
   explicit TaskProgram(TaskPtr task) : task_(std::move(task)) {}
@@ -21,8 +31,7 @@ class TaskProgram : public Program {
 // Encodes this rank's shares. One that stays on this machine is exact, and goes straight to its target.
 class Encoding : public Program {
  public:
-  // If it `reduces`, a reduce-scatter in fp32 from the rows to the row comes between the two phases.
-  Encoding(TaskPtr task, bool reduces);
+  explicit Encoding(TaskPtr task);
   // State that lies on the device for another share than today's. It must come to the host first.
   static std::vector<SnapshotPtr> misplaced_state(const Task& task);
 
@@ -49,13 +58,7 @@ class Encoding : public Program {
   std::vector<Written> written_;
 };
 
-// An all-gather from the row to the rows comes between the two phases.
-class Gathering : public Program {
- public:
-  explicit Gathering(const TaskPtr& task);
-};
-
-// Both throw a ProtocolError for a corrupt result.
+// Throws a ProtocolError for a corrupt result.
 class Decoding : public TaskProgram {
  public:
   explicit Decoding(TaskPtr task);
@@ -68,18 +71,6 @@ class Decoding : public TaskProgram {
 class RangeFinding : public TaskProgram {
  public:
   explicit RangeFinding(TaskPtr task);
-  void finish(const Bytes& output) override;
-};
-
-class ToHost : public TaskProgram {
- public:
-  explicit ToHost(TaskPtr task);
-  void finish(const Bytes& output) override;
-};
-
-class FromHost : public TaskProgram {
- public:
-  explicit FromHost(TaskPtr task);
   void finish(const Bytes& output) override;
 };
 

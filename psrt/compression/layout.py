@@ -143,6 +143,12 @@ class Layout:
             return up, codec.format(way_back, decodes_sum=op == "sum")
         return up, codec.downlink.format(way_back)
 
+    @property
+    def only_casts(self) -> bool:
+        """Whether a GPU needs no kernel for it."""
+        casts = _native.Kind.float16, _native.Kind.bfloat16, _native.Kind.float32
+        return self.up.format.kind in casts and self.down.format.kind in casts and not self.codec.stateful
+
     def in_phase(self, phase: int) -> "Layout":
         return self if phase == self.phase or not self.counts_steps else layout_of(*self._key, phase)
 

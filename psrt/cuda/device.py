@@ -1,6 +1,7 @@
 """The seam between the GPU pipeline and the hardware. Nothing here waits, except `Event.synchronize`."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 
@@ -16,6 +17,11 @@ class Buffer(NamedTuple):
         return Buffer(self.owner, self.address + start, nbytes)
 
 
+def buffer_of(tensor: Any) -> Buffer:
+    """The memory of a contiguous torch tensor."""
+    return Buffer(tensor, tensor.data_ptr(), tensor.nbytes)
+
+
 class Event(Protocol):
     def synchronize(self) -> None: ...
 
@@ -23,30 +29,29 @@ class Event(Protocol):
 class Stream(Protocol):
     def allocate(self, nbytes: int) -> Buffer: ...
 
-    def upload(self, pinned: int, address: int, nbytes: int) -> None: ...
+    def upload(self, pinned: Buffer, out: Buffer) -> None: ...
 
-    def download(self, address: int, pinned: int, nbytes: int) -> None: ...
+    def download(self, source: Buffer, pinned: Buffer) -> None: ...
 
-    def launch(self, kernel: str, thread_blocks: int, addresses: Sequence[int]) -> None: ...
+    def launch(self, kernel: str, thread_blocks: int, addresses: Sequence[int]) -> None:
+        """Only on psrt's own threads, and once the device has loaded its kernels."""
+
+    def as_current(self) -> AbstractContextManager[object]:
+        """Within it, this thread's torch operations and collectives go to this stream."""
 
     def record(self) -> Event: ...
 
     def wait(self, event: Event) -> None: ...
 
 
-class Collectives(Protocol):
-    """Among a machine's ranks, on whole allocations. The longer buffer has a row for each rank."""
-
-    def reduce_scatter(self, stream: Stream, rows: Buffer, out: Buffer) -> None:
-        """Sums, in fp32."""
-
-    def all_gather(self, stream: Stream, row: Buffer, out: Buffer) -> None: ...
-
-    def close(self, abort: bool) -> None: ...
-
-
 class Device(Protocol):
     identity: int  # 32 bits that differ among a machine's GPUs
+
+    def load_kernels(self) -> None:
+        """Raises NoKernels if this installation has none, and anything else if they fail to load."""
+
+    def adopt_thread(self) -> None:
+        """Each of psrt's threads calls it first. A new thread starts on GPU 0, and would create a context there."""
 
     def stream(self) -> Stream: ...
 
@@ -55,5 +60,12 @@ class Device(Protocol):
     def mark(self) -> Event:
         """Follows all that the calling thread has queued on its current stream."""
 
-    def collectives(self, store: Any, rank: int, size: int, seconds: float) -> Collectives:
-        """Blocks until all ranks have called it."""
+    def follow(self, event: Event) -> None:
+        """Makes the calling thread's current stream wait."""
+
+    def process_group(self, store: Any, rank: int, size: int, seconds: float) -> Any:
+        """One of torch.distributed's, for the ranks of a machine."""
+
+
+class NoKernels(Exception):
+    """It says why, and how to get them."""

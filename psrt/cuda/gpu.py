@@ -1,19 +1,16 @@
-"""The device seam on a real GPU. torch owns the memory, the streams and NCCL; CuPy loads and launches the kernels."""
+"""The device seam on a real GPU. torch owns the memory, the streams and NCCL. Only the kernels need CuPy."""
 
 import os
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-import cupy
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from psrt._native import KERNEL_THREADS, KERNELS
-from psrt.cuda.collectives import BackendCollectives, buffer_of
-from psrt.cuda.device import Buffer, Event
-from psrt.cuda.source import compiled
+from psrt.cuda import install
+from psrt.cuda.device import Buffer, Event, NoKernels, buffer_of
 
 
 def _recorded(stream: torch.cuda.Stream) -> Event:
@@ -22,89 +19,81 @@ def _recorded(stream: torch.cuda.Stream) -> Event:
     return event
 
 
-class GpuStream:
-    def __init__(self, index: int, kernels: dict[str, Any]) -> None:
-        self._index, self._kernels = index, kernels
-        self.torch = torch.cuda.Stream(index, priority=-1)  # ahead of backward, since the network waits for it
-        with cupy.cuda.Device(index):
-            if hasattr(cupy.cuda.Stream, "from_external") and hasattr(self.torch, "__cuda_stream__"):
-                self._cupy = cupy.cuda.Stream.from_external(self.torch)
-            else:
-                self._cupy = cupy.cuda.ExternalStream(self.torch.cuda_stream, index)
+def _bytes_of(buffer: Buffer) -> torch.Tensor:
+    """Of a part of what `allocate` or `pinned` returned."""
+    whole: torch.Tensor = buffer.owner
+    return whole.narrow(0, buffer.address - whole.data_ptr(), buffer.nbytes)
 
-    def enter(self) -> None:
-        """Only psrt's own threads come here. Each starts on GPU 0, and would create a context there."""
-        torch.cuda.set_device(self._index)
-        cupy.cuda.runtime.setDevice(self._index)
+
+class GpuStream:
+    def __init__(self, gpu: "Gpu") -> None:
+        self._gpu = gpu
+        self._stream = torch.cuda.Stream(gpu.place, priority=-1)  # ahead of backward, since the network waits for it
+        self._for_kernels: Any = None
+
+    def as_current(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream)
 
     def allocate(self, nbytes: int) -> Buffer:
-        self.enter()
-        with torch.cuda.stream(self.torch):
-            return buffer_of(torch.empty(nbytes, dtype=torch.uint8, device=torch.device("cuda", self._index)))
+        with self.as_current():
+            return buffer_of(torch.empty(nbytes, dtype=torch.uint8, device=self._gpu.place))
 
-    def upload(self, pinned: int, address: int, nbytes: int) -> None:
-        self._copy(pinned, address, nbytes)
+    def upload(self, pinned: Buffer, out: Buffer) -> None:
+        self._copy(pinned, out)
 
-    def download(self, address: int, pinned: int, nbytes: int) -> None:
-        self._copy(address, pinned, nbytes)
+    def download(self, source: Buffer, pinned: Buffer) -> None:
+        self._copy(source, pinned)
 
-    def _copy(self, source: int, out: int, nbytes: int) -> None:
-        self.enter()
-        runtime = cupy.cuda.runtime
-        runtime.memcpyAsync(out, source, nbytes, runtime.memcpyDefault, self.torch.cuda_stream)
+    def _copy(self, source: Buffer, out: Buffer) -> None:
+        with self.as_current():
+            _bytes_of(out).copy_(_bytes_of(source), non_blocking=True)
 
     def launch(self, kernel: str, thread_blocks: int, addresses: Sequence[int]) -> None:
-        self.enter()
-        self._kernels[kernel]((thread_blocks,), (KERNEL_THREADS,), tuple(map(np.uint64, addresses)), 0, self._cupy)
+        kernels = self._gpu.kernels
+        if self._for_kernels is None:
+            self._for_kernels = kernels.view_of(self._stream)
+        kernels.launch(self._for_kernels, kernel, thread_blocks, addresses)
 
     def record(self) -> Event:
-        self.enter()
-        return _recorded(self.torch)
+        return _recorded(self._stream)
 
     def wait(self, event: Any) -> None:
-        self.enter()
-        self.torch.wait_event(event)
-
-
-class Nccl:
-    def __init__(self, backend: Any) -> None:
-        self._collectives = BackendCollectives(backend)
-
-    def reduce_scatter(self, stream: Any, rows: Buffer, out: Buffer) -> None:
-        with torch.cuda.stream(stream.torch):
-            self._collectives.reduce_scatter(rows.owner, out.owner)
-
-    def all_gather(self, stream: Any, row: Buffer, out: Buffer) -> None:
-        with torch.cuda.stream(stream.torch):
-            self._collectives.all_gather(row.owner, out.owner)
-
-    def close(self, abort: bool) -> None:
-        self._collectives.close(abort)
+        self._stream.wait_event(event)
 
 
 class Gpu:
-    def __init__(self, device: torch.device, open_nccl: Callable[[dist.Store, int, int, float], Any]) -> None:
-        """Compiles the kernels, unless they are cached."""
-        self._index, self._open_nccl = device.index, open_nccl
-        properties = torch.cuda.get_device_properties(device)
+    def __init__(self, place: torch.device, nccl_group: Callable[[dist.Store, int, int, float], Any]) -> None:
+        self.place, self._nccl_group = place, nccl_group
+        self._properties = torch.cuda.get_device_properties(place)
         # NCCL lets ranks share a GPU if it takes them for different hosts.
-        self.identity = zlib.crc32(f"{properties.uuid} {os.environ.get('NCCL_HOSTID')}".encode())
-        image = compiled(f"{properties.major}{properties.minor}")
-        with cupy.cuda.Device(self._index):
-            module = cupy.cuda.Module()
-            module.load(image)
-            self._kernels = {name: module.get_function(name) for name in KERNELS}
+        self.identity = zlib.crc32(f"{self._properties.uuid} {os.environ.get('NCCL_HOSTID')}".encode())
+        self.kernels: Any = None
+
+    def load_kernels(self) -> None:
+        if torch.version.hip:
+            raise NoKernels("psrt has no kernels for ROCm")
+        if problem := install.problem_with_cupy(torch.version.cuda or ""):
+            raise NoKernels(problem)
+        from psrt.cuda.kernels import Kernels
+
+        self.kernels = Kernels(self.place.index, f"{self._properties.major}{self._properties.minor}")
+
+    def adopt_thread(self) -> None:
+        torch.cuda.set_device(self.place)
 
     def stream(self) -> GpuStream:
-        return GpuStream(self._index, self._kernels)
+        return GpuStream(self)
 
     def pinned(self, nbytes: int) -> tuple[Buffer, memoryview]:
-        with torch.cuda.device(self._index):
+        with torch.cuda.device(self.place), torch.inference_mode(False):
             tensor = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         return buffer_of(tensor), tensor.numpy().data
 
     def mark(self) -> Event:
-        return _recorded(torch.cuda.current_stream(self._index))
+        return _recorded(torch.cuda.current_stream(self.place))
 
-    def collectives(self, store: dist.Store, rank: int, size: int, seconds: float) -> Nccl:
-        return Nccl(self._open_nccl(store, rank, size, seconds))
+    def follow(self, event: Any) -> None:
+        torch.cuda.current_stream(self.place).wait_event(event)
+
+    def process_group(self, store: dist.Store, rank: int, size: int, seconds: float) -> Any:
+        return self._nccl_group(store, rank, size, seconds)

@@ -33,25 +33,24 @@ class PinnedRing:
         slot.settle()
         return slot
 
-    def upload(self, write: Callable[[int, memoryview], None], address: int, nbytes: int) -> None:
+    def upload(self, write: Callable[[int, memoryview], None], out: Buffer) -> None:
         """`write` fills a pinned buffer with the bytes from an offset on. The copies are only queued."""
-        for start in range(0, nbytes, self._slot_bytes):
+        for start in range(0, out.nbytes, self._slot_bytes):
             slot = self._next_slot()
-            piece = slot.view[: nbytes - start]
+            piece = slot.view[: out.nbytes - start]
             write(start, piece)
-            self.stream.upload(slot.buffer.address, address + start, len(piece))
+            self.stream.upload(slot.buffer.part(0, len(piece)), out.part(start, len(piece)))
             slot.copied = self.stream.record()
 
     def download(self, source: Buffer) -> memoryview:
         """Returns once the stream has done all that was queued before."""
-        _, address, nbytes = source
-        out = _native.new_buffer(nbytes)
+        out = _native.new_buffer(source.nbytes)
         under_way: list[tuple[_Slot, memoryview]] = []
-        for start in range(0, nbytes, self._slot_bytes):
+        for start in range(0, source.nbytes, self._slot_bytes):
             if len(under_way) == len(self._slots):
                 _land(*under_way.pop(0))
             slot, piece = self._next_slot(), out[start : start + self._slot_bytes]
-            self.stream.download(address + start, slot.buffer.address, len(piece))
+            self.stream.download(source.part(start, len(piece)), slot.buffer.part(0, len(piece)))
             slot.copied = self.stream.record()
             under_way.append((slot, piece))
         if not under_way:

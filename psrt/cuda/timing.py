@@ -1,14 +1,14 @@
-"""How long the kernels take on a device."""
+"""How long kernels and copies take on a device."""
 
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from psrt._native import Job, JobList, Joining, Kind, Verb
 from psrt.compression.layout import Layout
 from psrt.cuda import steps
-from psrt.cuda.device import Buffer, Device
+from psrt.cuda.device import Buffer
 from psrt.cuda.ring import PinnedRing
+from psrt.cuda.self_check import uploaded
 
 
 def seconds_of(queue: Callable[[], object], finish: Callable[[], object], repeats: int) -> float:
@@ -22,20 +22,16 @@ def seconds_of(queue: Callable[[], object], finish: Callable[[], object], repeat
     return (time.perf_counter() - started) / repeats
 
 
-def codec_seconds(device: Device, layout: Layout, values: Buffer, repeats: int = 10) -> tuple[float, float, int]:
+def host_seconds(ring: PinnedRing, nbytes: int, repeats: int = 3) -> float:
+    """For that many bytes to go to the host's pageable memory and back."""
+    buffer = ring.stream.allocate(nbytes)
+    return seconds_of(
+        lambda: uploaded(ring, ring.download(buffer)), lambda: ring.stream.record().synchronize(), repeats
+    )
+
+
+def codec_seconds(ring: PinnedRing, layout: Layout, values: Buffer, repeats: int = 10) -> tuple[float, float, int]:
     """To encode fp32 values without feedback, and to decode that payload; and the payload's bytes."""
-    ready = device.mark()
-
-    def measure() -> tuple[float, float, int]:
-        ring = PinnedRing(device, 2, 1 << 20)
-        ring.stream.wait(ready)
-        return _measure(ring, layout, values, repeats)
-
-    with ThreadPoolExecutor(1) as thread:  # using a stream changes a thread's current GPU
-        return thread.submit(measure).result()
-
-
-def _measure(ring: PinnedRing, layout: Layout, values: Buffer, repeats: int) -> tuple[float, float, int]:
     stream, format = ring.stream, layout.up.format
     room, decoded = stream.allocate(layout.up.total_bytes), stream.allocate(values.nbytes)
     ranges = stream.allocate(4 * -(-layout.length // format.block) * layout.codec.per_rank)
@@ -46,7 +42,7 @@ def _measure(ring: PinnedRing, layout: Layout, values: Buffer, repeats: int) -> 
         )
         loaded = steps.load(ring, program)
         seconds = seconds_of(
-            lambda: steps.launch(stream, loaded.before), lambda: stream.record().synchronize(), repeats
+            lambda: steps.launch(stream, loaded.launches), lambda: stream.record().synchronize(), repeats
         )
         return seconds, program, ring.download(loaded.output)
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from psrt.compression.layout import layout_of
+from psrt._native import Kind
+from psrt.compression.gpu_support import TILE
+from psrt.compression.layout import Layout, layout_of
 from psrt.compression.rules import applied_spec
 from psrt.compression.spec import parse_spec
 from psrt.planner.profile import Cluster, Profile
@@ -18,6 +20,8 @@ Seconds = NDArray[np.float64]
 # What tensors queue for. "cores" is all of a machine's, which its ranks and its server share.
 RESOURCES = ("engine", "local", "link", "server", "cores")
 PAYLOAD_SHARE = 0.93  # of a link's bits, after the headers of Ethernet, IP and TCP and the acknowledgements
+_TABLE_BYTES_PER_TILE = 8  # a kernel is told its job, and answers with a report
+_TABLE_BYTES_PER_JOB = 192
 
 
 class Option(NamedTuple):
@@ -33,6 +37,13 @@ class Costs(NamedTuple):
     stall: Seconds  # taken from backward, so it delays every later gradient
     own: Seconds  # work on the whole tensor, which its own partitions cannot overlap
     error: Seconds  # its part of the mean over all elements
+
+
+class Traffic(NamedTuple):
+    """By tensor, the bytes that one GPU moves."""
+
+    host: Seconds  # to the host and back
+    inside: Seconds  # to the machine's other GPUs
 
 
 def shares(cluster: Cluster) -> tuple[float, float]:
@@ -55,14 +66,21 @@ def link_bytes(cluster: Cluster, up: Seconds, down: Seconds) -> Seconds:
     return np.maximum.reduce(loads)
 
 
+def _result_bytes(layout: Layout, cluster: Cluster) -> float:
+    format = layout.down.format
+    if format.kind == Kind.grid:  # a sum of codes is only as wide as the job's ranks need
+        width = (cluster.machines * cluster.gpus * (2**format.bits - 1)).bit_length()
+        return layout.total_bytes + layout.length * (width - format.bits) / 8
+    return layout.total_bytes if layout.down.total_bytes == layout.up.total_bytes else layout.down.total_bytes
+
+
 def _payloads(profile: Profile, spec: str) -> tuple[NDArray[np.bool_], Seconds, Seconds]:
     """Which tensors the codec applies to, and each one's bytes up and down."""
     codec, sizes = parse_spec(spec), {}
     for dtype, shape in {(tensor.dtype, tensor.shape) for tensor in profile.tensors}:
         applies = len(shape) > 1 and applied_spec(codec, dtype, math.prod(shape), profile.min_compress_bytes) == spec
         layout = layout_of(dtype, shape, "mean", spec if applies else "none")
-        down = layout.total_bytes if layout.down.total_bytes == layout.up.total_bytes else layout.down.total_bytes
-        sizes[dtype, shape] = layout.lossy, layout.total_bytes, down
+        sizes[dtype, shape] = layout.lossy, layout.total_bytes, _result_bytes(layout, profile.cluster)
     lossy, up, down_bytes = np.array([sizes[tensor.dtype, tensor.shape] for tensor in profile.tensors], float).T
     return lossy > 0, up, down_bytes
 
@@ -77,6 +95,21 @@ class CostModel:
         if spec not in self._payloads:
             self._payloads[spec] = _payloads(self._profile, spec)
         return self._payloads[spec]
+
+    def traffic(self, option: Option) -> Traffic:
+        """The GPUs reduce in fp32 and gather in the tensor's dtype. In between, each has only its share."""
+        codec, ranks = parse_spec(option.codec), self._profile.cluster.gpus
+        (_, up, down), dense = self.payloads(option.codec), self.payloads("none")[1]
+        inside = (up + down if option.before_reduction else 4 * self._elements + dense) * (ranks - 1) / ranks
+        if not option.on_gpu:
+            is_sent_whole = codec.per_rank or codec.values["clip"]
+            return Traffic(dense / (1 if is_sent_whole else ranks) + dense / ranks, inside)
+        layout = layout_of("float32", (TILE, TILE), "mean", option.codec)
+        blocks, tiles = self._elements / layout.up.format.block, self._elements / TILE
+        tables = 2 * _TABLE_BYTES_PER_TILE * tiles + 8 * blocks * layout.down.format.framed
+        # Every rank finds thc's ranges for the whole tensor, and gives them to its encoder and its decoder.
+        ranges = (3 * 4 * blocks + _TABLE_BYTES_PER_TILE * tiles) * codec.per_rank
+        return Traffic((up + down + tables) / ranks + ranges + 2 * _TABLE_BYTES_PER_JOB, inside)
 
     def table(self, options: Sequence[Option]) -> Costs:
         return Costs(*(np.stack(columns, axis=1) for columns in zip(*map(self.of, options), strict=True)))
@@ -106,11 +139,11 @@ class CostModel:
         gpu, engine = (coding + launches, zero) if option.on_gpu else (zero, coding)
         rounds = 1 + codec.per_rank
 
-        inside = payload if option.before_reduction or codec.per_rank else dense
-        local = 2 * inside * (ranks - 1) / ranks / hardware.local_rate
         if on_cuda:
-            local = local + 2 * (payload if option.on_gpu else dense) / ranks / hardware.host_rate
+            traffic = self.traffic(option)
+            local = traffic.inside / hardware.local_rate + traffic.host / hardware.host_rate
         else:
+            local = 2 * (payload if codec.per_rank else dense) * (ranks - 1) / ranks / hardware.local_rate
             engine = engine + local
 
         fold = values * (machines / cpu.decode + 1 / cpu.encode)

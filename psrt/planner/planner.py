@@ -37,9 +37,11 @@ class Planner:
         self._model = CostModel(self.profile)
         self.options = [Option()]
         for codec in goal.codecs:
-            self.options += [Option(codec, on_gpu) for on_gpu in self._devices(codec)]
+            self.options.append(Option(codec, self._devices(codec)[0]))
             if before_reduction and profile.cluster.gpus > 1 and self._devices(codec)[0]:
                 self.options.append(Option(codec, on_gpu=True, before_reduction=True))
+        self._usual_options = len(self.options)
+        self.options += [Option(codec, on_gpu) for codec in goal.codecs for on_gpu in self._devices(codec)[1:]]
         movable = np.any([self._model.payloads(option.codec)[0] for option in self.options], axis=0)
         self.timeline = Timeline(self.ready, self._model.table(self.options), np.flatnonzero(movable))
         self.search = Search(self.timeline, self._model.payloads("none")[1], goal.error)
@@ -52,7 +54,14 @@ class Planner:
         )
 
     def choose(self) -> Choices:
-        return self.search.mildest(self.goal.slack)
+        """Codecs leave the GPU only for a clear gain, since the script needs the host's cores and bus as well."""
+        anywhere = self.search.mildest(self.goal.slack)
+        if anywhere.max() < self._usual_options:
+            return anywhere
+        timeline = Timeline(self.ready, self._model.table(self.options[: self._usual_options]), self.timeline.movable)
+        search = Search(timeline, self._model.payloads("none")[1], self.goal.error)
+        is_close = timeline.seconds(search.fastest()) <= (1 + self.goal.slack) * self.timeline.seconds(anywhere)
+        return search.mildest(self.goal.slack) if is_close else anywhere
 
     def plan(self) -> Plan:
         return self.to_plan(self.choose())

@@ -58,7 +58,7 @@ class Hardware:
     training_cores: float = 8.0  # those that forward and backward keep busy
     codec_threads: int = 1  # of each rank
     server_threads: int = 4
-    local_rate: float = 100e9  # between the ranks of the machine
+    local_rate: float = 100e9  # what a rank can send to the others of its machine
     host_rate: float = 12e9  # between one GPU and the host
     transport_rate: float = 2e9  # what one core can send, while it receives as much
     tensor_seconds: float = 50e-6  # a rank's CPU time for a round, whatever its size

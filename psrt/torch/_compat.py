@@ -10,7 +10,7 @@ import importlib
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -39,6 +39,22 @@ class BatchNorm(_BatchNorm):
 def wraps_other_tensors(tensor: torch.Tensor) -> bool:
     """Such a subclass, as for quantized weights, has no memory of its own."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def end_to_end(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+    """A flat copy of them all, and a view of it in the shape of each."""
+    flat = torch._utils._flatten_dense_tensors(tensors)
+    flat = flat.clone() if len(tensors) == 1 else flat  # that one is not copied
+    views = torch._utils._unflatten_dense_tensors(flat, tensors)
+    if not all(map(torch.Tensor.numel, views)):  # an empty one has lost its shape
+        views = list(map(torch.Tensor.view_as, views, tensors))
+    return flat, views
+
+
+@torch.no_grad()
+def copy_each(sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 # Autograd
@@ -159,19 +175,18 @@ def list_ranks(group: dist.ProcessGroup, ranks: list[int]) -> None:
     dist.distributed_c10d._world.pg_group_ranks[group] = {rank: position for position, rank in enumerate(ranks)}
 
 
-def nccl_backend(store: dist.Store, rank: int, size: int, seconds: float) -> Any:
+def group_over(backend: Any, store: dist.Store, kind: str, device_type: str) -> dist.ProcessGroup:
+    """`new_group` would need a default group, and would change the names of the groups that the script makes later."""
+    group: Any = cast(Any, dist).ProcessGroup(store, backend.rank(), backend.size())
+    group._set_default_backend(backend_type := getattr(dist.ProcessGroup.BackendType, kind))
+    group._register_backend(torch.device(device_type), backend_type, backend)
+    return cast(dist.ProcessGroup, group)
+
+
+def nccl_group(store: dist.Store, rank: int, size: int, seconds: float) -> dist.ProcessGroup:
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options._timeout = datetime.timedelta(seconds=seconds)
-    return NativeBackend(dist.ProcessGroupNCCL(store, rank, size, options))
-
-
-class NativeBackend:
-    """One of torch's own, with the names that its collectives have from 2.13 on."""
-
-    def __init__(self, backend: Any) -> None:
-        self.abort, self.shutdown = backend.abort, backend.shutdown
-        self.reduce_scatter_single = getattr(backend, "_reduce_scatter_base", None) or backend.reduce_scatter_single
-        self.all_gather_single = getattr(backend, "_allgather_base", None) or backend.all_gather_single
+    return group_over(dist.ProcessGroupNCCL(store, rank, size, options), store, "NCCL", "cuda")
 
 
 class Work(dist.Work):
@@ -548,6 +563,13 @@ def before_fsdp_reduces(callback: Callable[[FsdpGroup], None]) -> None:
         post_backward(self, *args)
 
     group_class.post_backward = announced
+
+
+@functools.cache
+def after_fsdp_reduces(callback: Callable[[], None]) -> None:
+    """Once it has called the post-accumulate hooks of a group's shards, if any."""
+    group_class = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_param_group").FSDPParamGroup
+    _call_after(group_class, "post_backward", lambda _: callback())
 
 
 @functools.cache

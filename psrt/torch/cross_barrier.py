@@ -11,8 +11,9 @@ from psrt.torch import _compat
 from psrt.torch._c10d.broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
 from psrt.torch._gradients.digests import digests
 from psrt.torch._optim import pending_parameter as pending
-from psrt.torch._optim.averager import Averager, Means, in_layout_of
+from psrt.torch._optim.averager import Averager, in_layout_of
 from psrt.torch._optim.optimizer import Distributed, distribute
+from psrt.torch._optim.outbox import Means, arrived
 from psrt.torch._optim.wrapping import NamedParameters, OptimizerType
 from psrt.torch._relaxed.paces import refuse_async
 from psrt.torch._runtime.lifecycle import init, local_rank, local_size, rank, shutdown, size
@@ -42,6 +43,7 @@ class _Crossing(Distributed):
         self._groups_at_step: dict[torch.Tensor, tuple[int, dict[str, Any]]] = {}
         self._steps_left, self._has_lost_step = 0, False
         averager.before_sending, averager.on_sent = self._update_all, self._hold
+        averager.outbox.is_eager = True  # so that each layer waits only for its own
         averager.before_accumulating = self._store_gradients  # a second backward pass adds to the first's means
         self._as_stored: dict[torch.Tensor, int] = {}  # the means' digests, once something has asked for them
         super()._distribute(names, averager)
@@ -119,7 +121,8 @@ class _Crossing(Distributed):
         self._end_step()
         for parameter, handle in self._owed.items():
             if parameter.grad is None:  # other ranks have one, and a later step must find it zeroed on all or none
-                parameter.grad = torch.zeros_like(parameter if handle.operations else handle.wait())  # or sparse
+                is_dense = bool(handle.operations)
+                parameter.grad = torch.zeros_like(parameter if is_dense else handle.wait()[parameter])
         for index, group in enumerate(self.param_groups):
             settings = {key: value.clone() if torch.is_tensor(value) else value for key, value in group.items()}
             self._groups_at_step.update(dict.fromkeys(group["params"], (index, settings)))
@@ -155,7 +158,7 @@ class _Crossing(Distributed):
         with torch.inference_mode(False), torch.autocast(next(iter(due)).device.type, enabled=False):
             current = {parameter: parameter.grad for parameter in due}
             try:
-                means = {parameter: handle.wait() for parameter, handle in due.items()}
+                means = arrived(due)
             except PsrtError:
                 self._warn_of_lost_step()
                 raise

@@ -13,6 +13,7 @@ from psrt.torch._codecs.choice import choose_for_gradients, choose_for_model
 from psrt.torch._codecs.control import CompressionControl
 from psrt.torch._ddp.elastic import AnsweredLocally, copy_from_rank_0
 from psrt.torch._ddp.hook import HookState, gradients_of, refuse_join, register, start
+from psrt.torch._gradients.batches import batch_bytes
 from psrt.torch._gradients.copies import is_same_everywhere
 from psrt.torch._gradients.gradients import Gradients
 from psrt.torch._gradients.summary import log_unused_compression
@@ -22,17 +23,15 @@ from psrt.torch._sharded.fsdp import is_sharded
 __all__ = ["DistributedDataParallel"]
 
 _TorchDDP = torch.nn.parallel.DistributedDataParallel
-_BUCKETS = 16
-_MIN_BUCKET_MB, _MAX_BUCKET_MB = 1, 25
-_MIN_EXACT_BUCKET_MB = 2  # exact gradients suggest a fast link, on which a bucket's own cost shows
+_MIN_BUCKET_BYTES = 1 << 20
+_MIN_EXACT_BUCKET_BYTES = 2 << 20  # exact gradients suggest a fast link, on which a bucket's own cost shows
 
 
 def _bucket_mb(module: torch.nn.Module, is_exact: bool) -> int:
-    """Small enough that most gradients leave during backward. Buckets have no bearing on message sizes."""
     known = (p for p in module.parameters() if p.requires_grad and not torch.nn.parameter.is_lazy(p))
     # Whole, since with delayed parameters older torch passes it on as a count of bytes.
-    total_mb = sum(parameter.nbytes for parameter in known) / 2**20
-    return min(max(round(total_mb / _BUCKETS), _MIN_EXACT_BUCKET_MB if is_exact else _MIN_BUCKET_MB), _MAX_BUCKET_MB)
+    least = _MIN_EXACT_BUCKET_BYTES if is_exact else _MIN_BUCKET_BYTES
+    return round(batch_bytes(sum(parameter.nbytes for parameter in known), least) / 2**20)
 
 
 class DistributedDataParallel(_compat.Ddp, CompressionControl):

@@ -107,6 +107,10 @@ class Bucket(Request):
         scale: float,
         checks_finite: bool,
     ) -> None:
-        host, on_device = (memory, None) if isinstance(memory, memoryview) else (None, memory.fields())
         self.name = tensors.name
-        self.ticket = _native.Ticket.bucket(tensors.native, host, on_device, priority, steps, scale, checks_finite)
+        if isinstance(memory, memoryview):
+            host, on_device, shares = memory, None, None
+        else:
+            host, on_device, shares = None, memory.fields(), memory.share_fields()
+        settings = priority, steps, scale, checks_finite
+        self.ticket = _native.Ticket.bucket(tensors.native, host, on_device, shares, *settings)

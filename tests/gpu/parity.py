@@ -15,6 +15,7 @@ from psrt.compression.gpu_support import TILE
 from psrt.compression.layout import Contribution, Layout, Run
 from psrt.cuda import steps
 from psrt.cuda.ring import PinnedRing
+from psrt.cuda.self_check import uploaded
 
 DENSE = {dtype: Format(Kind[dtype]) for dtype in ("float16", "bfloat16", "float32")}
 FLOAT32 = DENSE["float32"]
@@ -45,12 +46,6 @@ class Memory(NamedTuple):
     look_ahead: float = 0.0
     gain: float = 1.0
     clears_sent: bool = False
-
-
-def uploaded(ring, data):
-    out = ring.stream.allocate(len(data))
-    ring.upload(lambda start, pinned: _native.copy(data[start : start + len(pinned)], pinned), out.address, out.nbytes)
-    return out
 
 
 class Launched:
@@ -220,12 +215,9 @@ def main():
 
         device = SimulatedGpu(options.library)
     else:
-        import torch
+        from rig import rig_for
 
-        from psrt.cuda.gpu import Gpu
-        from psrt.torch._compat import nccl_backend
-
-        device = Gpu(torch.device("cuda", 0), nccl_backend)
+        device = rig_for(0).open()
     for spec in SPECS:
         compare(device, spec, options.cases)
     print(f"{len(SPECS) * options.cases} cases agree with the CPU")

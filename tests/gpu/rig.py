@@ -1,11 +1,14 @@
-"""Lets one check run on a real GPU or, given SHIM_LIBRARY, on the simulated one, whose tensors are the CPU's."""
+"""Lets one check run on a real GPU or, given SHIM_LIBRARY, on the simulated one, whose tensors are the CPU's.
+
+With SHIM_LIBRARY=none, that has no kernels.
+"""
 
 import contextlib
 import os
 
 import torch
 
-from psrt.torch import _compat
+from psrt.torch._auto import gpu_probes
 from psrt.torch._runtime import residents
 
 
@@ -15,11 +18,14 @@ class RealRig:
     def __init__(self, number):
         self.place = torch.device("cuda", number % torch.cuda.device_count())
         torch.cuda.set_device(self.place)
+        self.backend = "nccl"
+        if os.environ.get("APART"):  # NCCL lets ranks share a GPU if it takes them for different hosts
+            os.environ["NCCL_HOSTID"] = f"rank {number}"
 
     def open(self):
-        from psrt.cuda.gpu import Gpu
-
-        return Gpu(self.place, _compat.nccl_backend)
+        device = residents.open_device(self.place)
+        device.load_kernels()
+        return device
 
     @contextlib.contextmanager
     def late(self, values):
@@ -32,7 +38,7 @@ class RealRig:
 
 
 class SimulatedRig:
-    simulated, place = True, torch.device("cpu")
+    simulated, place, backend = True, torch.device("cpu"), "gloo"
 
     def __init__(self, number, library, gpus):
         from simulated import SimulatedGpu
@@ -52,15 +58,16 @@ class SimulatedRig:
 def rig_for(number):
     """`number` counts the GPUs, round and round."""
     if library := os.environ.get("SHIM_LIBRARY"):
-        rig = SimulatedRig(number, library, int(os.environ.get("SHIM_GPUS", 1 << 20)))
+        rig = SimulatedRig(number, None if library == "none" else library, int(os.environ.get("SHIM_GPUS", 1 << 20)))
         residents.DEVICE_TYPE, residents.open_device = "cpu", lambda _: rig.device
+        gpu_probes.SAMPLE_SHAPE = 64, 1024  # its kernels are slow
         return rig
     return RealRig(number)
 
 
 @contextlib.contextmanager
 def through_the_host():
-    """As if there were no CuPy."""
+    """As with PSRT_GPU_PIPELINE=0."""
     usual, residents.DEVICE_TYPE = residents.DEVICE_TYPE, "nothing"
     try:
         yield

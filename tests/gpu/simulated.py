@@ -2,11 +2,11 @@
 
 A stream runs as late as CUDA would allow: nothing happens until the host waits for it, or for a stream that does.
 So a missing wait reads stale data, a pinned buffer that is reused early sends wrong bytes, and freed memory is poison.
+simulated_torch.py does the same for torch's operations and collectives.
 """
 
 import collections
 import ctypes
-import datetime
 import hashlib
 import os
 import subprocess
@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from psrt._native import KERNEL_THREADS
-from psrt.cuda.device import Buffer
+from psrt.cuda.device import Buffer, NoKernels
 from psrt.cuda.source import kernel_source
 
 SHIM = Path(__file__).parents[1] / "native/cuda_shim.h"
@@ -51,6 +51,11 @@ class SimulatedEvent:
         self.stream, self.reached = stream, False
 
     def synchronize(self):
+        if not threading.current_thread().name.startswith("psrt"):
+            self.stream.device.counts["waits of the script"] += 1
+        self.reach()
+
+    def reach(self):
         if not self.reached:
             with self.stream.running:
                 while not self.reached:
@@ -75,16 +80,20 @@ class SimulatedStream:
         else:
             array.fill(POISON)
 
-    def upload(self, pinned, address, nbytes):
-        self.device.counts["bytes up"] += nbytes
-        self.queue.append(lambda: ctypes.memmove(address, pinned, nbytes))
+    def upload(self, pinned, out):
+        self._copy("bytes up", pinned.address, out.address, out.nbytes)
 
-    def download(self, address, pinned, nbytes):
-        self.device.counts["bytes down"] += nbytes
-        self.queue.append(lambda: ctypes.memmove(pinned, address, nbytes))
+    def download(self, source, pinned):
+        self._copy("bytes down", source.address, pinned.address, source.nbytes)
+
+    def _copy(self, way, source, out, nbytes):
+        self.device.counts[way] += nbytes
+        self.queue.append(lambda: ctypes.memmove(out, source, nbytes))
 
     def launch(self, kernel, thread_blocks, addresses):
-        assert thread_blocks > 0
+        assert thread_blocks > 0 and self.device.library
+        if kernel in self.device.refused_kernels:
+            raise RuntimeError("CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES")
         self.device.counts.update(("launches", kernel))
         library, pointers = self.device.library, (ctypes.c_void_p * 3)(*addresses)
 
@@ -100,43 +109,27 @@ class SimulatedStream:
         return event
 
     def wait(self, event):
-        self.queue.append(event.synchronize)
+        self.queue.append(event.reach)
 
+    def as_current(self):
+        from simulated_torch import OnStream
 
-class Gloo:
-    def __init__(self, device, store, rank, size, seconds):
-        import torch
-        import torch.distributed as dist
-
-        from psrt.cuda.collectives import BackendCollectives
-        from psrt.torch._compat import NativeBackend
-
-        self._device, self._tensor = device, lambda buffer: torch.from_numpy(buffer.owner.array)
-        options = dist.ProcessGroupGloo._Options()
-        options._timeout = datetime.timedelta(seconds=seconds)
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        self._collectives = BackendCollectives(NativeBackend(dist.ProcessGroupGloo(store, rank, size, options)))
-
-    def _queue(self, stream, collective, *buffers):
-        self._device.counts["collectives"] += 1
-        tensors = [self._tensor(buffer) for buffer in buffers]
-        stream.queue.append(lambda: collective(*tensors))
-
-    def reduce_scatter(self, stream, rows, out):
-        self._queue(stream, self._collectives.reduce_scatter, rows, out)
-
-    def all_gather(self, stream, row, out):
-        self._queue(stream, self._collectives.all_gather, row, out)
-
-    def close(self, abort):
-        self._collectives.close(abort)
+        return OnStream(self)
 
 
 class SimulatedGpu:
     def __init__(self, library, identity=0):
-        self.library, self.identity = ctypes.CDLL(str(library)), identity
-        self.counts = collections.Counter()
+        """Without a library, it is as if CuPy were missing."""
+        self.library, self.identity = library and ctypes.CDLL(str(library)), identity
+        self.counts, self.refused_kernels = collections.Counter(), set()
         self.current = SimulatedStream(self)  # what makes the gradients
+
+    def load_kernels(self):
+        if not self.library:
+            raise NoKernels("CuPy is missing")
+
+    def adopt_thread(self):
+        pass
 
     def stream(self):
         return SimulatedStream(self)
@@ -149,5 +142,11 @@ class SimulatedGpu:
     def mark(self):
         return self.current.record()
 
-    def collectives(self, store, rank, size, seconds):
-        return Gloo(self, store, rank, size, seconds)
+    def follow(self, event):
+        """The script's own operations run at once, so the event cannot be left for later."""
+        event.reach()
+
+    def process_group(self, store, rank, size, seconds):
+        from simulated_torch import LateGloo
+
+        return LateGloo(self, store, rank, size, seconds)

@@ -13,7 +13,7 @@ from processes import run
 from psrt import _native
 from psrt._native import Job, JobList, Kind, Verb
 from psrt.compression.layout import Layout, Run
-from psrt.cuda import source, steps
+from psrt.cuda import self_check, source, steps
 from psrt.cuda.ring import PinnedRing
 
 
@@ -65,6 +65,21 @@ def test_the_shim_notices_a_missing_barrier(barrier, tmp_path):
     broken = source.kernel_source().replace(barrier, barrier.removesuffix("__syncthreads();"))
     with pytest.raises(AssertionError, match="rotate"):
         parity.compare(simulated.SimulatedGpu(simulated.build(tmp_path, source=broken)), "rotate:bits=4,block=4096", 24)
+
+
+def test_the_self_check_passes_every_codec_and_notices_any_kernel_that_does_nothing(device, monkeypatch):
+    def faults(samples):
+        return filter(None, (self_check.fault_of(PinnedRing(device, 2, 1 << 16), *sample) for sample in samples))
+
+    assert not list(faults([*self_check.ONE_OF_EACH_KIND, *((spec, "float32") for spec in parity.SPECS)]))
+    launch = simulated.SimulatedStream.launch
+    for idle in _native.KERNELS:
+        monkeypatch.setattr(
+            simulated.SimulatedStream,
+            "launch",
+            lambda s, name, *rest, idle=idle: name == idle or launch(s, name, *rest),
+        )
+        assert any(faults(self_check.ONE_OF_EACH_KIND[::3])), idle
 
 
 def test_many_tensors_take_one_launch_for_each_family(device):

@@ -8,8 +8,11 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import simulated
 from processes import BIN, Cluster, Role, psrt_run, run, script
 from verdicts import Verdicts, checks_in, on_machines_of_2_and_1
+
+from psrt.cuda.source import kernel_source
 
 ROOT = Path(__file__).parents[2]
 CHECKS = checks_in("gpu_checks.py")
@@ -28,12 +31,22 @@ def test_on_unequal_machines(unequal_machines, check):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("machines", "local_size"), [(2, 2), (1, 3), (1, 1)])
-def test_on_equal_machines(machines, local_size, tmp_path, shim_library):
-    command = script("gpu_checks.py", tmp_path)
-    variables = {"check": False, "SHIM_LIBRARY": shim_library, "PSRT_TIMEOUT": 60}
-    if machines > 1:
-        done = psrt_run(command, machines, 1, local_size, **variables)
+@pytest.mark.parametrize(
+    ("name", "machines", "local_size", "has_kernels"),
+    [
+        ("gpu_checks.py", 2, 2, False),
+        ("gpu_order_checks.py", 2, 2, True),
+        ("gpu_traffic_checks.py", 1, 2, True),
+        pytest.param("gpu_traffic_checks.py", 1, 8, False, marks=pytest.mark.long),
+        pytest.param("gpu_checks.py", 1, 3, True, marks=pytest.mark.long),
+        pytest.param("gpu_checks.py", 1, 1, True, marks=pytest.mark.long),
+    ],
+)
+def test_on_equal_machines(name, machines, local_size, has_kernels, tmp_path, shim_library):
+    command = script(name, tmp_path)
+    variables = {"check": False, "SHIM_LIBRARY": shim_library if has_kernels else "none", "PSRT_TIMEOUT": 60}
+    if machines > 1 or name == "gpu_traffic_checks.py":
+        done = psrt_run(command, machines, 1, local_size, BYTEPS_FORCE_DISTRIBUTED=1, LATE_SECONDS=4, **variables)
     else:
         done = run(
             [BIN / "bpslaunch", *command],
@@ -43,8 +56,27 @@ def test_on_equal_machines(machines, local_size, tmp_path, shim_library):
             **variables,
         )
     verdicts = Verdicts(tmp_path, machines * local_size, done.stdout + done.stderr, done.returncode != 0)
-    for check in CHECKS:
+    for check in checks_in(name):
         verdicts.assert_passed(check)
+    assert verdicts.output.count("CuPy is missing") == (not has_kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "spec", "line"),
+    [
+        ("wrong", "topk", r"on rank \d the GPU decodes a sample of float32 for \w+ differently from the CPU"),
+        ("launch", "thc", "on rank 1 the GPU's kernels for thc failed with RuntimeError: CUDA_ERROR_LAUNCH"),
+    ],
+)
+def test_a_faulty_kernel_ends_in_the_cpus_weights_and_one_line(fault, spec, line, tmp_path, shim_library):
+    if fault == "wrong":
+        right = "  const bool finite = store(job.dtype"
+        assert right in kernel_source()
+        shim_library = simulated.build(tmp_path, source=kernel_source().replace(right, f"x[3] *= 1.01f;{right}"))
+    log = psrt_run(script("gpu_faulty.py", fault, spec), 2, 1, 2, SHIM_LIBRARY=shim_library, PSRT_TIMEOUT=60).stderr
+    (said,) = re.findall(".*the CPUs do the codecs' work", log)
+    assert re.search(f"{line}.*, so on all ranks", said)
 
 
 @pytest.mark.slow
@@ -70,13 +102,13 @@ def test_payloads_are_sent_again_after_a_servers_death(tmp_path, shim_library):
 
 
 @pytest.mark.long
-@pytest.mark.timeout(900)  # it compiles psrt first
+@pytest.mark.timeout(1200)  # it compiles psrt first
 def test_gpu_check_runs_on_the_simulated_device(shim_library, tmp_path):
     """On a Python that has this one's packages, but not its editable psrt."""
-    command = ["make", "gpu-check", f"PYTHON={Path(sys.executable).resolve()}", f"OPTIONS=--library {shim_library}"]
-    command.append(f"WHEELS={tmp_path}")  # the checkout's may be for another machine
+    command = ["make", "gpu-check", f"PYTHON={Path(sys.executable).resolve()}", f"WHEELS={tmp_path}"]
+    command.append(f"OPTIONS=--library {shim_library} --seconds 800 --report {tmp_path}/report")
     output = run(command, cwd=ROOT, PATH=f"{BIN}:{os.environ['PATH']}", PYTHONPATH=sysconfig.get_path("purelib")).stdout
     assert (ROOT / "build/gpu-check/psrt/csrc/cuda/kernels.cu").exists()
-    assert "SIMULATED" in output and "torch.topk" in output
-    assert output.count("passed: ") == 5 and output.count("skipped: ") == 4
+    assert "SIMULATED" in output and "auto chose" in (tmp_path / "report").read_text()
+    assert output.count("passed: ") == 11 and output.count("skipped: ") == 4
     assert all(f"| {name} | " in output for name in ("fp16", "thc", "threshold", "randomk"))

@@ -1,16 +1,13 @@
 """The order of work at the device seam, in a job of one. Each wait is also taken away, to show that it is missed."""
 
-import logging
-
 import numpy as np
 import parity
 import pytest
 import simulated
+import torch
 
 from psrt import config
-from psrt._native import Kind
 from psrt.cuda import pipeline, ring
-from psrt.cuda.device import Buffer
 from psrt.errors import PsrtError
 from psrt.protocol.messages import TensorSpec
 from psrt.worker.engine import Engine
@@ -22,13 +19,13 @@ VALUES = np.arange(10_000, dtype=np.float32)
 class Job:
     def __init__(self, library):
         self.device, self.engine = simulated.SimulatedGpu(library), Engine(config.for_worker())
-        self.pipeline = pipeline.Pipeline(self.device, lambda: self.engine.core, connect=pytest.fail)
+        self.pipeline = pipeline.Pipeline(self.device, lambda: self.engine.core)
 
-    def mean_of_a_late_gradient(self, spec="none", meanwhile=lambda: None):
+    def mean_of_a_late_gradient(self, spec="none", meanwhile=lambda: None, has_kernels=True):
         source, target = np.zeros((2, len(VALUES)), np.float32)
         self.device.current.queue.append(lambda: np.copyto(source, VALUES))
-        buffers = (Buffer(simulated.Memory(array), array.ctypes.data, array.nbytes) for array in (source, target))
-        resident = pipeline.DeviceTensor(self.pipeline, Kind.float32, *buffers, self.device.mark())
+        tensors = map(torch.from_numpy, (source, target))
+        resident = pipeline.DeviceTensor(self.pipeline.queues, *tensors, self.device.mark(), has_kernels)
         operation = Operation(TensorSpec("x", "float32", VALUES.shape, "mean", spec), None, None, resident=resident)
         self.engine.submit([operation])
         meanwhile()
@@ -43,14 +40,14 @@ def job(shim_library, monkeypatch):
     job.pipeline.close(failed=False)
 
 
-@pytest.mark.parametrize("spec", ["none", "none:device=cpu"])
-def test_the_gradients_stream_is_awaited(job, spec, monkeypatch):
-    assert np.array_equal(job.mean_of_a_late_gradient(spec), VALUES)
+@pytest.mark.parametrize(("spec", "has_kernels"), [("none", True), ("none:device=cpu", True), ("none", False)])
+def test_the_gradients_stream_is_awaited(job, spec, has_kernels, monkeypatch):
+    assert np.array_equal(job.mean_of_a_late_gradient(spec, has_kernels=has_kernels), VALUES)
     wait = simulated.SimulatedStream.wait
     monkeypatch.setattr(
         simulated.SimulatedStream, "wait", lambda self, event: event.stream is job.device.current or wait(self, event)
     )
-    assert not job.mean_of_a_late_gradient(spec).any()
+    assert not job.mean_of_a_late_gradient(spec, has_kernels=has_kernels).any()
 
 
 def test_a_job_of_one_finishes_its_work_before_it_ends(job):
@@ -59,15 +56,6 @@ def test_a_job_of_one_finishes_its_work_before_it_ends(job):
         job.pipeline.close(failed=False)
 
     assert np.array_equal(job.mean_of_a_late_gradient(meanwhile=shut_down), VALUES)
-
-
-def test_a_round_ends_only_after_the_encoders_stream(job, monkeypatch):
-    assert np.array_equal(job.mean_of_a_late_gradient(), VALUES)
-    wait = simulated.SimulatedStream.wait
-    monkeypatch.setattr(
-        simulated.SimulatedStream, "wait", lambda self, event: event.stream is job.device.current and wait(self, event)
-    )
-    assert not job.mean_of_a_late_gradient().any()
 
 
 def test_a_pinned_buffer_is_reused_only_after_its_copy(shim_library, monkeypatch):
@@ -90,17 +78,3 @@ def test_an_error_on_the_device_is_raised_with_its_cause_and_stays(job, monkeypa
     for _ in range(2):
         with pytest.raises(PsrtError, match=r"work on the GPU failed: .*out of memory"):
             job.mean_of_a_late_gradient()
-
-
-@pytest.mark.parametrize(("found", "reason"), [(False, "CuPy is missing"), (True, "CuPy cannot load psrt's kernels")])
-def test_without_a_working_cupy_one_line_says_that_the_host_does_the_work(found, reason, monkeypatch):
-    import torch
-
-    from psrt.torch._runtime import residents
-
-    lines, engine = [], Engine(config.for_worker())
-    monkeypatch.setattr(logging.getLogger("psrt"), "warning", lambda text, *values: lines.append(text % values))
-    monkeypatch.setattr(residents, "DEVICE_TYPE", "cpu")  # which is no GPU for CuPy
-    monkeypatch.setattr(residents, "_has_cupy", lambda: found)
-    assert [residents.resident(engine, torch.ones(3), torch.ones(3)) for _ in range(2)] == [None, None]
-    assert len(lines) == 1 and reason in lines[0] and "copied whole to the host" in lines[0]

@@ -1,6 +1,7 @@
 import re
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 from processes import BIN, Cluster, eventually, run
@@ -20,6 +21,22 @@ def test_it_reports_the_installation():
     output = re.sub(" +", " ", run([BIN / "psrt", "doctor"]).stdout)
     assert f"\nSIMD {_native.simd_level()} " in output and "a job of one" in output
     assert all(re.search(rf"^{subject} \S", output, re.MULTILINE) for subject in ("torch", "CUDA", "NCCL", "CuPy"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        ("", (0, "kernels 36 samples agree with the CPU")),
+        ("device.refused_kernels.add('decode_rotate')", (1, "kernels error: the GPU's kernels for rotate failed")),
+        ("device.library = None", (0, "kernels warning: the CPUs will do the codecs' work, since CuPy is missing")),
+    ],
+)
+@pytest.mark.slow
+def test_it_checks_the_kernels_on_the_simulated_device(shim_library, fault, expected):
+    program = "import rig, torch; device = rig.rig_for(0).device; torch.cuda.is_available = lambda: True"
+    command = [sys.executable, "-c", f"{program}\n{fault}\nimport psrt.__main__", "doctor"]
+    done = run(command, check=False, cwd=Path(__file__).parents[1] / "gpu", SHIM_LIBRARY=shim_library)
+    assert done.returncode == expected[0] and expected[1] in re.sub(" +", " ", done.stdout), done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("module, subject", [("psrt._native", "native module"), ("zmq", "pyzmq"), ("numpy", "NumPy")])

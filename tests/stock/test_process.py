@@ -53,7 +53,7 @@ def test_the_interpreters_flags_carry_over(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("autoload", "01")
-def test_variables_count_that_are_set_after_importing_torch_and_a_fake_backend_is_left_alone(tmp_path, autoload):
+def test_variables_count_that_are_set_after_importing_torch(tmp_path, autoload):
     script = f"""
         import os, sys
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "{autoload}"
@@ -61,10 +61,19 @@ def test_variables_count_that_are_set_after_importing_torch_and_a_fake_backend_i
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1), dist.destroy_process_group()
         print([name for name in ("torch._dynamo", "torch.distributed.fsdp") if name in sys.modules])
         os.environ["TORCH_COMPILE_DISABLE"] = "1"
+        import torch._dynamo
+        print(torch._dynamo.config.disable)
+    """
+    assert_as_without_psrt(tmp_path, written(tmp_path, script))
+
+
+@pytest.mark.slow
+def test_a_fake_backend_is_left_alone(tmp_path):
+    script = """
+        import torch, torch.distributed as dist
         from torch.testing._internal.distributed.fake_pg import FakeStore
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
         torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), init_sync=False)(torch.ones(1)).backward()
-        print(torch._dynamo.config.disable)
     """
     assert "not attached to DistributedDataParallel" in assert_as_without_psrt(tmp_path, written(tmp_path, script))
 
@@ -127,8 +136,9 @@ def test_ranks_may_meet_twice_and_in_any_store_and_one_may_have_no_model(tmp_pat
 @pytest.mark.slow
 def test_accelerates_notebook_launcher_exits_quietly(tmp_path):
     script = f"""
-        import accelerate, torch, torch.distributed as dist
+        import accelerate, os, torch, torch.distributed as dist
         def train():
+            os.environ["GROUP_RANK"] = os.environ["RANK"]  # so that each is a machine, with a server
             dist.init_process_group("gloo")
             {STEP}
             __import__("time").sleep(dist.get_rank())

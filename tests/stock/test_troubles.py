@@ -63,11 +63,12 @@ def test_an_outage_is_waited_out_with_a_warning(tmp_path, hosts, seconds, variab
         progresses(roles, steps=20)
         hosts[1].unplug()
         time.sleep(seconds)
-        assert re.search(rf"worker 1 \({hosts[1].address} .* has been silent", roles[0].output)
-        assert re.search(f"the scheduler at {hosts[0].address}.* has been silent", roles[1].output)
+        meanwhile = [role.output for role in roles]
         hosts[1].plug_in()
         progresses(roles, 150)
         assert_ends_well(roles, tmp_path)
+    assert re.search(rf"worker 1 \({hosts[1].address} .* has been silent", meanwhile[0])
+    assert re.search(f"the scheduler at {hosts[0].address}.* has been silent", meanwhile[1])
 
 
 @pytest.mark.long
@@ -87,12 +88,12 @@ def test_an_outage_is_waited_out_under_bpslaunch_too(tmp_path, hosts):
 
 @pytest.mark.long
 def test_an_upload_that_fills_a_long_queue_is_waited_out(tmp_path, hosts):
-    flood = "import socket, time\ns, end = socket.socket(type=socket.SOCK_DGRAM), time.time() + 1\n"
-    flood += f"s.setsockopt(1, 32, 1 << 26)\nfor _ in range(3500): s.sendto(bytes(1400), ('{hosts[2].address}', 9))"
+    flood = "import socket, time\ns, end = socket.socket(type=socket.SOCK_DGRAM), time.time() + 4\n"
+    flood += f"s.setsockopt(1, 32, 1 << 26)\nwhile time.time() < end: s.sendto(bytes(1400), ('{hosts[2].address}', 9))"
     with job(tmp_path, hosts, compression="rotate") as roles:
         progresses(roles)
         queue = ["qdisc", "replace", "dev", network.INTERFACE, "root", "tbf", "rate", "5mbit", "burst", "4000"]
-        run(hosts[1].command("tc", *queue, "latency", "9s"))
+        run(hosts[1].command("tc", *queue, "latency", "8s"))
         run(hosts[1].command(sys.executable, "-c", flood))
         progresses(roles, 120)
         assert "has been silent" in assert_ends_well(roles, tmp_path)

@@ -108,6 +108,16 @@ def test_the_faster_device_encodes(cpu, gpu, spec):
     assert Planner(profile, Goal(("rotate",))).plan().codecs["0.weight"] == spec
 
 
+@pytest.mark.parametrize("gigabits", [10, 25, 50])
+def test_a_large_model_on_two_machines_of_eight_gpus_is_planned_on_the_gpu(gigabits):
+    shapes = [shape for n in (4, 4, 1, 3) * 24 for shape in ((2048 * n,), (2048 * n, 2048))] + [(50257, 2048)]
+    done = np.cumsum([math.prod(shape) for shape in shapes])
+    tensors = tuple(Gradient(str(i), shape, 0.2 + 0.4 * done[i] / done[-1]) for i, shape in enumerate(shapes))
+    plan = Planner(Profile(tensors, Cluster(2, 8, 2, bandwidth=gigabits * 1e9)), Goal()).plan()
+    assert done[-1] > 1.3e9 and plan.predicted_seconds < plan.dense_seconds / 1.5
+    assert not any("cpu" in spec for spec in plan.codecs.values())
+
+
 def test_compressing_before_the_reduction_is_modelled_but_never_stored():
     profile = Profile(layers(), Cluster(), Hardware(local_rate=1e9))
     wider = Planner(profile, Goal(), before_reduction=True)

@@ -9,11 +9,11 @@
 
 namespace psrt {
 
-// A rank's copy of a tensor, in its staging region or on its device, and the chunks that it gives and wants.
+// A rank's copy of a tensor, in its staging region unless a collective has reduced it, and the chunks that it gives and wants.
 struct Slot {
   uint64_t offset;
   Range gives, wants;
-  uint32_t on_device, device;
+  uint64_t is_reduced;
 };
 
 // A report is this; each Settled with its name as text; and each Staged with its name and its identity as text.

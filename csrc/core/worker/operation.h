@@ -19,10 +19,17 @@ struct TaskSink {
 
 // A source and a target in a device's memory.
 struct Resident {
-  std::shared_ptr<void> memory;  // Python's handle on it, which a bucket's tensors share
-  uint32_t device;               // differs among a machine's devices
-  uint64_t source, target;       // addresses
+  struct Array {
+    uint64_t address = 0;  // of the buffer, which a bucket's tensors share
+    size_t offset = 0;     // of this tensor's elements in it
+  };
+
+  std::shared_ptr<void> memory;  // Python's handle on the buffers
+  Array source, target;
+  // This rank's share of its machine's mean, if the ranks have reduced already. The result replaces it, and they gather.
+  std::optional<Array> share;
   Kind dtype;
+  bool has_kernels;
   std::shared_ptr<TaskSink> tasks;
 };
 
@@ -47,12 +54,12 @@ struct Transfer {
   Awaits awaits = Awaits::nothing;
   Range share, gives, wants;
   std::vector<Bytes> sources, targets;  // whole dense tensors, one for each local rank that gives or wants
+  size_t origin = 0;                    // the bytes that those lack at their start, if they hold only the share
   bool finite = true;
   bool whole = true;  // no rank that the result needed has died
 
   // A device or a plug-in encodes the whole share before any of it travels, and decodes it once all has returned.
   bool elsewhere = false;
-  bool shares_device = false;  // with another rank of the machine, which is why it has to move to the host
   Bytes payload;
   std::vector<size_t> edges;  // of the share's chunks in the payload, if their length varies
   std::vector<Result> results;
@@ -81,16 +88,18 @@ struct NameEntry {
 
 struct Operation {
   enum class Progress { waiting, started, python_stages, ranges, summing, rounds };
+  enum class Moved { no, share, whole };
 
   std::shared_ptr<const Registration> registration;  // none for a stage
   TensorPtr tensor;                                  // in its phase, once it has started
+  TensorPtr outer;                                   // of the operation whose stage this is
 
   // The whole tensor, and perhaps one memory. A rank without a source contributes nothing, and one without a
   // target gets no values back. Outside `gives`, the source must be zero.
   std::optional<Bytes> source, target;
   Range gives, wants;
   std::optional<Resident> resident;  // in place of both
-  bool moved_to_host = false;        // it has a source and a target for now, and its result must go back
+  Moved moved = Moved::no;           // to the host: it has a source and a target for now, and its result must go back
 
   int64_t priority = 0;         // higher travels first
   std::optional<int64_t> step;  // kept steps; by default, the earlier rounds of this name that were finite
@@ -101,35 +110,42 @@ struct Operation {
   NameEntry* name = nullptr;
   Progress progress = Progress::waiting;
   uint64_t first_round = 0, round = 0;
-  bool is_stage = false, finite = true;
+  bool finite = true;
   double dense_ratio = 1;  // how many bytes of gradient each of its dense bytes stands for
   std::optional<RoundState> state;
   std::optional<StateView> state_view;
   Bytes ranges, widened;  // thc's
   Bytes staged;           // its copy in the machine's shared memory
-  std::shared_ptr<Cohort> cohort;
+  std::shared_ptr<Cohort> cohort, moved_with;
   Transfer transfer;
 
   const Layout& layout() const { return *tensor->layout; }
-  bool on_device() const { return resident && !moved_to_host; }
+  bool on_device() const { return resident && moved == Moved::no; }
+  bool is_reduced() const { return resident && resident->share && moved != Moved::whole; }
   Run run(Range chunks) const { return {tensor->name, step.value_or(0), chunks, state_view ? &*state_view : nullptr, known_or_one(scale), ranges}; }
+
+  // The chunks' bytes in one of the transfer's sources or targets.
+  Bytes part(const Bytes& values, Range chunks) const {
+    const size_t item = layout().item_bytes;
+    return values.part(layout().first_element(chunks.first) * item - transfer.origin, layout().elements(chunks) * item);
+  }
 
   // Into the transfer's targets.
   bool decode(Range chunks, const Bytes& payload, Plugins* plugins = nullptr) const {
-    const Bytes result = layout().dense(transfer.targets[0], chunks);
+    const Bytes result = part(transfer.targets[0], chunks);
     layout().decode(run(chunks), payload, result, plugins);
     return spread(result, chunks);
   }
 
   size_t encode(Range chunks, const Bytes& out, Plugins* plugins = nullptr) const {
     std::vector<Bytes> sources;
-    for (const Bytes& whole : transfer.sources) sources.push_back(layout().dense(whole, chunks));
+    for (const Bytes& values : transfer.sources) sources.push_back(part(values, chunks));
     return layout().encode(run(chunks), sources, transfer.seat.machine, out, plugins);
   }
 
   // From the first target to the others. False if the result is known not to be finite.
   bool spread(const Bytes& result, Range chunks) const {
-    for (size_t i = 1; i < transfer.targets.size(); ++i) copy(result, layout().dense(transfer.targets[i], chunks));
+    for (size_t i = 1; i < transfer.targets.size(); ++i) copy(result, part(transfer.targets[i], chunks));
     return !checks_finite || layout().is_finite(result);
   }
 };
@@ -137,13 +153,12 @@ struct Operation {
 // The core leaves a task's operations alone until it is done.
 struct Task {
   enum class Kind {
-    // A device's. A machine's ranks get those that need a collective in one order, with the same tensors.
-    encode,       // reduces among the seat's members, then fills `payload` and `edges`; if it stays here, the target and `finite`
+    // A device's, each of one ticket.
+    encode,       // fills `payload` and `edges`; if it stays on this machine, the target and `finite`
     decode,       // takes `results`, where they are whole, into the target, and sets `finite`
-    gather,       // completes the target with the other members' shares
     ranges,       // fills `ranges` from the whole source
-    to_host,      // gives it a `source` and a `target`, in the dtype of its layout
-    from_host,    // brings `target` back, and clears the operation's `finite` if it must
+    to_host,      // gives it a `source` and a `target` for what has `moved`, in the dtype of its layout
+    from_host,    // brings `target` back, where it is whole
     fetch_state,  // brings the kept state to the host
     // One operation each.
     plugin_encode,

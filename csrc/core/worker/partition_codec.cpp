@@ -48,7 +48,7 @@ std::optional<Bytes> ready_payload(const Part& part) {
   if (!part.gives) return Bytes();
   if (transfer.elsewhere) return transfer.encoded(operation.layout(), part.chunks);
   const bool untouched = transfer.sources.size() == 1 && operation.layout().uplink.plain && !operation.state_view;
-  return untouched ? std::optional(operation.layout().dense(transfer.sources[0], part.chunks)) : std::nullopt;
+  return untouched ? std::optional(operation.part(transfer.sources[0], part.chunks)) : std::nullopt;
 }
 
 void put_offer(FrameWriter& writer, const Part& part, int32_t payload_bytes) {

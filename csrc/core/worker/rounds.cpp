@@ -28,8 +28,7 @@ bool WorkerCore::fetches_state(const OperationPtr& operation) {
 void WorkerCore::start_round(const OperationPtr& operation) {
   if (fetches_state(operation)) return;
   Transfer& transfer = operation->transfer;
-  if (transfer.seat.members > 1 && operation->on_device())
-    return report_staged(*operation, {0, operation->gives, operation->wants, true, operation->resident->device});
+  if (operation->is_reduced()) return report_staged(*operation, {0, operation->gives, operation->wants, true});
   if (transfer.seat.members > 1) return report_staged(*operation, staging_.stage(*operation));
   transfer.share = {0, operation->layout().chunks};
   transfer.gives = operation->gives;
@@ -78,9 +77,7 @@ OperationPtr WorkerCore::take_ordered(uint32_t id, Transfer::Awaits order) {
   return operation;
 }
 
-// Each order makes tasks of its own, so that a machine's ranks run the same collectives.
 void WorkerCore::on_order(FrameReader& reader) {
-  close_tasks();
   const auto head = reader.get<OrderHead>();
   for (uint32_t i = 0; i < head.gathers; ++i) {
     const auto settled = reader.get<Settled>();
@@ -88,12 +85,8 @@ void WorkerCore::on_order(FrameReader& reader) {
     if (!operation) continue;
     operation->transfer.finite = settled.finite;
     operation->transfer.whole = settled.whole;
-    if (operation->on_device()) {
-      defer(Task::Kind::gather, operation);
-    } else {
-      staging_.all_gather(*operation);
-      complete(operation, settled.finite, settled.whole);
-    }
+    if (!operation->is_reduced()) staging_.all_gather(*operation);
+    complete(operation, settled.finite, settled.whole);
   }
   for (uint32_t i = 0; i < head.reductions; ++i) {
     const auto id = reader.get<uint32_t>();
@@ -104,23 +97,22 @@ void WorkerCore::on_order(FrameReader& reader) {
   close_tasks();
 }
 
-// Ranks that cannot all work on devices of their own meet again, in host memory.
+// If only some ranks bring a reduced share, all meet again with their whole tensors, in host memory.
 void WorkerCore::reduce(const OperationPtr& operation, const std::vector<Slot>& slots) {
   Transfer& transfer = operation->transfer;
   if (slots.size() != size_t(transfer.seat.members)) throw protocol_error("local rank 0 counts other ranks for " + in_quotes(operation->tensor->name));
-  std::set<uint32_t> devices;
-  size_t on_devices = 0;
-  for (const Slot& slot : slots)
-    if (slot.on_device) devices.insert(slot.device), ++on_devices;
-  if (operation->on_device() && devices.size() < slots.size()) {
-    transfer.shares_device = devices.size() < on_devices;
-    return defer(Task::Kind::to_host, operation);
-  }
-  if (!operation->on_device() && on_devices) return report_staged(*operation, slots[transfer.seat.position]);
+  const size_t reduced = std::count_if(slots.begin(), slots.end(), [](const Slot& slot) { return slot.is_reduced; });
+  if (reduced && reduced < slots.size())
+    return operation->is_reduced() ? move_to_host(operation, Operation::Moved::whole) : report_staged(*operation, slots[transfer.seat.position]);
   transfer.share = local_share(operation->tensor->point, operation->layout(), transfer.seat.position, transfer.seat.members);
   transfer.gives = operation->gives;
   transfer.wants = operation->wants;
-  if (!operation->on_device()) staging_.reduce_scatter(*operation, topology_.members_on(machine_, operation->tensor->ranks), slots);
+  if (!operation->is_reduced()) {
+    staging_.reduce_scatter(*operation, topology_.members_on(machine_, operation->tensor->ranks), slots);
+  } else if (!operation->on_device()) {
+    transfer.sources = transfer.targets = {*operation->target};
+    transfer.origin = operation->layout().first_element(transfer.share.first) * operation->layout().item_bytes;
+  }
   encode(operation);
 }
 
@@ -129,9 +121,7 @@ void WorkerCore::encode(const OperationPtr& operation) {
   const bool uses_plugin = operation->layout().uses_plugin() && !transfer.share.empty();
   transfer.elsewhere = operation->on_device() || uses_plugin;
   if (!operation->on_device()) return uses_plugin ? defer(Task::Kind::plugin_encode, operation) : carry(operation);
-  const bool in_place = operation->resident->source == operation->resident->target;
-  const bool is_own_mean = transfer.seat.members == 1 && in_place && !transfer.seat.leaves_machine && !operation->checks_finite;
-  is_own_mean ? carry(operation) : defer(Task::Kind::encode, operation);
+  is_own_mean(*operation) ? carry(operation) : defer(Task::Kind::encode, operation);
 }
 
 void WorkerCore::carry(const OperationPtr& operation) {
@@ -139,7 +129,7 @@ void WorkerCore::carry(const OperationPtr& operation) {
   if (!transfer.share.empty() && transfer.seat.leaves_machine) return exchange_.submit(operation);
   // A round that never leaves the machine is exact. A device's encoder has done this already.
   if (!transfer.share.empty() && !transfer.sources.empty() && !transfer.targets.empty()) {
-    const Bytes result = operation->layout().dense(transfer.targets[0], transfer.share);
+    const Bytes result = operation->part(transfer.targets[0], transfer.share);
     operation->encode(transfer.share, result);
     transfer.finite = operation->spread(result, transfer.share);
   }
@@ -148,7 +138,7 @@ void WorkerCore::carry(const OperationPtr& operation) {
 
 void WorkerCore::on_carried(const OperationPtr& operation) {
   if (!operation->transfer.elsewhere) return on_decoded(operation);
-  const std::vector<OperationPtr> members = arrive(operation);
+  const std::vector<OperationPtr> members = arrive(operation, operation->cohort);
   const auto has_results = [](const OperationPtr& member) { return member->transfer.whole && !member->transfer.results.empty(); };
   const bool decodes = std::any_of(members.begin(), members.end(), has_results);
   for (const OperationPtr& member : members)

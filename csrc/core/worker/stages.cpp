@@ -63,7 +63,7 @@ OperationPtr WorkerCore::new_stage(const OperationPtr& operation, TensorPtr tens
   stage->name = operation->name;
   stage->progress = Progress::rounds;
   stage->round = operation->round++;
-  stage->is_stage = true;
+  stage->outer = operation->tensor;
   stage->dense_ratio = dense_ratio;
   stage->transfer.seat = operation->transfer.seat;
   return stage;
@@ -89,8 +89,12 @@ void WorkerCore::end_stages(const OperationPtr& operation, std::optional<Bytes> 
 // An operation's or a stage's result is in its target.
 void WorkerCore::complete(const OperationPtr& operation, bool finite, bool whole) {
   operation->finite = finite;
-  if (whole && operation->moved_to_host) return defer(Task::Kind::from_host, operation);
-  if (operation->is_stage) return on_stage_done(operation, whole);
+  if (operation->moved != Operation::Moved::no) {
+    operation->transfer.whole = whole;
+    for (const OperationPtr& member : arrive(operation, operation->moved_with)) defer(Task::Kind::from_host, member);
+    return;
+  }
+  if (operation->outer) return on_stage_done(operation, whole);
   if (whole) return finish(operation, finite);
   const Error lost("PeerLostError", in_quotes(operation->tensor->name) + " needed a rank that has left the job; the log names it");
   finish(operation, false, &lost);
@@ -102,7 +106,7 @@ void WorkerCore::on_stage_done(const OperationPtr& stage, bool whole) {
   operation->name->stage = nullptr;
   operation->transfer.whole = whole;
   if (operation->progress == Progress::ranges) {
-    for (const OperationPtr& member : arrive(operation)) member->transfer.whole ? sum(member) : complete(member, false, false);
+    for (const OperationPtr& member : arrive(operation, operation->cohort)) member->transfer.whole ? sum(member) : complete(member, false, false);
   } else if (!whole || operation->on_device()) {
     complete(operation, finite, whole);
   } else if (operation->progress == Progress::python_stages) {

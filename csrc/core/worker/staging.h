@@ -23,7 +23,7 @@ class Staging {
     if (!offset) throw Error("PsrtError", "no shared memory is left for " + in_quotes(operation.tensor->name) + ": too much is in flight");
     operation.staged = regions_.at(local_rank_).part(*offset, size);
     if (operation.source) copy(*operation.source, operation.staged);
-    return {*offset, operation.gives, operation.wants, false, 0};
+    return {*offset, operation.gives, operation.wants, false};
   }
 
   // Points the transfer at the members' copies.

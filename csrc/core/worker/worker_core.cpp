@@ -92,14 +92,10 @@ void WorkerCore::start(const OperationPtr& operation) {
   demand(*operation);
   operation->transfer.seat = seat_of(*operation);
   if (operation->layout().move == StateMove::none) prepare_codec(*operation);
-  if (operation->resident) {
-    const int members = operation->transfer.seat.members;
-    const WorkerCodec& codec = operation->layout().codec;
-    // The warm-up of a codec of several rounds is rare enough, and so is a residual that an earlier codec left to it.
-    const bool has_kernels = codec.has_kernels && (!codec.per_rank || (operation->tensor->ranges && !operation->state));
-    if (!has_kernels || (members != 1 && members != topology_.local_size(machine_))) return defer(Task::Kind::to_host, operation);
-  }
-  begin(operation);
+  if (!operation->resident || fits_device(*operation)) return begin(operation);
+  const WorkerCodec& codec = operation->layout().codec;
+  const bool needs_whole = !operation->resident->share || codec.per_rank || codec.clips;
+  move_to_host(operation, needs_whole ? Operation::Moved::whole : Operation::Moved::share);
 }
 
 // Picks the warm-up phase and the state.

@@ -136,11 +136,14 @@ class WorkerCore {
   // tasks.cpp: work that is done elsewhere.
   void defer(Task::Kind kind, const OperationPtr& operation);
   void close_tasks() { open_tasks_.clear(); }
-  static std::vector<OperationPtr> arrive(const OperationPtr& operation);
+  static std::vector<OperationPtr> arrive(const OperationPtr& operation, std::shared_ptr<Cohort>& membership);
+  static bool is_own_mean(const Operation& operation);
+  static bool fits_device(const Operation& operation);
+  void move_to_host(const OperationPtr& operation, Operation::Moved what);
 
   struct OpenTask {
     TaskPtr task;
-    const void* group;
+    const Ticket* ticket;
     size_t elements;
   };
 

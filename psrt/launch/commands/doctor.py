@@ -68,6 +68,28 @@ def _cupy() -> Iterator[Finding]:
     yield Finding("CuPy", importlib.import_module("cupy").__version__ if installed else "not installed")
 
 
+def _kernels() -> Iterator[Finding]:
+    """The check that a job makes before it uses them."""
+    if not (importlib.util.find_spec("torch") and (torch := importlib.import_module("torch")).cuda.is_available()):
+        return
+    from psrt.cuda import self_check
+    from psrt.cuda.device import NoKernels
+    from psrt.cuda.ring import PinnedRing
+    from psrt.torch._runtime import residents
+
+    try:
+        (device := residents.open_device(torch.device("cuda", 0))).load_kernels()
+    except NoKernels as reason:
+        yield Finding("kernels", f"the CPUs will do the codecs' work, since {reason}", "warning")
+        return
+    ring = PinnedRing(device, 2, 1 << 20)
+    faults = [self_check.fault_of(ring, spec, dtype) for spec, dtype in self_check.ONE_OF_EACH_KIND]
+    for fault in filter(None, faults):
+        yield Finding("kernels", fault, "error")
+    if not any(faults):
+        yield Finding("kernels", f"{len(faults)} samples agree with the CPU, on GPU 0")
+
+
 def _variables() -> Iterator[Finding]:
     for name, likely in config.unknown_variables(os.environ).items():
         yield Finding(name, "psrt has no such variable" + (f"; did you mean {likely}?" if likely else ""), "warning")
@@ -123,6 +145,7 @@ _CHECKS = {
     "pyzmq": _library("pyzmq", "zmq"),
     "msgpack": _library("msgpack", "msgpack"),
     "torch": _torch,
+    "kernels": _kernels,
     "CuPy": _cupy,
     "variables": _variables,
     "scheduler": _scheduler,

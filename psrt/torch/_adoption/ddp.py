@@ -18,6 +18,7 @@ from psrt.torch._adoption import models, optimizers, presence
 from psrt.torch._c10d.backend import group_of
 from psrt.torch._ddp import hook
 from psrt.torch._gradients.copies import same_everywhere
+from psrt.torch._gradients.stock import mean_of_bucket
 from psrt.torch._runtime import sessions
 
 Hook = Callable[[Any, dist.GradBucket], torch.futures.Future[torch.Tensor]]
@@ -53,8 +54,8 @@ class _Adopted:
         return self.send(bucket)
 
     def _send_through_torch(self, group: dist.ProcessGroup, bucket: dist.GradBucket) -> Any:
-        share = bucket.buffer().div_(self.state.active_ranks() if self.state.active_ranks else group.size())
-        return dist.all_reduce(share, group=group, async_op=True).get_future().then(lambda done: done.value()[0])
+        ranks = self.state.active_ranks() if self.state.active_ranks else group.size()
+        return mean_of_bucket(group, bucket.buffer(), ranks)
 
 
 def psrt_hook(adopted: _Adopted, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

@@ -4,7 +4,7 @@ import dataclasses
 import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -16,11 +16,12 @@ from psrt.log import logger
 from psrt.planner.goal import Goal
 from psrt.planner.plan import Plan, PlannedTensor
 from psrt.planner.planner import Planner, on_cpu, without_stalls
-from psrt.planner.profile import Cluster, CodecFacts, Hardware, Profile
+from psrt.planner.profile import Cluster, Hardware, Profile
 from psrt.tables import duration
 from psrt.torch import _compat
+from psrt.torch._auto.contest import CHANCE, Contest
 from psrt.torch._auto.step_clock import STEPS_KEPT, StepClock
-from psrt.torch._auto.survey import Survey, training_on
+from psrt.torch._auto.survey import Speeds, Survey
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._codecs.choice import Choice, rules_by_name
 from psrt.torch._gradients.gradients import Gradients
@@ -48,7 +49,8 @@ class Auto:
         self._clock = StepClock(gradients.group.engine.meter)
         self._ballot: Handle[torch.Tensor] | None = None
         self._steps = 0
-        self._codecs: dict[str, CodecFacts] = {}
+        self._speeds: Speeds | None = None
+        self._contest: Contest | None = None
         self._usual_step = self._surveyed_at = self._probe_seconds = 0.0
         self._roster = gradients.group.engine.observer.roster
         self.profile: Profile | None = None
@@ -56,15 +58,17 @@ class Auto:
 
     def on_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
         self._clock.on_gradients(parameters)
-        if self._ballot is None:
-            group = self._gradients.holders
-            # Under DDP's join(), a rank without batches runs the hook outside backward and never ends the step.
-            is_ddp = self._gradients.kind == "model" and not self._gradients.shard
-            present = not is_ddp or _compat.backward_pass_number() != -1
-            votes = torch.tensor([present, self._wants_survey()], dtype=torch.int32, device="cpu")
-            name = f"{self._gradients.holders_prefix}/(auto)"
-            ballot = group.reduce(name, votes, votes, "sum", priority=_FIRST_PRIORITY)
-            self._ballot = group.start([ballot], votes)
+        if self._ballot is None and self._contest is None:
+            self._ballot = self._vote(self._wants_survey())
+
+    def _vote(self, wish: bool) -> Handle[torch.Tensor]:
+        group = self._gradients.holders
+        # Under DDP's join(), a rank without batches runs the hook outside backward, and its clock means nothing.
+        is_ddp = self._gradients.kind == "model" and not self._gradients.shard
+        present = not is_ddp or _compat.backward_pass_number() != -1
+        votes = torch.tensor([present, wish], dtype=torch.int32, device="cpu")
+        name = f"{self._gradients.holders_prefix}/(auto)"
+        return group.start([group.reduce(name, votes, votes, "sum", priority=_FIRST_PRIORITY)], votes)
 
     def _wants_survey(self) -> bool:
         durations, engine = self._clock.durations(), self._gradients.group.engine
@@ -82,6 +86,8 @@ class Auto:
         self._steps += 1
         if self._steps == _WARM_UP_STEPS:
             self._clock.restart()
+        if self._contest:
+            return self._continue(self._contest)
         present, wishes = ballot.wait().tolist() if ballot else (0, 0)
         # A rank that has called join() would miss the switch. Ranks learn of a death at different moments.
         if wishes and (present == len(group.members) or group.engine.config.min_workers):
@@ -90,6 +96,15 @@ class Auto:
             self._survey(Survey(self._gradients))
             self._surveyed_at = time.monotonic()
             self._clock.restart()
+
+    def _continue(self, contest: Contest) -> None:
+        if contest.count_step() and self._vote(True).wait()[0] == len(self._gradients.holders.members):
+            contest.advance(Survey(self._gradients))
+            self._clock.restart()
+        if contest.is_over:
+            self._contest, self._surveyed_at = None, time.monotonic()
+        if contest.is_outdated:
+            self.plan = self.profile = None
 
     def _reason_to_plan(self, cluster: Cluster) -> str:
         if self.profile is None:
@@ -104,11 +119,11 @@ class Auto:
         cluster, hardware = survey.network()
         self._probe_seconds = time.monotonic() - started
         reason, leads = self._reason_to_plan(cluster), gradients.holders.position == 0
-        due, lacks_speeds = survey.reduce("decision", [bool(reason), not self._codecs])
+        due, lacks_speeds = survey.reduce("decision", [bool(reason), not self._speeds])
         if not due:
             return
         if lacks_speeds:
-            self._codecs = survey.codecs(list(dict.fromkeys(["none", "fp16", *self._goal.codecs])), self._clock.device)
+            self._speeds = survey.speeds(list(dict.fromkeys(["none", "fp16", *self._goal.codecs])), self._clock.device)
         profile = self._profile(survey, cluster, hardware)
         planner = Planner(profile, self._goal) if profile else None
         # One rank plans, since CPUs may round differently.
@@ -118,7 +133,7 @@ class Auto:
         if planner is None or not numbers[0]:
             return
         codecs = {name: self._specs[int(number)] for name, number in zip(names, numbers[1:], strict=True)}
-        self._switch(gradients, gradients.choice._replace(rules=rules_by_name(codecs)))
+        self._use(codecs)
         sizes = {gradients.own_name(parameter): parameter.numel() for parameter in gradients.names}
         tensors = tuple(PlannedTensor(name, size, codecs[name]) for name, size in sizes.items())
         seconds, least = (
@@ -129,15 +144,32 @@ class Auto:
         self._usual_step = self.plan.predicted_seconds or 0.0
         if leads:
             self._publish(planner.profile, self.plan, reason or "the members have changed")
+        self._challenge(survey, cluster, self.plan)
+
+    def _use(self, codecs: Mapping[str, str]) -> None:
+        self._switch(self._gradients, self._gradients.choice._replace(rules=rules_by_name(codecs)))
+
+    def _challenge(self, survey: Survey, cluster: Cluster, plan: Plan) -> None:
+        if stock := self._gradients.stock:
+            promised = survey.stock_seconds(stock, self._clock.device, cluster)
+            if promised <= CHANCE * survey.reduce("predicted", [plan.predicted_seconds])[0]:
+                self._contest = Contest(
+                    self._gradients,
+                    stock,
+                    self._clock,
+                    lambda is_on: self._use(plan.codecs if is_on else {}),
+                    self._goal.slack,
+                )
 
     def _profile(self, survey: Survey, cluster: Cluster, hardware: Hardware) -> Profile | None:
         gradients, (tensors, progress) = self._gradients, survey.gradients(self._clock)
         if not tensors:
             return None
-        hardware = training_on(self._clock.device, hardware, self._codecs)
+        assert self._speeds is not None
+        hardware = self._speeds.applied_to(hardware, self._clock.device)
         strongest = [(tensor.dtype, tensor.shape, parse_spec(self._goal.codecs[-1])) for tensor in tensors]
         least = min_bytes_by_cost(strongest, gradients.group.engine.config)
-        measured = Profile(tuple(tensors), cluster, hardware, self._codecs, least)
+        measured = Profile(tuple(tensors), cluster, hardware, dict(self._speeds.codecs), least)
         in_use = {gradients.own_name(parameter): gradients.codec_of(parameter).spec for parameter in gradients.names}
         return without_stalls(measured, self._goal, in_use, progress)
 

@@ -1,6 +1,8 @@
 """When each gradient was ready, in the last few steps."""
 
 import collections
+import itertools
+import statistics
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ import torch
 from psrt.worker.stats import Meter
 
 STEPS_KEPT = 5
+PERIODS_KEPT = 9
 
 
 class Reading(NamedTuple):
@@ -43,6 +46,7 @@ class StepClock:
         self._start: _Mark | None = None
         self._gradients: list[tuple[Sequence[torch.Tensor], _Mark]] = []
         self._steps: collections.deque[_Step] = collections.deque(maxlen=STEPS_KEPT)
+        self._periods: collections.deque[tuple[_Mark, _Mark]] = collections.deque(maxlen=PERIODS_KEPT)
 
     def _mark(self) -> _Mark:
         event = torch.cuda.Event(enable_timing=True) if self.device.type == "cuda" else None
@@ -60,15 +64,21 @@ class StepClock:
         end = self._mark()
         if self._start:
             self._steps.append(_Step(self._start, self._gradients, end))
+            self._periods.append((self._start, end))
         self._start, self._gradients = end, []
 
     def restart(self) -> None:
         """Forgets the steps so far, and starts the next one now."""
         self._steps.clear()
+        self._periods.clear()
         self._start = self._mark()
 
     def durations(self) -> list[float]:
         return [step.end.time - step.start.time for step in self._steps]
+
+    def usual_step(self) -> float:
+        """By the device's own clock, so it waits for that."""
+        return statistics.median(itertools.starmap(_seconds, self._periods))
 
     def readings(self) -> list[dict[torch.Tensor, Reading]]:
         steps = []

@@ -8,20 +8,22 @@ import os
 import time
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
 
-from psrt.compression.layout import layout_of
-from psrt.cuda.timing import codec_seconds
 from psrt.observe.recorder import clock_identity
 from psrt.planner import speeds
 from psrt.planner.costs import PAYLOAD_SHARE, link_bytes
 from psrt.planner.profile import Cluster, CodecFacts, Gradient, Hardware, Speed
+from psrt.torch import _compat
+from psrt.torch._auto.gpu_probes import GpuProbes
 from psrt.torch._auto.step_clock import STEPS_KEPT, StepClock
 from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._gradients.stock import Stock
 from psrt.torch._runtime import residents
 
 _PROBE_SECONDS = 0.25  # a shorter round shows more of the busy CPUs and the last partition than of the link
@@ -29,14 +31,24 @@ _FIRST_PROBE_BYTES, _MAX_PROBE_BYTES = 1 << 18, 1 << 26
 _BRIEF_SECONDS, _BRIEF_BYTES_PER_SERVER = 0.07, 1 << 14  # fewer would load the servers unevenly
 _SMALL_TENSORS, _SMALL_ELEMENTS = 32, 256
 _MAX_CORES = 4096
-_GPU_SAMPLE_SHAPE = 4096, 1024
+_STOCK_PROBE_SECONDS = 0.1
+_UNLIMITED_RATE = 1e15
 
 
-def training_on(device: torch.device, hardware: Hardware, codecs: Mapping[str, CodecFacts]) -> Hardware:
-    if device.type == residents.DEVICE_TYPE:
-        return hardware
-    threads, copy_rate = hardware.training_cores * torch.get_num_threads(), codecs["none"].cpu.decode
-    return dataclasses.replace(hardware, device="cpu", training_cores=threads, local_rate=copy_rate)
+class Speeds(NamedTuple):
+    """What does not change with the network. Rates are in bytes a second, and 0 where no GPU measured them."""
+
+    codecs: Mapping[str, CodecFacts]
+    host_rate: float
+    local_rate: float
+
+    def applied_to(self, hardware: Hardware, device: torch.device) -> Hardware:
+        hardware = dataclasses.replace(hardware, local_rate=self.local_rate or self.codecs["none"].cpu.decode)
+        if device.type == residents.DEVICE_TYPE:
+            return dataclasses.replace(hardware, host_rate=self.host_rate or hardware.host_rate)
+        return dataclasses.replace(
+            hardware, device="cpu", training_cores=hardware.training_cores * torch.get_num_threads()
+        )
 
 
 class Survey:
@@ -122,28 +134,37 @@ class Survey:
             server_threads=config.server_threads,
         )
 
-    def _gpu_paces(self, spec: str, device: torch.device) -> tuple[float, float]:
-        """Seconds for a byte to encode and to decode, or zeros if the codec cannot run on the device."""
-        layout = layout_of("float32", _GPU_SAMPLE_SHAPE, "mean", spec)
-        if device.type != residents.DEVICE_TYPE or not layout.lossy or layout.missing_kernel:
-            return 0.0, 0.0
-        # A generator of its own, or measuring would change the training's random numbers.
-        sample = torch.randn(_GPU_SAMPLE_SHAPE, generator=torch.Generator(), dtype=torch.float32, device="cpu").to(
-            device
-        )
-        if (resident := residents.resident(self._engine, sample, sample)) is None:
-            return 0.0, 0.0
-        encode, decode, _ = codec_seconds(resident.pipeline.device, layout, resident.source, repeats=3)
-        return encode / sample.nbytes, decode / sample.nbytes
-
-    def codecs(self, specs: Sequence[str], device: torch.device) -> dict[str, CodecFacts]:
-        facts = [speeds.measure(spec) for spec in specs]
+    def speeds(self, specs: Sequence[str], device: torch.device) -> Speeds:
+        facts, probes = [speeds.measure(spec) for spec in specs], GpuProbes(self._gradients, device)
         paces = self.reduce("codecs", [(1 / each.cpu.encode, 1 / each.cpu.decode) for each in facts], "mean")
-        gpu_paces = self.reduce("kernels", [self._gpu_paces(spec, device) for spec in specs])
-        return {
-            spec: CodecFacts(each.error, Speed(*(1 / cpu).tolist()), Speed(*(1 / gpu).tolist()) if gpu.all() else None)
+        own = np.array([probes.codec(spec) for spec in specs])
+        # A rank without kernels counts as having very slow ones, and the plan is for the slowest rank.
+        gpu_paces = self.reduce("kernels", np.where(own > 0, own, np.inf))
+        host, inside = self.reduce("copies", [probes.host(), probes.inside()]).tolist()
+        codecs = {
+            spec: CodecFacts(
+                each.error, Speed(*(1 / cpu).tolist()), Speed(*(1 / gpu).tolist()) if np.isfinite(gpu).all() else None
+            )
             for spec, each, cpu, gpu in zip(specs, facts, paces, gpu_paces, strict=True)
         }
+        if self._gradients.shard and host and not inside:  # FSDP's own reduction is part of its backward
+            inside = 1 / _UNLIMITED_RATE
+        return Speeds(codecs, host and 1 / host, inside and 1 / inside)
+
+    def stock_seconds(self, stock: Stock, device: torch.device, cluster: Cluster) -> float:
+        """For the script's own all-reduce to carry a step's gradients, going by a probe."""
+        trained = (_compat.local_part(parameter) for parameter in self._gradients.names if parameter.requires_grad)
+        nbytes = self.reduce("bytes", [sum(values.nbytes for values in trained)])[0]
+        on_link = cluster.bandwidth / 8 * _STOCK_PROBE_SECONDS / (cluster.gpus if self._gradients.shard else 1)
+        probe = torch.zeros(int(min(nbytes, on_link, _MAX_PROBE_BYTES)) // 4 + 1, dtype=torch.float32, device=device)
+        timings = []
+        for values in (probe[:1], probe[:1], probe):  # the first may connect
+            started = time.perf_counter()
+            dist.all_reduce(values, group=stock.group)
+            values[0].item()  # waits for a GPU
+            timings.append(time.perf_counter() - started)
+        _, latency, seconds = self.reduce("stock", timings, "min").tolist()
+        return float(latency + max(0.0, seconds - latency) * nbytes / probe.nbytes)
 
     def gradients(self, clock: StepClock) -> tuple[list[Gradient], dict[str, float]]:
         """The slowest rank's ready times in a usual step, and by name how much of the exchange was over by then."""

@@ -94,7 +94,7 @@ class Group:
     ) -> Plan:
         """`out` gets the result, or its `rows` of the first dimension. A rank that passes None gets nothing."""
         whole_sum = op in ("sum", "mean") and rows is None
-        if whole_sum and out is not None and (resident := residents.resident(self.engine, tensor, out)):
+        if whole_sum and out is not None and (resident := residents.resident(self.engine, tensor, out, {codec})):
             described = TensorSpec(name, dtype_name(tensor), tuple(tensor.shape), op, codec, self.ranks, label)
             return Plan([Operation(described, None, None, resident=resident, priority=priority)], lambda: None)
         source = on_host(tensor)

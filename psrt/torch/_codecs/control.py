@@ -55,6 +55,8 @@ def steer(gradients: Gradients) -> Gradients:
     _check_fit(gradients, gradients.choice)
     crosses_machines = len(engine.topology.machines_of(gradients.group.ranks)) > 1 or engine.config.min_workers
     gradients.auto = Auto(gradients, goal, switch) if goal and gradients.crosses_servers and crosses_machines else None
+    if gradients.stock:
+        gradients.stock.is_chosen = bool(goal) and gradients.auto is None
     engine.observer.on_compression(gradients.choice.setting, bool(goal))
     gradients.before_step = functools.partial(carried_state.before_step, gradients)
     gradients.before_suspending = functools.partial(take_from_servers, gradients)

@@ -14,19 +14,17 @@ from psrt.torch import _compat
 from psrt.torch._c10d.backend import psrt_group_for
 from psrt.torch._c10d.collectives import Plan
 from psrt.torch._c10d.handle import Handle
-from psrt.torch._c10d.process_group import ProcessGroup
 from psrt.torch._codecs.choice import choose_for_gradients
 from psrt.torch._codecs.control import HookControl, steer
 from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._gradients.stock import mean_of_bucket, stock_for
 from psrt.torch._gradients.summary import log_summary
 from psrt.torch._optim.averager import Averager, stop_averaging
 from psrt.torch._relaxed.paces import refuse_async
-from psrt.torch._runtime import residents, sessions
-from psrt.torch._runtime.buffers import bytes_of, in_memory_order, on_host, write_back
+from psrt.torch._runtime import sessions
+from psrt.torch._runtime.buffers import in_memory_order
 from psrt.torch._sharded import fsdp
 from psrt.worker.interrupts import interruptible
-from psrt.worker.operation import Bucket
-from psrt.worker.resident import Resident
 
 
 class HookState:
@@ -36,8 +34,10 @@ class HookState:
         self.active_ranks: Callable[[], int] | None = None
         self.last_bucket = -1
         self.sent: list[tuple[dist.GradBucket, Handle[torch.Tensor]]] = []  # the dense ones of a lossy step
-        # Two NCCL communicators must be called in one order on all ranks, so torch's waits until psrt's has been.
-        self.waits_after: Callable[[dist.GradBucket], bool] = lambda bucket: False
+        # Buckets that the machine's GPUs have yet to gather, each with what DDP waits for.
+        self.ungathered: list[tuple[Handle[torch.Tensor], torch.futures.Future[torch.Tensor]]] = []
+        self.sends_every_bucket = True  # or the last may never come, and with it the gathers
+        self.is_awaited_at_once = False  # straight after the last bucket's hook, before backward ends
         self.unused: Callable[[], Iterable[torch.Tensor]] | None = None
         self.has_buckets = True  # the Python reducer has none
         self.averager: Averager | None = None  # for that
@@ -90,32 +90,57 @@ def _gradients_in(bucket: dist.GradBucket) -> Iterator[tuple[torch.Tensor, torch
             yield parameter, flat.as_strided(parameter.shape, parameter.stride())
 
 
-def _plans(gradients: Gradients, bucket: dist.GradBucket) -> tuple[list[Plan], bool]:
-    """Also says whether the results need no work once they have arrived."""
-    buffer, parameters = bucket.buffer(), bucket.parameters()
+def _send(
+    state: HookState, gradients: Gradients, bucket: dist.GradBucket
+) -> tuple[Handle[torch.Tensor], torch.futures.Future[torch.Tensor]]:
+    buffer, group = bucket.buffer(), gradients.group
+    if buffer.is_sparse:
+        handle = group.start([], gradients.average_sparse(bucket.parameters()[0], buffer))
+        return handle, handle.future(inline=True)
     if gradients.choice.compressor:
-        return [gradients.average(parameter, values) for parameter, values in _gradients_in(bucket)], False
-
-    def send(values: torch.Tensor, memory: memoryview | Resident) -> list[Bucket]:
-        return [gradients.bucket(bucket.index(), parameters, values, views, memory)]
+        handle = group.start([gradients.through_compressor(*pair) for pair in _gradients_in(bucket)], buffer)
+        return handle, handle.future()
 
     def views() -> Iterator[torch.Tensor]:
         return (in_memory_order(values) for _, values in _gradients_in(bucket))
 
-    if resident := residents.resident(gradients.group.engine, buffer, buffer):
-        return [Plan(send(buffer, resident), lambda: None)], True
-    host = on_host(buffer)
-    return [Plan(send(host, bytes_of(host)), lambda: write_back(host, buffer))], buffer.is_cpu
+    machine = gradients.machine(buffer.device) if state.sends_every_bucket else None
+    request, route, _ = gradients.batch(bucket.parameters(), buffer, views, machine)
+    handle = group.start([Plan([request], route.deliver or (lambda: None))], buffer)
+    if not route.gathers:
+        return handle, handle.future(inline=route.deliver is None)
+    state.ungathered.append((handle, torch.futures.Future()))
+    return state.ungathered[-1]
+
+
+def _gather(state: HookState) -> None:
+    ungathered, state.ungathered = state.ungathered, []
+    for handle, future in ungathered:
+        future.set_result(handle.wait())
+
+
+def _leave_to_stock(
+    state: HookState, gradients: Gradients, bucket: dist.GradBucket, has_joined: bool
+) -> torch.futures.Future[torch.Tensor]:
+    assert gradients.stock is not None
+    group = gradients.stock.group
+    ranks = state.active_ranks() if state.active_ranks and not has_joined else group.size()
+    future = mean_of_bucket(group, bucket.buffer(), ranks)
+    if bucket.is_last():
+        gradients.end_stock_step() if has_joined else _compat.after_backward(interruptible(gradients.end_stock_step))
+    return future
 
 
 def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     gradients, buffer, has_joined = state.gradients, bucket.buffer(), _compat.backward_pass_number() < 0
     assert gradients is not None
     if bucket.index() <= state.last_bucket:  # the last pass may have failed before its end
+        state.sent, state.ungathered = [], []
         gradients.end_step()
-        state.sent = []
     state.last_bucket = bucket.index()
     _remove_triggers(state)
+    if gradients.goes_by_stock(buffer.device):
+        return _leave_to_stock(state, gradients, bucket, has_joined)
     gradients.begin_step(has_joined)
     left_out = None if buffer.is_sparse else gradients.left_out
     if left_out and left_out.own:
@@ -124,25 +149,23 @@ def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future
     factor = len(gradients.group.members) / state.active_ranks() if state.active_ranks and not has_joined else 1
     if factor != 1:
         buffer *= factor
-    if buffer.is_sparse:
-        handle, inline = gradients.group.start([], gradients.average_sparse(bucket.parameters()[0], buffer)), True
-    else:
-        plans, inline = _plans(gradients, bucket)
-        handle = gradients.group.start(plans, buffer)
+    handle, future = _send(state, gradients, bucket)
     if left_out:
         state.sent.append((bucket, handle))
-    if state.waits_after(bucket):
-        interruptible(gradients.wait_for_sent)()
+    # Under join(), a rank without batches gathers here, so all must: DDP's own all-reduce of unused parameters follows.
+    if bucket.is_last() and (state.is_awaited_at_once or gradients.is_joined() or _compat.is_in_compiled_backward()):
+        interruptible(functools.partial(_gather, state))()
     if bucket.is_last() and has_joined:
         _end_step(state, gradients, factor)
     elif bucket.is_last():
         # Runs just before DDP's own wait, which would hide the error's type and ignore Ctrl-C.
         _compat.after_backward(interruptible(functools.partial(_end_step, state, gradients, factor)))
-    return handle.future(inline)
+    return future
 
 
 def _end_step(state: HookState, gradients: Gradients, factor: float) -> None:
     left_out, sent, state.sent = gradients.left_out, state.sent, []
+    _gather(state)
     gradients.end_step()
     if left_out and left_out.means():
         for bucket, handle in sent:
@@ -155,12 +178,7 @@ def _end_step(state: HookState, gradients: Gradients, factor: float) -> None:
 def _hook_for_python_reducer(state: HookState, bucket):  # type: ignore[no-untyped-def]
     """It gets a gradient and its parameter, and returns nothing, but DDP refuses annotations that say so."""
     assert state.averager is not None
-    state.averager.on_gradient(bucket[1])
-
-
-def _has_foreign_collectives_in_backward(module: torch.nn.Module) -> bool:
-    norms = (norm for norm in module.modules() if isinstance(norm, torch.nn.SyncBatchNorm))
-    return any(not isinstance(norm.process_group or dist.group.WORLD, ProcessGroup) for norm in norms)
+    state.averager.on_gradients([bucket[1]])
 
 
 def register(
@@ -174,12 +192,8 @@ def register(
     _states[model] = weakref.ref(state)
     _compat.when_ddp_trains(_before_backward)
     _compat.count_active_ranks_for(_state_of)
-    if model.device_type == residents.DEVICE_TYPE:
-        sends_its_map = model.find_unused_parameters or model.static_graph
-        if _has_foreign_collectives_in_backward(model.module):
-            state.waits_after = lambda bucket: sessions.current().local_size > 1
-        elif sends_its_map and not isinstance(model.process_group, ProcessGroup):
-            state.waits_after = lambda bucket: bucket.is_last() and sessions.current().local_size > 1
+    state.sends_every_bucket = not getattr(model, "skip_all_reduce_unused_params", False)
+    state.is_awaited_at_once = model.static_graph  # in its first step
 
 
 def start(state: HookState) -> None:
@@ -228,6 +242,8 @@ def gradients_of(
         stop_averaging(parameter)
     wrapper = weakref.ref(model)
     gradients.module = weakref.ref(module)
+    if not _compat.uses_python_reducer(model):
+        gradients.stock = stock_for(model.process_group, bool(gradients.group.engine.config.min_workers))
     gradients.is_dropped = lambda: wrapper() is None
     gradients.is_joined = lambda: (alive := wrapper()) is not None and _compat.has_been_joined(alive)
     return steer(gradients)

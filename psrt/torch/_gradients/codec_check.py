@@ -38,7 +38,8 @@ def _places(length: int, step: int) -> torch.Tensor:
 
 
 def _take(values: torch.Tensor, step: int) -> torch.Tensor:
-    return values.detach().view(-1)[_places(values.numel(), step).to(values.device)].cpu()
+    """Without waiting for their device."""
+    return values.detach().view(-1)[_places(values.numel(), step).to(values.device, non_blocking=True)]
 
 
 class Sample:
@@ -92,12 +93,12 @@ class CodecCheck:
         if not (samples and is_valid):
             return
         for sample, exact in zip(samples, means, strict=True):
-            self._compare(sample, exact.numpy(), abs(scale))
+            self._compare(sample, exact.cpu().numpy(), abs(scale))
         self._warn_of_growth(sample.tensor for sample in samples)
         self._publish()
 
     def _compare(self, sample: Sample, exact: NDArray[np.float32], scale: float) -> None:
-        tensor, result = sample.tensor, sample.result.double().numpy()
+        tensor, result = sample.tensor, sample.result.cpu().double().numpy()
         weight = math.prod(tensor.shape) / len(exact) / scale**2
         gradient, error, delivered = (weight * _squares(x) for x in (exact, result - exact, result))
         if not math.isfinite(gradient + error):  # a loss scaler skips this step

@@ -51,6 +51,10 @@ class LeftOut:
         if parameter in self.means():
             mean.detach().add_(self.means()[parameter], alpha=factor)
 
+    def put_all_back(self, means: Values) -> None:
+        for parameter, mean in means.items() if self.means() else ():
+            self.put_back(parameter, mean)
+
 
 def _uncleared(parameters: Iterable[torch.Tensor]) -> Values:
     held = {p: _compat.local_part(p.grad).detach() for p in parameters if p.grad is not None and not p.grad.is_sparse}

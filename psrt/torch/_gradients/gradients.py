@@ -9,14 +9,14 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from psrt.compression.codec import Codec
 from psrt.compression.rules import applied_spec, parse_rules
 from psrt.compression.state import Snapshot
+from psrt.cuda.machine import Machine
 from psrt.errors import SetupError
 from psrt.log import logger
 from psrt.protocol.messages import Release, TensorSpec
@@ -25,14 +25,15 @@ from psrt.torch._c10d.collectives import Group, Plan
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._codecs.choice import Choice
 from psrt.torch._gradients.attachment import Attachment, Sent
-from psrt.torch._gradients.codec_check import CodecCheck
+from psrt.torch._gradients.batches import Batch, Route, machine_for
+from psrt.torch._gradients.codec_check import CodecCheck, Sample
 from psrt.torch._gradients.earlier_passes import EarlierPasses, LeftOut
 from psrt.torch._gradients.replica_check import ReplicaCheck
+from psrt.torch._gradients.stock import Stock
 from psrt.torch._runtime import residents, sessions
 from psrt.torch._runtime.buffers import bytes_of, dtype_name, in_memory_order, on_host, write_back
-from psrt.torch._runtime.kept_steps import Counts
 from psrt.torch._sharded.replicas import Shard
-from psrt.worker.operation import Bucket, Operation, TensorList
+from psrt.worker.operation import Bucket, Operation
 from psrt.worker.resident import Resident
 
 _WORTH_COLLECTING_BYTES = 16 << 20
@@ -69,14 +70,12 @@ class Accumulation(Protocol):
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
-@dataclass(slots=True)
-class _KnownBucket:
-    """What would take Python a look at each tensor, and holds from step to step."""
+class Departure(NamedTuple):
+    """Of a batch."""
 
-    form: tuple[object, ...]
-    specs: list[TensorSpec]
-    tensors: TensorList
-    slots: Counts
+    request: Bucket
+    route: Route
+    samples: list[Sample]  # read their results before anything changes the means, or else the step's end does
 
 
 class Gradients:
@@ -127,9 +126,13 @@ class Gradients:
         self.earlier_passes = EarlierPasses(self.in_name_order)
         self.left_out: LeftOut | None = None  # of the exchange that is under way, if that is lossy
         self.has_stepped = self.was_lossy = False
-        self._buckets: dict[int, _KnownBucket] = {}  # by DDP's index
-        self._step: dict[torch.Tensor, Sent] = {}  # a bucket goes by its first parameter
-        self._sent_in_buckets = 0
+        self._batches: dict[int, Batch] = {}  # by the id of the first parameter
+        self._step: dict[int, Sent] = {}  # by each parameter's id
+        self._machine: Machine | None = None
+        self._has_sought_machine = False
+        self.machine_in_use: Machine | None = None  # in the latest step, whose end was a common point then
+        self.stock: Stock | None = None
+        self._may_owe = False  # a residual, which the next exchange pays
         self.op = "mean"  # or "sum", where the number of ranks in a round is known only afterwards
         self.auto: StepWatcher | None = None
         self.unused: Callable[[], Iterable[torch.Tensor]] | None = None  # those whose last means DDP threw away
@@ -228,13 +231,14 @@ class Gradients:
         return choice
 
     def use(self, choice: Choice) -> None:
+        self._may_owe |= self.has_stepped and any(rule.codec.stateful for rule in self.choice.rules.rules)
         self.choice = choice
         self._counts_steps |= choice.rules.text != "none"
         self.may_have_state |= choice.rules.text != "none" or bool(choice.goal)
 
     def expect_state(self) -> None:
         """A residual may outlive its codec, and is paid again and again unless steps are counted."""
-        self._counts_steps = self.may_have_state = True
+        self._counts_steps = self.may_have_state = self._may_owe = True
 
     @property
     def is_mid_step(self) -> bool:
@@ -256,8 +260,44 @@ class Gradients:
         self._attachment.ledger.settle()
         self._take_back_unused()
         self._tensors.clear()
-        self._buckets.clear()
+        self._batches.clear()
         return self
+
+    def goes_by_stock(self, place: torch.device) -> bool:
+        """For the gradients that are ready now. The answer changes only between steps, on all ranks alike."""
+        stock = self.stock
+        if stock and not stock.is_final and residents.is_capturing(place):
+            stock.is_final, self.auto = True, None
+            self.log(f"its gradients are left to {stock} from now on, since {residents.CAPTURED}")
+        if stock is None or stock.is_final or not stock.is_chosen or self._in_step:
+            return bool(stock and stock.is_final)
+        if not self.has_stepped:  # a checkpoint may bring residuals
+            with self._changing():
+                self.before_step()
+            self.has_stepped = not self._may_owe
+        return not self._may_owe
+
+    def end_stock_step(self) -> None:
+        self.was_lossy = False
+        self.earlier_passes.after_exchange(was_lossy=False)
+        self._count_step()
+
+    def _count_step(self) -> None:
+        self.group.engine.count_step()
+        for callback in self.after_step:
+            callback(self)
+        if self.auto:
+            self.auto.on_step()
+
+    def machine(self, place: torch.device) -> Machine | None:
+        """Its GPUs' collectives. Call it only at points that every rank passes in the same order."""
+        if not self._has_sought_machine:
+            self._machine, self._has_sought_machine = machine_for(self.group, self.prefix, place), True
+        return self._machine
+
+    @property
+    def lacks_machine(self) -> bool:
+        return self._has_sought_machine and self._machine is None
 
     def begin_step(self, has_joined: bool = False) -> None:
         """Before its first gradient leaves. A rank that `has_joined` takes no steps, so its weights are behind."""
@@ -269,6 +309,7 @@ class Gradients:
         if self._generation != self.group.engine.generation:  # a shard's replicas have new ranks
             self._generation = self.group.engine.generation
             self._tensors.clear()
+            self._batches.clear()
         if self._earlier:
             self._collect_earlier()
         if self._replica_check:
@@ -276,7 +317,7 @@ class Gradients:
             self._replica_check.begin(self._weights, has_joined)
             if self.choice.compressor or (self.choice.rules.text != "none" and self.crosses_servers):
                 self.left_out = self.earlier_passes.leave_out(self.group, self.prefix)
-        self._in_step, self._has_joined, self.has_stepped = True, has_joined, True
+        self._in_step, self._has_joined, self.has_stepped, self.machine_in_use = True, has_joined, True, None
 
     def _collect_earlier(self) -> None:
         """A dropped wrapper is a cycle of references, and Python may not look for those for a long time."""
@@ -311,7 +352,7 @@ class Gradients:
             self._attachment.read_scale()
             if self.is_joined() and any(rule.codec.stateful for rule in self.choice.rules.rules):
                 self._attachment.agree_on_scale(self.group, f"{self.prefix}/(loss scale)", self._has_joined)
-        return len(self._step) + self._sent_in_buckets
+        return len(self._step)
 
     def _tensor_like(self, parameter: torch.Tensor, values: torch.Tensor) -> TensorSpec:
         tensor, form = self._tensors.get(parameter), (dtype_name(values), tuple(values.shape))
@@ -334,62 +375,58 @@ class Gradients:
             scale=self._attachment.scale,
             checks_finite=self._counts_steps,
         )
-        self._step[parameter] = Sent(
+        self._step[id(parameter)] = Sent(
             operation, (self.kept_steps.slot(tensor.name), step) if self._counts_steps else None
         )
         return operation
 
-    def bucket(
+    def batch(
         self,
-        index: int,
         parameters: Sequence[torch.Tensor],
         buffer: torch.Tensor,
         views: Callable[[], Iterable[torch.Tensor]],
-        memory: memoryview | Resident,
-    ) -> Bucket:
-        """Averages the gradients that lie end to end in `buffer`, which is `memory`. `views` gives each one's form."""
-        priority = self._before_sending(parameters)
-        known, form = self._buckets.get(index), (buffer.dtype, buffer.numel(), *map(id, parameters))
-        if known is None or known.form != form:
-            tensors = [self._tensor_like(*pair) for pair in zip(parameters, views(), strict=True)]
-            slots = self.kept_steps.slots(tensor.name for tensor in tensors)
-            known = self._buckets[index] = _KnownBucket(form, tensors, TensorList(tensors), slots)
-        steps = self.kept_steps.at(known.slots)
-        if self._counts_steps and buffer.is_floating_point() and self.codec_check.is_due(steps):
-            parts = buffer.split([parameter.numel() * (1 + parameter.is_complex()) for parameter in parameters])
-            for tensor, step, values in zip(known.specs, steps.tolist(), parts, strict=True):
-                self.codec_check.begin(tensor, step, values)
-        request = Bucket(known.tensors, memory, priority, steps, self._attachment.scale, self._counts_steps)
-        self._step[parameters[0]] = Sent(request, (known.slots, steps) if self._counts_steps else None)
-        self._sent_in_buckets += len(parameters) - 1
-        return request
+        machine: Machine | None = None,
+        shapes: Iterable[torch.Size] | None = None,
+    ) -> Departure:
+        """Averages the gradients that lie end to end in `buffer`. `views` gives each one's form.
 
-    def average(self, parameter: torch.Tensor, gradient: torch.Tensor) -> Plan:
-        """Overwrites `gradient`, passing it through the user's compressor if there is one."""
+        DDP's buffers come again in every step. For any other, give the gradients' `shapes`.
+        """
+        priority, ids = self._before_sending(parameters), tuple(map(id, parameters))
+        batch, form = self._batches.get(ids[0]), (buffer.dtype, buffer.numel(), ids, *(shapes or ()))
+        if batch is None or batch.form != form:
+            for member in ids:  # DDP has rebuilt its buckets, and an old one may hold its buffer
+                self._batches.pop(member, None)
+            tensors = [self._tensor_like(*pair) for pair in zip(parameters, views(), strict=True)]
+            batch = self._batches[ids[0]] = Batch(form, tensors, self.kept_steps)
+        route = batch.route(self.group.engine, buffer, machine, is_reused=shapes is None)
+        self.machine_in_use = machine if route.gathers else self.machine_in_use
+        steps, samples = self.kept_steps.at(batch.slots), []
+        if self._counts_steps and not parameters[0].is_complex() and self.codec_check.is_due(steps):
+            parts = route.values.split([math.prod(tensor.shape) for tensor in batch.specs])
+            samples = list(filter(None, map(self.codec_check.begin, batch.specs, steps.tolist(), parts)))
+        request = Bucket(batch.tensors, route.memory, priority, steps, self._attachment.scale, self._counts_steps)
+        self._step.update(dict.fromkeys(ids, Sent(request, (batch.slots, steps) if self._counts_steps else None)))
+        return Departure(request, route, samples)
+
+    def through_compressor(self, parameter: torch.Tensor, gradient: torch.Tensor) -> Plan:
+        """Overwrites `gradient` with the mean, by way of the user's own compressor."""
         compressor = self.choice.compressor
-        values, context = compressor.compress(gradient) if compressor else (gradient, None)
-        if resident := residents.resident(self.group.engine, values, values):
-            plan = self._checked(Plan([self._operation(parameter, values, resident)], lambda: None), parameter, values)
+        values, context = compressor.compress(gradient)
+        if resident := residents.resident(self.group.engine, values, values, {"none"}):
+            plan = Plan([self._operation(parameter, values, resident)], lambda: None)
         elif values.is_floating_point() or values.is_complex():
             host = on_host(values)
             plan = Plan([self._operation(parameter, host, bytes_of(host))], lambda: write_back(host, values))
-            plan = self._checked(plan, parameter, host)
         else:
             plan = self.group.reduce(self.names[parameter], values, values, "mean")
-            self._step[parameter] = Sent(plan.operations[0])
+            self._step[id(parameter)] = Sent(plan.operations[0])
 
         def deliver() -> None:
             plan.deliver()
-            if compressor:
-                gradient.detach().copy_(compressor.decompress(values, context).view_as(gradient))
+            gradient.detach().copy_(compressor.decompress(values, context).view_as(gradient))
 
         return Plan(plan.operations, deliver)
-
-    def _checked(self, plan: Plan, parameter: torch.Tensor, values: torch.Tensor) -> Plan:
-        tensor = self._tensors[parameter]
-        sample = tensor.codec != "none" and self.codec_check.begin(tensor, self.kept_steps[tensor.name], values)
-        # Under CrossBarrier, the optimizer may overwrite the result before the step ends.
-        return Plan(plan.operations, lambda: (sample.result, plan.deliver())) if sample else plan
 
     def average_sparse(self, parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         """Blocks."""
@@ -398,16 +435,13 @@ class Gradients:
         self._sparse_overflow |= self._counts_steps and not total.values().isfinite().all()
         return total / ranks
 
-    def wait_for_sent(self) -> None:
-        self.group.engine.wait([request for request, _ in self._step.values()])
-
     def end_step(self) -> None:
         """Waits for the step's results. A loss scaler skips a step with any overflow, so codecs forget it too."""
         with self._changing():
             self._end_step()
 
     def _end_step(self) -> None:
-        sent, self._step, self._sent_in_buckets = list(self._step.values()), {}, 0
+        sent, self._step = list(dict(zip(map(id, self._step.values()), self._step.values(), strict=True)).values()), {}
         left_out, self.left_out, self._in_step = self.left_out, None, False
         self.group.engine.wait([request for request, _ in sent])
         if left_out and left_out.differed and not (self._has_warned_of_edits or self.is_joined()):
@@ -416,16 +450,13 @@ class Gradients:
                 "what earlier passes left in .grad differs between ranks, so that part travels without compression"
             )
         if sent:
-            self.was_lossy = left_out is not None
+            self.was_lossy, self._may_owe = left_out is not None, False
             self.earlier_passes.after_exchange(self.was_lossy)
-            self.group.engine.count_step()
+            residents.after_step()
             self._attachment.ledger.finish(self.prefix, sent, self._sparse_overflow, self._overflow_vote(sent))
             self._sparse_overflow, self._last_sent = False, sent if self.unused and self._counts_steps else []
             self.codec_check.end(self._attachment.scale, is_valid=not self._has_joined)
-            for callback in self.after_step:
-                callback(self)
-            if self.auto:
-                self.auto.on_step()
+            self._count_step()
         if self._replica_check:
             self._replica_check.end()
 

@@ -44,10 +44,11 @@ def _summary(gradients: Gradients) -> str:
     spec = choice.rules.text
     if compressor := choice.compressor:
         return f"compressing every gradient with {getattr(compressor, '__name__', type(compressor).__name__)}"
+    if choice.goal and gradients.auto:
+        return "auto measures the first steps, then plans"
     if choice.goal:
-        return (
-            "auto measures the first steps, then plans" if gradients.auto else "one machine, so auto compresses nothing"
-        )
+        left = f", and leaves the gradients to {gradients.stock}" if gradients.stock else ""
+        return f"one machine, so auto compresses nothing{left}"
     if choice.replay:
         return f"replaying {choice.replay[1]}: {choice.replay[0]}"
     if spec == "none":

@@ -1,29 +1,30 @@
 """Averages an optimizer's gradients during backward.
 
-A gradient leaves as soon as it is ready. When backward ends, the ranks compare what each parameter went through,
+Gradients leave in batches as they are ready. When backward ends, the ranks compare what each parameter went through,
 and settle what that early start could not know: gradients that some ranks lack, or that grew after they left.
 """
 
+import contextlib
 import enum
 import functools
 import gc
 import itertools
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
 
 from psrt.torch import _compat
-from psrt.torch._c10d.collectives import Plan
 from psrt.torch._c10d.handle import Handle
+from psrt.torch._gradients.batches import fills_machine
 from psrt.torch._gradients.gradients import Gradients, owner_of
 from psrt.torch._optim import passes
 from psrt.torch._optim.keeper import Keeper
-from psrt.torch._runtime import sessions
-
-Means = dict[torch.Tensor, Handle[torch.Tensor]]
+from psrt.torch._optim.outbox import Means, Outbox, arrived
+from psrt.torch._optim.roll_call import RollCall
+from psrt.torch._runtime import residents, sessions
 
 
 class _Use(enum.IntEnum):
@@ -43,7 +44,8 @@ class _Hooks(Keeper):
     def __init__(self, averager: "Averager", parameter: torch.Tensor) -> None:
         self.averager = averager
         frozen = not parameter.requires_grad  # for now: only a tensor that requires a gradient takes a hook
-        self.handles = [parameter.requires_grad_(True).register_post_accumulate_grad_hook(_on_gradient)]
+        hook = _on_reduced_shard if averager.is_fsdps else _on_gradient
+        self.handles = [parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)]
         if averager.gradients.kind == "optimizer":  # FSDP calls no such hook
             before = weakref.WeakMethod(averager.on_arrival)
             self.handles.append(
@@ -55,7 +57,18 @@ class _Hooks(Keeper):
 @_compat.untraced
 def _on_gradient(parameter: torch.Tensor) -> None:
     if hooks := _Hooks.of(parameter):
-        hooks.averager.on_gradient(parameter)
+        # The script's own hooks may yet edit the gradient.
+        hooks.averager.on_gradients([parameter], are_final=len(_compat.post_accumulate_hooks(parameter)) == 1)
+
+
+_reduced_shards: list[torch.Tensor] = []  # of the group that FSDP is at
+_fsdps_streams: list[torch.cuda.Stream] = []
+
+
+def _on_reduced_shard(parameter: torch.Tensor) -> None:
+    if not _reduced_shards and parameter.is_cuda:
+        _fsdps_streams[:] = [torch.cuda.current_stream(parameter.device)]
+    _reduced_shards.append(parameter)
 
 
 def stop_averaging(parameter: torch.Tensor) -> None:
@@ -83,10 +96,11 @@ class Averager:
         self.exchanged = False
         self._passes, self._last_pass = 0, -1
         self._has_lost_pass = False  # so gradients that have left may no longer exist
-        self._streams: set[torch.cuda.Stream] = set()  # on which FSDP has written gradients
+        self._went_by_stock = False
         self._uses: dict[torch.Tensor, _Use] = {}
         self._held: dict[torch.Tensor, weakref.ref[torch.Tensor]] = {}
-        self._means: Means = {}
+        self.outbox = Outbox(gradients)
+        self.roll_call: RollCall | None = None
         self.put_off: dict[tuple[int, int], Callable[[], object]] = {}  # the script's hooks, until the means arrive
         self._grows_late: set[torch.Tensor] = set()
         self._consensus: Handle[list[int]] | None = None
@@ -111,7 +125,7 @@ class Averager:
     def follow(self, old: torch.Tensor, new: torch.Tensor) -> None:
         """`load_state_dict(assign=True)` replaces a parameter, and `to_empty` swaps its hooks away."""
         has_lost_hooks = new is old and not _Hooks.of(new)
-        is_replaced = new is not old and self._is_fsdps  # an optimizer goes on holding the old one
+        is_replaced = new is not old and self.is_fsdps  # an optimizer goes on holding the old one
         if has_lost_hooks or is_replaced:
             stop_averaging(old)
             self.gradients.replace(old, new)
@@ -125,48 +139,58 @@ class Averager:
         self.before_accumulating()
         self.gradients.earlier_passes.before_pass()
 
-    def on_gradient(self, parameter: torch.Tensor) -> None:
-        if not self._owns(parameter):
+    def on_gradients(self, parameters: Sequence[torch.Tensor], are_final: bool = True) -> None:
+        if not (parameters := list(filter(self._owns, parameters))):
             return
         with passes.lock:
             last_pass, self._last_pass = self._last_pass, _compat.backward_pass_number()
-            is_first = self not in passes.reached or last_pass != self._last_pass
+            is_first, place = self not in passes.reached or last_pass != self._last_pass, parameters[0].device
             if self._passes and is_first and self._was_cleared():
                 self.forget_passes()
             passes.on_gradient(self)
-            if self.gradients.shard and parameter.is_cuda:
-                self._streams.add(torch.cuda.current_stream(parameter.device))
-            if parameter in self._means:
+            self._went_by_stock = self.gradients.goes_by_stock(place)
+            if self._went_by_stock:
+                return
+            if self.gradients.shard and place.type == "cuda":
+                self.outbox.streams.add(torch.cuda.current_stream(place))
+            self._send_if_full(place)
+            self._note(parameters)
+            if are_final or self.outbox.is_eager:
+                self._send_if_full(place)
+
+    def _note(self, parameters: Sequence[torch.Tensor]) -> None:
+        may_leave = self._passes + 1 >= self.passes_per_step and self.gradients.loaded is None
+        for parameter in parameters:
+            if parameter in self.outbox.sent:
                 self._uses[parameter] = _Use.GREW
                 self._grows_late.add(parameter)
-            elif parameter.grad is not None:
-                self._uses[parameter] = _use_of(parameter.grad)
-                may_leave = self._passes + 1 >= self.passes_per_step and self.gradients.loaded is None
-                if may_leave and not parameter.grad.is_sparse and parameter not in self._grows_late:
-                    self._send(parameter)
+            elif (gradient := parameter.grad) is not None:
+                use = self._uses[parameter] = _use_of(gradient)
+                if may_leave and use is _Use.DENSE and parameter not in self._grows_late:
+                    self.outbox.add(parameter, gradient)
+
+    def _send_if_full(self, place: torch.device) -> None:
+        if self.outbox.is_full:
+            ready = self.outbox.take_ready()
+            if not (place.type == residents.DEVICE_TYPE and self._needs_roll_call):
+                self.before_sending()
+                self.outbox.send(ready)
 
     @property
-    def _is_fsdps(self) -> bool:
+    def _needs_roll_call(self) -> bool:
+        """Whether the machine may have several GPUs that can reduce among themselves."""
+        gradients = self.gradients
+        is_ruled_out = gradients.lacks_machine or self.outbox.is_eager or gradients.choice.compressor
+        return not is_ruled_out and fills_machine(gradients.group)
+
+    @property
+    def is_fsdps(self) -> bool:
         return self.gradients.kind == "model" and bool(self.gradients.shard)
 
     def _was_cleared(self) -> bool:
         """Whether the gradients of the passes so far are gone, as after a model's own `zero_grad()`."""
         is_gone = (parameter.grad is None or parameter.grad is not held() for parameter, held in self._held.items())
         return bool(self._held) and not torch.is_grad_enabled() and all(is_gone)
-
-    def _send(self, parameter: torch.Tensor) -> None:
-        self.before_sending()
-        # A copy, since autograd may yet add to the gradient.
-        if parameter.grad is None:
-            mean = torch.zeros_like(_compat.local_part(parameter), memory_format=torch.contiguous_format)
-        else:
-            mean = _compat.local_part(parameter.grad).detach().to_dense().clone(memory_format=torch.contiguous_format)
-        self.gradients.begin_step()
-        plans = []
-        if left_out := self.gradients.left_out:
-            left_out.take_out(parameter, mean)
-            plans.append(Plan([], lambda: left_out.put_back(parameter, mean)))
-        self._means[parameter] = self.gradients.group.start([self.gradients.average(parameter, mean), *plans], mean)
 
     @property
     def has_passes(self) -> bool:
@@ -175,6 +199,10 @@ class Averager:
 
     def count_pass(self) -> bool:
         """Whether the gradients are due."""
+        if self._went_by_stock:
+            self._went_by_stock = False
+            self.gradients.end_stock_step()
+            return False
         self._passes += 1
         if self._passes < self.passes_per_step:  # autograd adds to a dense gradient in place
             dense = (parameter for parameter, use in self._uses.items() if use == _Use.DENSE)
@@ -198,37 +226,48 @@ class Averager:
         prefix = self.gradients.prefix
         return (zlib.crc32(prefix.encode()) + 1 << 30) + sessions.current().counters[f"{prefix} exchanges"] % (1 << 30)
 
-    def begin_exchange(self, beside: list[int]) -> None:
+    def begin_exchange(self, beside: list[int], occasion: object) -> None:
         """`beside` tells the other ranks which exchanges this one waits for meanwhile."""
         gradients = self.gradients
         self.before_sending()
         if gradients.kind == "model":  # DDP's Python reducer says nothing of the passes under no_sync()
             self.use_all_gradients()
         sessions.current().next_number(f"{gradients.prefix} exchanges")
-        while self._streams:  # FSDP itself does not wait under set_is_last_backward(False)
-            stream = self._streams.pop()
-            torch.cuda.current_stream(stream.device).wait_stream(stream)
+        self.outbox.follow_streams()  # FSDP itself does not under set_is_last_backward(False)
+        self.outbox.streams.clear()
         own_uses = (self._uses.get(parameter, _Use.NONE) for parameter in gradients.in_name_order())
         uses = [*beside, self._has_lost_pass, *own_uses]
         self._consensus = gradients.group.vote(f"{gradients.prefix}/(parameters in use)", uses, label=self.label())
         gradients.begin_step()
+        self.roll_call = RollCall(gradients, occasion, self._unsent(), self.label()) if self._needs_roll_call else None
+
+    def _unsent(self) -> dict[torch.Tensor, _Use]:
+        return {p: use for p, use in self._uses.items() if use is _Use.DENSE and p not in self.outbox.sent}
+
+    def send_own(self, is_common_point: bool) -> None:
+        """Whatever this rank or its machine has, so that it does not wait for the other machines' vote."""
+        self.outbox.take_ready()
+        call, self.roll_call = self.roll_call, None
+        place = next(iter(self.gradients.names)).device
+        if call and is_common_point and (machine := self.gradients.machine(place)) and (unsent := call.unsent_on_any):
+            self.outbox.send_in_batches(unsent, machine)
+        else:
+            self.outbox.send_in_batches(self._unsent())
 
     def finish_sending(self) -> Means:
         assert self._consensus is not None
         tally = self._consensus.wait()
         any_lost_pass, *uses = tally[passes.SLOTS :]
         passes.note_awaited(tally[: passes.SLOTS])
-        for parameter, use in zip(self.gradients.in_name_order(), uses, strict=True):
-            if use == _Use.SPARSE:
-                gradient = parameter.grad if parameter.grad is not None else no_rows(parameter)
-                mean = self.gradients.average_sparse(parameter, gradient)
-                self._means[parameter] = self.gradients.group.start([], mean)
-            elif use and parameter not in self._means:
-                self._send(parameter)
-            if use == _Use.GREW:
-                self._grows_late.add(parameter)
-                self._send(parameter)
-        means, self._means, self._uses = self._means, {}, {}
+        outbox, used = self.outbox, list(zip(self.gradients.in_name_order(), uses, strict=True))
+        outbox.send_in_batches([p for p, use in used if use and use != _Use.SPARSE and p not in outbox.sent])
+        outbox.send_in_batches(grown := [parameter for parameter, use in used if use == _Use.GREW])
+        self._grows_late.update(grown)
+        for parameter in (parameter for parameter, use in used if use == _Use.SPARSE):
+            gradient = parameter.grad if parameter.grad is not None else no_rows(parameter)
+            mean = self.gradients.average_sparse(parameter, gradient)
+            outbox.sent[parameter] = self.gradients.group.start([], {parameter: mean})
+        means, outbox.sent, self._uses = outbox.sent, {}, {}
         self._passes, self._held, self.exchanged, self._has_lost_pass = 0, {}, True, False
         return self._without_lost(means) if any_lost_pass else means
 
@@ -241,13 +280,15 @@ class Averager:
 
     def store(self, means: Means) -> None:
         """Waits for the means, and makes them the parameters' gradients."""
+        results, targets, sources = arrived(means), [], []
         self.gradients.end_step()
-        for parameter, handle in means.items():
-            mean = handle.wait()
-            if parameter.grad is None or mean.is_sparse:
+        for parameter, mean in results.items():
+            if (gradient := parameter.grad) is None or mean.is_sparse:
                 parameter.grad = in_layout_of(parameter, mean)
             else:
-                _compat.local_part(parameter.grad).detach().copy_(mean)
+                targets.append(_compat.local_part(gradient))
+                sources.append(mean)
+        _compat.copy_each(sources, targets)
         hooks, self.put_off = self.put_off, {}
         with torch.no_grad():
             for hook in hooks.values():
@@ -267,12 +308,13 @@ class Averager:
 
     def forget_passes(self) -> None:
         self._passes, self._held, self.exchanged, self._uses = 0, {}, False, {}
-        if self._means:
+        self.outbox.take_ready()
+        if self.outbox.sent:
             self.distrust_sent()
 
     def distrust_sent(self) -> None:
         """What a failed pass has sent may have been cleared since."""
-        self._uses.update(dict.fromkeys(self._means, _Use.GREW))
+        self._uses.update(dict.fromkeys(self.outbox.sent, _Use.GREW))
         self._has_lost_pass = True
 
     def state_dict(self) -> dict[str, Any]:
@@ -321,24 +363,40 @@ class _AfterTheMean:
         self._hook = hook
 
     def __call__(self, parameter: torch.Tensor) -> None:
-        if averager := _shard_averager(parameter):
+        if (averager := _shard_averager(parameter)) and not averager.gradients.goes_by_stock(parameter.device):
             averager.put_off[id(parameter), id(self)] = functools.partial(self._hook, parameter)
         else:
             self._hook(parameter)
 
 
+def _shard_averagers(parameters: Iterable[torch.Tensor]) -> list[Averager]:
+    owners = filter(None, dict.fromkeys(map(owner_of, parameters)))
+    return [cast(Averager, owner.accumulation) for owner in owners if owner.shard]
+
+
 def _before_fsdp_reduces(group: _compat.FsdpGroup) -> None:
-    for parameter in group.parameters:
-        if (averager := _shard_averager(parameter)) is None:
-            continue
+    _reduced_shards.clear()
+    for averager in _shard_averagers(parameters := group.parameters):
         averager.on_arrival()
-        if averager.gradients.kind == "model" and len(hooks := _compat.post_accumulate_hooks(parameter)) > 1:
-            for key, hook in hooks.items():
-                if hook is not _on_gradient and not isinstance(hook, _AfterTheMean):
+        for hooks in map(_compat.post_accumulate_hooks, parameters if averager.is_fsdps else ()):
+            for key, hook in hooks.items() if len(hooks) > 1 else ():
+                if hook is not _on_reduced_shard and not isinstance(hook, _AfterTheMean):
                     hooks[key] = _AfterTheMean(hook)
+
+
+@_compat.untraced
+def _after_fsdp_reduces() -> None:
+    """The gradients are ready only on FSDP's stream, and backward's must not wait for that."""
+    parameters, streams = _reduced_shards.copy(), _fsdps_streams.copy()
+    _reduced_shards.clear()
+    _fsdps_streams.clear()
+    if parameters and (hooks := _Hooks.of(parameters[0])):
+        with torch.cuda.stream(streams[0]) if streams else contextlib.nullcontext():
+            hooks.averager.on_gradients(parameters)
 
 
 def watch_fsdp() -> None:
     _compat.after_fsdp_backward(_on_fsdp_backward_end)
     _compat.after_fsdp_resets_parameter(_follow)
     _compat.before_fsdp_reduces(_before_fsdp_reduces)
+    _compat.after_fsdp_reduces(_after_fsdp_reduces)

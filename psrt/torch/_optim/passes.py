@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 from psrt.torch import _compat
 from psrt.torch._optim.backward_end import BackwardEnd
+from psrt.torch._optim.roll_call import are_complete
 from psrt.torch._runtime import sessions
 
 if TYPE_CHECKING:
@@ -51,19 +52,30 @@ def _on_end() -> None:
     reached.difference_update(ended)
     _unreduced.clear()
     _unfinalized.clear()
-    _exchange([averager for averager in ended if averager.count_pass()])
+    _exchange([averager for averager in _in_common_order(ended) if averager.count_pass()], "after backward")
 
 
-def _exchange(due: "Iterable[Averager]") -> None:
+def _in_common_order(averagers: "Iterable[Averager]") -> "list[Averager]":
+    return sorted(averagers, key=lambda averager: averager.gradients.serial)
+
+
+def _exchange(due: "Iterable[Averager]", when: str) -> None:
     # In one order on every rank, and each stage for all, so that no optimizer waits on what another holds back.
-    due, beside = sorted(due, key=lambda averager: averager.gradients.serial), [0] * SLOTS
+    due, beside = _in_common_order(due), [0] * SLOTS
     # The vote keeps each slot's highest number, so that one goes first where two wrappers want the same slot.
     for averager in sorted(due, key=lambda averager: -averager.next_exchange())[:SLOTS]:
         slots = ((averager.gradients.number + offset) % SLOTS for offset in range(SLOTS))
         beside[next(slot for slot in slots if not beside[slot])] = averager.next_exchange()
+    occasion = when, [(averager.gradients.prefix, bool(averager.outbox.sent)) for averager in due]
     for averager in due:
         _awaited.discard(averager)
-        averager.begin_exchange(beside)
+        averager.begin_exchange(beside, occasion)
+    for averager in (averager for averager in due if not averager.roll_call):
+        averager.send_own(is_common_point=False)
+    if waiting := [(averager, averager.roll_call) for averager in due if averager.roll_call]:
+        is_common_point = are_complete([call for _, call in waiting])
+        for averager, _ in waiting:
+            averager.send_own(is_common_point)
     for finish in [functools.partial(averager.on_sent, averager.finish_sending()) for averager in due]:
         finish()
 
@@ -73,7 +85,7 @@ def exchange_now(averager: "Averager") -> None:
         _notice_failure()
         reached.discard(averager)
     averager.use_all_gradients()
-    _exchange([averager])
+    _exchange([averager], "on demand")
 
 
 def note_awaited(exchanges: list[int]) -> None:
@@ -87,7 +99,7 @@ def exchange_what_others_await() -> None:
     while due := list(_awaited):
         for averager in due:
             averager.use_all_gradients()
-        _exchange(due)
+        _exchange(due, "for the others")
 
 
 _backward_end = BackwardEnd(_on_end)

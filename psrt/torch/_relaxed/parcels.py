@@ -29,6 +29,7 @@ class _Bundle(NamedTuple):
     device: torch.device
     tensors: TensorList
     slots: Counts
+    specs: set[str]
 
 
 class Parcel:
@@ -84,7 +85,9 @@ class ParcelSender:
         for (dtype, device), members in alike.items():
             tensors, shapes = list(map(gradients.tensor, members)), [own_part(p).shape for p in members]
             slots = self._kept_steps.slots(tensor.name for tensor in tensors)
-            yield _Bundle(members, shapes, dtype, device, TensorList(tensors), slots)
+            yield _Bundle(
+                members, shapes, dtype, device, TensorList(tensors), slots, {tensor.codec for tensor in tensors}
+            )
 
     def _parcel(self, fragment: int, is_own: bool) -> Parcel:
         return Parcel(fragment, self._bundles[fragment], *self._counts, is_own)
@@ -97,8 +100,8 @@ class ParcelSender:
         return self._parcel(fragment, is_own=True)
 
     def seal(self, parcel: Parcel) -> Parcel:
-        for index, buffer in enumerate(parcel.buffers):
-            if (memory := residents.resident(self._engine, buffer, buffer)) is None:
+        for index, (buffer, bundle) in enumerate(zip(parcel.buffers, parcel.bundles, strict=True)):
+            if (memory := residents.resident(self._engine, buffer, buffer, bundle.specs)) is None:
                 parcel.buffers[index] = on_host(buffer)
             parcel.memories.append(memory or bytes_of(parcel.buffers[index]))
         return parcel

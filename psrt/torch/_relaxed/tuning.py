@@ -15,9 +15,9 @@ from psrt.log import logger
 from psrt.planner.goal import Goal
 from psrt.planner.pace import Candidate, PacePlanner, codecs_for
 from psrt.planner.plan import Plan, PlannedPace, PlannedTensor
-from psrt.planner.profile import CodecFacts, Gradient, Profile
+from psrt.planner.profile import Gradient, Profile
 from psrt.tables import duration
-from psrt.torch._auto.survey import Survey, training_on
+from psrt.torch._auto.survey import Speeds, Survey
 from psrt.torch._codecs.choice import Choice
 from psrt.torch._codecs.control import switch
 from psrt.torch._gradients.digests import ballot, disputed
@@ -55,7 +55,7 @@ class AutoPacer(LocalStepsPacer):
         self.goal: Goal | None = None  # if the codec is auto's to choose too
         self.is_replay = False
         self.chosen: Candidate | None = None
-        self._drift, self._facts = Drift(), dict[str, CodecFacts]()
+        self._drift, self._speeds = Drift(), Speeds({}, 0.0, 0.0)
         self._left_at: float | None = None
         self._has_sparse_gradients = False
         self._carried: list[lockstep.Setting] = []
@@ -218,7 +218,7 @@ class AutoPacer(LocalStepsPacer):
         specs = sorted({"none", *(spec for of_tensors in choices.values() for spec in of_tensors)})
         own = [self._drift.step_seconds if self._drift.has_steps else 0.0, bool(self._objection_to_lockstep())]
         step, objects, lacks_facts, clock = survey.reduce(
-            "step", [*own, not {*specs} <= {*self._facts}, self.stream.clock]
+            "step", [*own, not {*specs} <= {*self._speeds.codecs}, self.stream.clock]
         )
         self.stream.clock = int(clock)
         if gradients.crosses_servers and not step:
@@ -227,13 +227,14 @@ class AutoPacer(LocalStepsPacer):
             return None if self.chosen else self._without_a_network(not objects)
         cluster, hardware = survey.network()
         if lacks_facts:
-            self._facts = survey.codecs(specs, device)
+            self._speeds = survey.speeds(specs, device)
         tensors = (
             Gradient(gradients.own_name(p), tuple(p.shape), 0.0, str(wide_dtype(p)).removeprefix("torch."))
             for p in self.parameters
         )
         least = gradients.min_bytes
-        profile = Profile(tuple(tensors), cluster, training_on(device, hardware, self._facts), self._facts, least)
+        hardware = self._speeds.applied_to(hardware, device)
+        profile = Profile(tuple(tensors), cluster, hardware, dict(self._speeds.codecs), least)
         planner, names = PacePlanner(profile, float(step), choices), list(choices)
         stateful = any(parse_rules(spec).rules[0].codec.stateful for spec in specs)
         best = planner.best(goal, allows_lockstep=not (objects or stateful))

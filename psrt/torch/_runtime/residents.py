@@ -1,6 +1,5 @@
-"""Which tensors stay on their GPU, and the one GPU pipeline of a job's process."""
+"""Which tensors stay on their GPU, and what a job's process keeps there."""
 
-import importlib.util
 import os
 import threading
 
@@ -8,42 +7,28 @@ import torch
 import torch.distributed as dist
 
 from psrt import _native
-from psrt.cuda.collectives import buffer_of
-from psrt.cuda.device import Collectives, Device
-from psrt.cuda.pipeline import DeviceTensor, Pipeline
+from psrt.cuda.device import Device, Event
+from psrt.cuda.gpu import Gpu
+from psrt.cuda.machine import Machine
+from psrt.cuda.pipeline import KINDS, DeviceTensor, Pipeline, Share
+from psrt.errors import SetupError
 from psrt.log import logger
 from psrt.torch import _compat
-from psrt.torch._runtime.buffers import check_dense
+from psrt.torch._runtime.buffers import check_dense, dtype_name
+from psrt.torch._runtime.kernel_status import KernelStatus
 from psrt.torch._runtime.store import SchedulerStore
 from psrt.worker.engine import Engine
 
 DEVICE_TYPE = "cuda"
-_KINDS = {
-    torch.float16: _native.Kind.float16,
-    torch.bfloat16: _native.Kind.bfloat16,
-    torch.float32: _native.Kind.float32,
-}
-_ON_THE_CPU = "%s, so CUDA tensors are copied whole to the host, and reduced and compressed there"
+CAPTURED = "a CUDA graph is being captured, and cannot replay psrt's exchange, which runs on the host"
 
 
-def _has_cupy() -> bool:
-    return importlib.util.find_spec("cupy") is not None
+def open_device(place: torch.device) -> Device:
+    return Gpu(place, _compat.nccl_group)
 
 
-def open_device(device: torch.device) -> Device | None:
-    if torch.version.hip or not _has_cupy():
-        extra = f"pip install cupy-cuda{(torch.version.cuda or '').partition('.')[0]}x"
-        logger.warning(
-            _ON_THE_CPU, "there are no kernels for ROCm" if torch.version.hip else f"CuPy is missing ({extra})"
-        )
-        return None
-    try:
-        from psrt.cuda.gpu import Gpu
-
-        return Gpu(device, _compat.nccl_backend)
-    except Exception as error:  # CuPy has many ways to say that it does not match the CUDA at hand
-        logger.warning(_ON_THE_CPU, f"CuPy cannot load psrt's kernels ({' '.join(repr(error).split())[:300]})")
-        return None
+def is_capturing(place: torch.device) -> bool:
+    return place.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def machine_store(engine: Engine, purpose: str = "GPUs") -> dist.Store:
@@ -60,57 +45,88 @@ def machine_store(engine: Engine, purpose: str = "GPUs") -> dist.Store:
     return dist.FileStore(f"/proc/self/fd/{descriptor}")
 
 
-def _connect(engine: Engine, device: Device) -> Collectives:
-    config = engine.config
-    return device.collectives(machine_store(engine), config.local_rank, config.local_size, config.timeout)
-
-
-class _FirstGpu:
-    """The first GPU that a process sends from gets the pipeline."""
+class Accelerator:
+    """The first GPU that a process sends from."""
 
     def __init__(self, engine: Engine, place: torch.device) -> None:
         self.engine, self.place, self.told_of_others = engine, place, False
-        device = open_device(place)
-        self.pipeline = Pipeline(device, lambda: engine.core, lambda: _connect(engine, device)) if device else None
+        self.device = open_device(place)
+        self.pipeline = Pipeline(self.device, lambda: engine.core)
+        self.kernels = KernelStatus(engine, self.pipeline)
+        self.machine: Machine | None = None
+
+    def join_machine(self, seconds: float) -> Machine:
+        """All of the machine's ranks call it at the same point."""
+        if self.machine is None:
+            config = self.engine.config
+            # So that psrt's own timeout, which names the late rank, comes before NCCL's.
+            patience = 2 * max(seconds, config.timeout)
+            group = self.device.process_group(
+                machine_store(self.engine), config.local_rank, config.local_size, patience
+            )
+            self.machine = Machine(self.device, group)
+        self.engine.core.on_failure = lambda: self.close(failed=True)
+        return self.machine
+
+    def resident(
+        self, source: torch.Tensor, out: torch.Tensor, has_kernels: bool, reduced: tuple[Share, Event] | None = None
+    ) -> DeviceTensor:
+        """As the calling thread's stream will leave it. It keeps its memory if the tensors are given other data."""
+        share, ready = reduced or (None, self.device.mark())
+        flat = source.detach().view(-1)
+        target = flat if out is source else out.detach().view(-1)
+        return DeviceTensor(self.pipeline.queues, flat, target, ready, has_kernels, share)
+
+    def close(self, failed: bool) -> None:
+        self.pipeline.close(failed)
+        machine, self.machine = self.machine, None
+        if machine:
+            machine.close(failed)
 
 
 _lock = threading.Lock()
-_first: _FirstGpu | None = None
+_first: Accelerator | None = None
 
 
-def _pipeline_for(engine: Engine, place: torch.device) -> Pipeline | None:
+def accelerator_for(engine: Engine, place: torch.device) -> Accelerator | None:
     global _first
+    if place.type != DEVICE_TYPE or not engine.config.gpu_pipeline:
+        return None
+    if is_capturing(place):
+        raise SetupError(f"{CAPTURED}: capture only the model's forward and backward, as make_graphed_callables does")
     with _lock:
         if _first is None or _first.engine is not engine:
             close(failed=False)
-            _first = _FirstGpu(engine, place)
-        if place == _first.place:
-            return _first.pipeline
-        if _first.pipeline and not _first.told_of_others:
+            _first = Accelerator(engine, place)
+        if place != _first.place and not _first.told_of_others:
             _first.told_of_others = True
             logger.warning("this rank's kernels run on %s, so tensors on other GPUs go through the host", _first.place)
-        return None
+        return _first if place == _first.place else None
+
+
+def after_step() -> None:
+    if _first:
+        _first.kernels.follow_others()
 
 
 def close(failed: bool) -> None:
     global _first
     first, _first = _first, None
-    if first and first.pipeline:
-        first.pipeline.close(failed)
+    if first:
+        first.close(failed)
 
 
-def _suits_kernels(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in _KINDS and tensor.numel() > 0 and tensor.is_contiguous() and not tensor.is_neg()
+def can_stay(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in KINDS and tensor.numel() > 0 and tensor.is_contiguous() and not tensor.is_neg()
 
 
-def resident(engine: Engine, tensor: torch.Tensor, out: torch.Tensor) -> DeviceTensor | None:
-    """As the calling thread's stream will leave it. None if it has to go through the host."""
-    if not isinstance(tensor, torch.Tensor) or tensor.device.type != DEVICE_TYPE or not engine.config.gpu_pipeline:
+def resident(engine: Engine, tensor: torch.Tensor, out: torch.Tensor, specs: set[str]) -> DeviceTensor | None:
+    """For a call that has no common order. None if the calling thread has to copy the tensor to the host."""
+    if not isinstance(tensor, torch.Tensor) or tensor.device.type != DEVICE_TYPE:
         return None
     tensor, out = check_dense(tensor), check_dense(out)
     alike = (out.device, out.dtype, out.numel()) == (tensor.device, tensor.dtype, tensor.numel())
-    if not (alike and _suits_kernels(tensor) and _suits_kernels(out)):
+    if not (alike and can_stay(tensor) and can_stay(out) and (accelerator := accelerator_for(engine, tensor.device))):
         return None
-    if not (pipeline := _pipeline_for(engine, tensor.device)):
-        return None
-    return DeviceTensor(pipeline, _KINDS[tensor.dtype], buffer_of(tensor), buffer_of(out), pipeline.device.mark())
+    codecs = frozenset((spec, dtype_name(tensor)) for spec in specs)
+    return accelerator.resident(tensor, out, specs != {"none"} and accelerator.kernels.allows(codecs))

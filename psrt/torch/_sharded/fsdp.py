@@ -9,11 +9,11 @@ import torch.distributed as dist
 from psrt.errors import SetupError
 from psrt.torch import _compat
 from psrt.torch._c10d.process_group import ProcessGroup
-from psrt.torch._c10d.work import Work
 from psrt.torch._codecs.choice import Choice, choose_for_gradients
 from psrt.torch._codecs.control import steer
 from psrt.torch._compat import FsdpGroup
 from psrt.torch._gradients.gradients import Gradients, disown, owner_of
+from psrt.torch._gradients.stock import stock_for
 from psrt.torch._gradients.summary import log_summary
 from psrt.torch._optim.averager import Averager, belongs_to_ddp, stop_averaging
 from psrt.torch._relaxed.paces import refuse_async
@@ -24,11 +24,13 @@ from psrt.torch._sharded.replicas import Shard, find_shard, job_ranks
 class _LeftToPsrt(ProcessGroup):
     """Takes the place of the replicas' group, and sends nothing. FSDP still divides by its size."""
 
-    def __init__(self, replicas: dist.ProcessGroup) -> None:
+    def __init__(self, replicas: dist.ProcessGroup, gradients: Gradients) -> None:
         super().__init__(f"in place of {replicas.group_name}", job_ranks(dist.get_process_group_ranks(replicas)))
-        self.original = replicas
+        self.original, self._gradients = replicas, weakref.ref(gradients)
 
-    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:  # type: ignore[override]
+    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Any:  # type: ignore[override]
+        if (gradients := self._gradients()) and gradients.goes_by_stock(tensors[0].device):
+            return self.original.allreduce(tensors, opts)
         if opts.reduceOp != dist.ReduceOp.AVG:  # psrt takes a mean later
             tensors[0].mul_(self.size())
         return self._start([], tensors)
@@ -78,10 +80,12 @@ def take_over(
 ) -> Gradients:
     gradients = Gradients(shard.replicas, "model", choice, shard=shard)
     gradients.module = weakref.ref(model)
+    if all(group.replicas is not None for group in groups):
+        gradients.stock = stock_for(groups[0].replicas, bool(shard.replicas.engine.config.min_workers))
     Averager(gradients, 1).watch(named.items())
     for group in groups:
         if group.replicas is not None:
-            group.replicas = _LeftToPsrt(group.replicas)
+            group.replicas = _LeftToPsrt(group.replicas, gradients)
     _compat.before_fsdp_reduces(_hand_back_if_hooked)
     log_summary(steer(gradients))
     return gradients

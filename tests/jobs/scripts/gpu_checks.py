@@ -1,18 +1,17 @@
 """The GPU pipeline against the path through the host, in a job of any shape. tests/gpu/rig.py says on which device."""
 
+import collections
 import contextlib
 import copy
-import io
+import itertools
 import sys
 import threading
-import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from checks import run_checks
+from checks import logged, run_checks
 from models import Layers, assert_same_on_all_ranks, batch, loss_of
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -20,10 +19,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import psrt.torch as ps
-from psrt import _native
-from psrt.cuda import pipeline, steps
-from psrt.cuda.ring import PinnedRing
+from psrt.cuda import machine, pipeline
 from psrt.protocol.messages import TensorSpec
+from psrt.torch._codecs.shares import own_elements
 from psrt.torch._gradients.digests import digests
 from psrt.torch._runtime import residents, sessions
 from psrt.worker.operation import Bucket, Operation, TensorList
@@ -35,11 +33,13 @@ ps.init()
 RANK, ENGINE = ps.rank(), sessions.current().engine
 # Small, so that every copy goes round the ring and buckets are cut into batches.
 pipeline.SLOT_BYTES = 30_000
+machine.SECTION_ELEMENTS = 100_000
 ENGINE.core.native.set_task_elements(200_000)
 RIG = rig_for(RANK)
 SHAPE = (523, 131)  # enough for two ranks to have a share
 COMPRESSES = ENGINE.config.uses_servers
 LARGEST_MACHINE = max(len(ranks) for ranks in ENGINE.topology.machines_of(()).values())
+HAS_KERNELS = not RIG.simulated or bool(RIG.device.library)
 PATHS = {"device": contextlib.nullcontext, "host": through_the_host}
 
 
@@ -50,8 +50,34 @@ def gradient(step, dtype=torch.float32, shape=SHAPE):
 
 def own_pipeline():
     ps.push_pull(gradient(0, shape=(1,)), name="start the pipeline")
-    assert residents._first.pipeline, "the kernels were not loaded"
     return residents._first.pipeline
+
+
+def device_counts():
+    """Only the simulated device counts."""
+    return RIG.device.counts.copy() if RIG.simulated else collections.Counter()
+
+
+class Given(nn.Module):
+    """The gradient of its second parameter is its input."""
+
+    def __init__(self, like):
+        super().__init__()
+        self.first, self.given, self.last = (nn.Parameter(like.new_zeros(shape)) for shape in (5, like.shape, 70_000))
+
+    def forward(self, x):
+        return (self.given * x).sum() + (self.first.sum() + self.last.sum()) * RANK
+
+
+def through_ddp(spec, tensors):
+    """The means of those gradients, which lie in a bucket between two that stay exact."""
+    model = Given(tensors[0])
+    wrapper, means = ps.DistributedDataParallel(model, compression=spec), []
+    for tensor in tensors:
+        model.zero_grad()
+        wrapper(tensor).backward()
+        means.append([parameter.grad.clone() for parameter in model.parameters()])
+    return means
 
 
 def assert_as_through_the_host(name, spec, tensors, average=True, path=contextlib.nullcontext):
@@ -65,32 +91,53 @@ def assert_as_through_the_host(name, spec, tensors, average=True, path=contextli
     return got
 
 
+def assert_both_ways_as_through_the_host(name, spec, tensors):
+    """`push_pull` runs no collective among the GPUs, and DDP does."""
+    tensors = list(tensors)
+    with through_the_host():
+        expected = through_ddp(spec, tensors)
+    # NCCL's mean of three is rounded in another way, and that of 16-bit values once more.
+    if LARGEST_MACHINE == 1 or (tensors[0].dtype == torch.float32 and (RIG.simulated or LARGEST_MACHINE in (2, 4, 8))):
+        torch.testing.assert_close(through_ddp(spec, tensors), expected, rtol=0, atol=0, equal_nan=True, msg=spec)
+    else:
+        for got, of_host in zip(through_ddp(spec, tensors), expected, strict=True):
+            if of_host[1].isfinite().all():
+                assert (got[1] - of_host[1]).float().norm() < 0.2 * of_host[1].float().norm(), spec
+            assert_same_on_all_ranks(tensor.nan_to_num() for tensor in got)
+    return assert_as_through_the_host(name, spec, tensors)
+
+
 def check_every_family_gives_the_hosts_bits_and_keeps_its_state():
-    own_pipeline()
     for spec in ("none", "fp16", "rotate", "qsgd", "thc", "onebit", "signum", "topk:downlink=union", "randomk"):
-        assert_as_through_the_host("x", spec, [gradient(0), gradient(1)])
+        assert_both_ways_as_through_the_host("x", spec, [gradient(0), gradient(1)])
     for spec in ("threshold:threshold=2", "dgc:momentum=0.9,warmup=2,dense_warmup=1", "thc:dense_warmup=1"):
-        assert_as_through_the_host("x", spec, map(gradient, range(4)))
+        assert_both_ways_as_through_the_host("x", spec, map(gradient, range(4)))
+    assert not (COMPRESSES and HAS_KERNELS) or residents._first.kernels.allows(frozenset()), "the kernels are off"
 
 
 def check_sixteen_bit_sums():
     for dtype, spec in ((torch.float16, "none"), (torch.bfloat16, "efsignsgd"), (torch.float16, "thc")):
         assert_as_through_the_host(dtype, spec, [gradient(step, dtype) for step in range(2)], average=False)
+        assert_both_ways_as_through_the_host(f"{dtype} mean", spec, [gradient(step, dtype) for step in range(2)])
 
 
 def check_codecs_without_a_kernel_run_on_the_cpu_and_say_so_once():
-    with contextlib.redirect_stderr(io.StringIO()) as log:
-        for spec in ("u8bit", "powersgd", "topk:device=cpu", "topk:block=8192"):
-            assert_as_through_the_host("x", spec, [gradient(0), gradient(1)])
-    lines = [line.split(" has no GPU kernel")[0] for line in log.getvalue().splitlines() if "no GPU kernel" in line]
-    assert lines == ["psrt: u8bit", "psrt: powersgd", "psrt: a block of over 4096 elements"] * COMPRESSES
+    with logged() as lines:
+        for spec in ("u8bit", "powersgd", "topk:device=cpu", "topk:block=8192", "rotate:clip=1"):
+            assert_both_ways_as_through_the_host("x", spec, [gradient(0), gradient(1)])
+    said = [line.split(" has no")[0] for own in ps.allgather_object(lines) for line in own if "no GPU kernel" in line]
+    assert sorted(said) == ["a block of over 4096 elements", "clipping", "powersgd", "u8bit"] * (
+        COMPRESSES and HAS_KERNELS
+    )
 
 
 def check_an_overflow_reaches_every_rank_and_leaves_no_trace():
     overflow = gradient(1)
     overflow[-1, -1] = float("inf") if ps.size() - 1 == RANK else 0
-    assert not assert_as_through_the_host("overflow", "topk", [gradient(0), overflow]).isfinite().all()
-    assert assert_as_through_the_host("overflow", "topk", [gradient(2)]).isfinite().all()
+    for spec in ("topk", "bf16"):
+        steps = [gradient(0), overflow, gradient(2)]
+        assert assert_both_ways_as_through_the_host("overflow", spec, steps).isfinite().all()
+        assert [bool(means[1].isfinite().all()) for means in through_ddp(spec, steps)] == [True, False, True]
 
 
 def check_a_late_gradient_is_awaited():
@@ -105,22 +152,22 @@ def check_a_late_gradient_is_awaited():
 def thc_bucket(name, values):
     """Three tensors, in place."""
     tensors = TensorList([TensorSpec(f"{name} {i}", "float32", (40, 131), "mean", "thc") for i in range(3)])
-    resident = residents.resident(ENGINE, values, values)
+    resident = residents.resident(ENGINE, values, values, {"thc"})
     ENGINE.submit([request := Bucket(tensors, resident, 0, np.zeros(3, np.int64), 1.0, True)])
     return request
 
 
 def check_thcs_ranges_take_one_launch_and_hold_up_no_other_bucket():
     """Only the simulated device can withhold gradients for as long as it takes."""
-    if not (RIG.simulated and COMPRESSES) or pipeline.SHARED_GPU in own_pipeline()._said:
+    if not (RIG.simulated and COMPRESSES and HAS_KERNELS) or LARGEST_MACHINE > 1:
         return
     late, expected, early = (gradient(0, shape=(120, 131)) for _ in range(3))
     thc_bucket("prompt/bucket", expected).wait()
-    other, out = residents.resident(ENGINE, early, early), torch.empty_like(early)
+    other, out = residents.resident(ENGINE, early, early, {"rotate"}), torch.empty_like(early)
     awaited, released, before = threading.Event(), threading.Event(), RIG.device.counts["encode_ranges"]
     others = [
         Operation(TensorSpec(f"early {spec}", "float32", early.shape, "mean", spec), None, None, resident=resident)
-        for spec, resident in (("rotate", other), ("none", residents.resident(ENGINE, expected, out)))
+        for spec, resident in (("rotate", other), ("none", residents.resident(ENGINE, expected, out, {"rotate"})))
     ]
     RIG.device.mark().synchronize()
     RIG.device.current.queue.append(lambda: (awaited.set(), released.wait(120)))
@@ -191,13 +238,21 @@ def check_ddp_trains_as_through_the_host():
 
 
 def check_codec_errors_are_sampled_as_on_the_host_and_residuals_stay_on_the_device():
-    spec, reported = "topk:ratio=0.3", {}
+    spec, reported, wanted = "topk:ratio=0.3", {}, None
+
+    def shares_of(model):
+        """A rank samples the residual of its own share, which follows from the model's number."""
+        gradients = model._hook_state.gradients
+        large = (gradients.tensor(parameter) for parameter in gradients.names if parameter.numel() > 10_000)
+        return [own_elements(gradients.group, tensor, rank) for tensor in large for rank in range(ps.size())]
+
     for name, path in PATHS.items():
         with path():
-            model = ps.DistributedDataParallel(network(), compression=spec)
+            candidates = (ps.DistributedDataParallel(network(), compression=spec) for _ in itertools.count())
+            wanted = shares_of(model := next(each for each in candidates if wanted in (None, shares_of(each))))
             train(model, torch.optim.SGD(model.parameters(), 0.01), range(6))
         reported[name], gradients = ps.stats().codecs.get(spec), model._hook_state.gradients
-        if name == "device" and COMPRESSES and LARGEST_MACHINE == 1:  # ranks that share a GPU use the host
+        if name == "device" and COMPRESSES and HAS_KERNELS and LARGEST_MACHINE == 1:  # others may have no share
             assert any(gradients.snapshot(parameter).native.on_device(0) for parameter in gradients.names)
         model.set_compression("none")
     if COMPRESSES:
@@ -226,18 +281,17 @@ def check_shards_train_as_through_the_host_and_only_payloads_leave_the_device():
     if len({len(ranks) for ranks in machines.values()}) > 1:
         return
     mesh = init_device_mesh(RIG.place.type, (len(machines), ps.local_size()), mesh_dim_names=("replicate", "shard"))
-    own_pipeline()
     for name, path in PATHS.items():
         with path():
             model = network()
             for module in (model[2], model):
                 fully_shard(module, mesh=mesh)
             ps.register_hook(model, "onebit")
-            counts = RIG.device.counts if RIG.simulated else {}
-            before = dict(counts)
-            results[name] = train(model, torch.optim.SGD(model.parameters(), 0.02), range(6))
-            grown = {key: counts[key] - before.get(key, 0) for key in list(counts)}
-        if RIG.simulated and name == "device" and len(machines) > 1:
+            results[name] = train(model, optimizer := torch.optim.SGD(model.parameters(), 0.02), range(6))
+            before = device_counts()
+            train(model, optimizer, range(6, 12))
+            grown = device_counts() - before
+        if RIG.simulated and HAS_KERNELS and name == "device" and len(machines) > 1:
             assert 0 < grown["bytes down"] < 6 * sum(p.to_local().nbytes for p in model.parameters()) / 8
             assert not grown.get("collectives")
     assert_equal_to_rounding(results["device"], results["host"])
@@ -246,19 +300,18 @@ def check_shards_train_as_through_the_host_and_only_payloads_leave_the_device():
 
 def check_fragments_stream_as_through_the_host_and_only_payloads_leave_the_device():
     results, pace = {}, ps.LocalSteps(4, lr=1, momentum=0, fragments=2, delay=2)
-    own_pipeline()
+    ps.push_pull(gradient(0), name="check the kernels", compression="onebit")
     for name, path in PATHS.items():
         with path():
             model = network()
             plain = torch.optim.SGD(model.parameters(), 0.02)
             optimizer = ps.DistributedOptimizer(plain, model.named_parameters(), "onebit", pace=pace)
-            counts = RIG.device.counts if RIG.simulated else {}
-            before = dict(counts)
+            before = device_counts()
             results[name] = train(model, optimizer, range(12))
             optimizer.finish()
-            grown = {key: counts[key] - before.get(key, 0) for key in list(counts)}
+            grown = device_counts() - before
             assert_same_on_all_ranks(model.parameters())
-        if RIG.simulated and name == "device" and COMPRESSES and pipeline.SHARED_GPU not in own_pipeline()._said:
+        if RIG.simulated and name == "device" and COMPRESSES and HAS_KERNELS and ps.local_size() == 1:
             assert 0 < grown["bytes down"] < 3 * sum(p.nbytes for p in model.parameters()) / 8
     assert_equal_to_rounding(results["device"], results["host"])
     assert results["device"][-2:].sum() < 0.7 * results["device"][:2].sum()
@@ -305,56 +358,11 @@ def check_neither_a_learning_rate_in_a_tensor_nor_sync_batch_norm_is_read_on_the
     assert watching.reads == 0 and 0 < watching.widest <= 3 * 301
 
 
-def check_torchs_own_collective_follows_psrts():
-    """With find_unused_parameters, DDP calls its own backend straight after the last bucket's hook."""
-    model = nn.parallel.DistributedDataParallel(
-        network(), process_group=dist.new_group(backend="gloo"), find_unused_parameters=True
-    )
-    register, states = model.register_comm_hook, []
-
-    def watched(hook, state, bucket):
-        future = hook(state, bucket)
-        states.append(all(sent.request.done for sent in state.gradients._step.values()))
-        return future
-
-    model.register_comm_hook = lambda state, hook: register(state, lambda state, bucket: watched(hook, state, bucket))
-    ps.register_hook(model)
-    time.sleep(0.3 * RANK)
-    loss_of(model(batch(0).to(RIG.place))).backward()
-    assert states[-1] or ps.local_size() == 1
-
-
-def check_collectives_run_in_a_group_of_one():
-    device, tensor, out = own_pipeline().device, gradient(0, torch.float16), gradient(1, torch.float16)
-    ring, core = PinnedRing(device, 2, 1 << 16), _native.WorkerCore(_native.StateStore(), _native.Counters())
-    core.begin_epoch(_native.Epoch(0, [1], 0, [], False))
-    queues = _native.TaskQueues([[_native.TaskKind.encode]])
-    resident = residents.resident(ENGINE, tensor, out)._replace(pipeline=SimpleNamespace(device=device, queues=queues))
-    core.submit([Operation(TensorSpec("x", "float16", SHAPE, "mean"), None, None, resident=resident).ticket])
-    core.drain(0.0)
-    task = queues.take(0)
-    collectives = device.collectives(dist.PrefixStore(f"only {RANK}", residents.machine_store(ENGINE)), 0, 1, 60)
-    steps.encode(ring, collectives, task)
-    steps.all_gather(ring, collectives, task)
-    ring.stream.record().synchronize()
-    collectives.close(abort=False)
-    assert torch.equal(out, tensor)
-
-
-def check_what_crosses_the_seam():
-    """Only the simulated device counts."""
+def check_no_pinned_memory_is_allocated_after_the_start():
     own_pipeline()
-    counts = RIG.device.counts if RIG.simulated else {}
-    before = dict(counts)
-    for step in range(3):
-        ps.push_pull(gradient(step), name="counted", compression="onebit")
-    shares_a_gpu = pipeline.SHARED_GPU in own_pipeline()._said
-    assert (residents._first.pipeline._collectives is None) == (ps.local_size() == 1 or shares_a_gpu)
-    if RIG.simulated and not shares_a_gpu:
-        grown = {key: counts[key] - before.get(key, 0) for key in list(counts)}
-        assert grown["bytes down"] + grown["bytes up"] < 3 * gradient(0).nbytes / 8
-        assert grown["bytes pinned"] == 0
-        assert grown.get("collectives", 0) == 8 * (ps.local_size() > 1)
+    before = device_counts()
+    through_ddp("onebit", [gradient(0), gradient(1)])
+    assert not (device_counts() - before)["bytes pinned"]
 
 
 run_checks(globals(), RANK)

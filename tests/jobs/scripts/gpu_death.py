@@ -14,7 +14,8 @@ from rig import rig_for
 
 ps.init()
 rig = rig_for(ps.rank())
-ps.push_pull(torch.ones(1000), name="before")
+model = ps.DistributedDataParallel(torch.nn.Linear(300, 300))
+model(torch.ones(300)).sum().backward()
 if ps.rank() == 1:
     rig.device.current.queue.append(lambda: os.kill(os.getpid(), signal.SIGKILL))
-ps.push_pull(torch.ones(1000), name="during")
+model(torch.ones(300)).sum().backward()

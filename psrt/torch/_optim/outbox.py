@@ -1,0 +1,99 @@
+"""Sends parameters' gradients in batches, as DDP does in its buckets."""
+
+import operator
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from psrt.cuda.machine import Machine
+from psrt.torch import _compat
+from psrt.torch._c10d.collectives import Plan
+from psrt.torch._c10d.handle import Handle
+from psrt.torch._gradients.batches import batch_bytes
+from psrt.torch._gradients.gradients import Gradients
+
+Values = dict[torch.Tensor, torch.Tensor]  # by parameter
+Means = dict[torch.Tensor, Handle[Values]]  # a batch's parameters share a handle
+
+_LEAST_BYTES = 256 << 10
+_shape_of = operator.attrgetter("shape")
+
+
+def _own_gradient(parameter: torch.Tensor) -> torch.Tensor:
+    if (gradient := parameter.grad) is None:
+        return torch.zeros_like(_compat.local_part(parameter))
+    return gradient.to_dense() if gradient.is_sparse else _compat.local_part(gradient)
+
+
+def arrived(means: Means) -> Values:
+    """Waits for them, in an order that follows from the order of sending."""
+    of_batches = {handle: handle.wait() for handle in dict.fromkeys(means.values())}
+    return {parameter: of_batches[handle][parameter] for parameter, handle in means.items()}
+
+
+class Outbox:
+    def __init__(self, gradients: Gradients) -> None:
+        self._gradients = gradients
+        self.is_eager = False  # each gradient leaves alone, and at once
+        self.sent: Means = {}
+        self._ready: dict[torch.Tensor, int] = {}  # with their bytes
+        self._ready_bytes = self._full_bytes = 0
+        self.streams: set[torch.cuda.Stream] = set()  # on which FSDP has written gradients
+
+    def add(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        self._ready[parameter] = nbytes = _compat.local_part(gradient).nbytes
+        self._ready_bytes += nbytes
+
+    @property
+    def is_full(self) -> bool:
+        if not self._full_bytes:
+            trained = (p for p in self._gradients.names if p.requires_grad and not torch.nn.parameter.is_lazy(p))
+            self._full_bytes = batch_bytes(sum(_compat.local_part(p).nbytes for p in trained), _LEAST_BYTES)
+        return bool(self._ready) and (self.is_eager or self._ready_bytes >= self._full_bytes)
+
+    def take_ready(self) -> list[torch.Tensor]:
+        ready, self._ready, self._ready_bytes = list(self._ready), {}, 0
+        return ready
+
+    def follow_streams(self) -> None:
+        for stream in self.streams:
+            if (current := torch.cuda.current_stream(stream.device)) != stream:
+                current.wait_stream(stream)
+
+    @torch.no_grad()
+    def send(self, parameters: Iterable[torch.Tensor], machine: Machine | None = None) -> None:
+        """Copies of their gradients, since autograd may yet add to those. With a `machine`, this is a collective."""
+        self._gradients.begin_step()
+        self.follow_streams()
+        alike: dict[object, Values] = {}
+        for parameter in parameters:
+            own = _own_gradient(parameter)
+            alike.setdefault(parameter if self.is_eager else (own.dtype, own.device), {})[parameter] = own
+        for batch in alike.values():
+            self._send_batch(batch, machine)
+
+    def _send_batch(self, own: Mapping[torch.Tensor, torch.Tensor], machine: Machine | None) -> None:
+        gradients, left_out, plans = self._gradients, self._gradients.left_out, []
+        buffer, views = _compat.end_to_end(list(own.values()))
+        means = dict(zip(own, views, strict=True))
+        if left_out and left_out.own:
+            for parameter, mean in means.items():
+                left_out.take_out(parameter, mean)
+        if gradients.choice.compressor:
+            plans += [gradients.through_compressor(*pair) for pair in means.items()]
+        else:
+            request, route, samples = gradients.batch(list(own), buffer, lambda: views, machine, map(_shape_of, views))
+            plans.append(Plan([request], route.deliver or (lambda: None)))
+            plans.append(Plan([], lambda: [sample.result for sample in samples]))
+        if left_out:
+            plans.append(Plan([], lambda: left_out.put_all_back(means)))
+        self.sent.update(dict.fromkeys(own, gradients.group.start(plans, means)))
+
+    def send_in_batches(self, parameters: Iterable[torch.Tensor], machine: Machine | None = None) -> None:
+        """They depend on the parameters alone, so ranks that pass the same ones make the same batches."""
+        for parameter in parameters:
+            self.add(parameter, parameter)
+            if self.is_full:
+                self.send(self.take_ready(), machine)
+        if rest := self.take_ready():
+            self.send(rest, machine)
