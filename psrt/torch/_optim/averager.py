@@ -140,7 +140,8 @@ class Averager:
         self.gradients.earlier_passes.before_pass()
 
     def on_gradients(self, parameters: Sequence[torch.Tensor], are_final: bool = True) -> None:
-        if not (parameters := list(filter(self._owns, parameters))):
+        """One, or those of a group of FSDP's, which have one owner."""
+        if not self._owns(parameters[0]):
             return
         with passes.lock:
             last_pass, self._last_pass = self._last_pass, _compat.backward_pass_number()
@@ -160,14 +161,15 @@ class Averager:
 
     def _note(self, parameters: Sequence[torch.Tensor]) -> None:
         may_leave = self._passes + 1 >= self.passes_per_step and self.gradients.loaded is None
+        sent, uses, late, add = self.outbox.sent, self._uses, self._grows_late, self.outbox.add
         for parameter in parameters:
-            if parameter in self.outbox.sent:
-                self._uses[parameter] = _Use.GREW
-                self._grows_late.add(parameter)
+            if parameter in sent:
+                uses[parameter] = _Use.GREW
+                late.add(parameter)
             elif (gradient := parameter.grad) is not None:
-                use = self._uses[parameter] = _use_of(gradient)
-                if may_leave and use is _Use.DENSE and parameter not in self._grows_late:
-                    self.outbox.add(parameter, gradient)
+                use = uses[parameter] = _use_of(gradient)
+                if may_leave and use is _Use.DENSE and not (late and parameter in late):
+                    add(parameter, gradient)
 
     def _send_if_full(self, place: torch.device) -> None:
         if self.outbox.is_full:
@@ -230,27 +232,30 @@ class Averager:
         """`beside` tells the other ranks which exchanges this one waits for meanwhile."""
         gradients = self.gradients
         self.before_sending()
-        if gradients.kind == "model":  # DDP's Python reducer says nothing of the passes under no_sync()
+        # DDP's Python reducer says nothing of the passes under no_sync().
+        if gradients.kind == "model" and len(self._uses) < len(gradients.names):
             self.use_all_gradients()
         sessions.current().next_number(f"{gradients.prefix} exchanges")
         self.outbox.follow_streams()  # FSDP itself does not under set_is_last_backward(False)
         self.outbox.streams.clear()
-        own_uses = (self._uses.get(parameter, _Use.NONE) for parameter in gradients.in_name_order())
+        own_uses = map(self._uses.get, gradients.in_name_order(), itertools.repeat(_Use.NONE))
         uses = [*beside, self._has_lost_pass, *own_uses]
         self._consensus = gradients.group.vote(f"{gradients.prefix}/(parameters in use)", uses, label=self.label())
         gradients.begin_step()
-        self.roll_call = RollCall(gradients, occasion, self._unsent(), self.label()) if self._needs_roll_call else None
+        self.roll_call = (
+            RollCall(gradients, occasion, set(self._unsent()), self.label()) if self._needs_roll_call else None
+        )
 
-    def _unsent(self) -> dict[torch.Tensor, _Use]:
-        return {p: use for p, use in self._uses.items() if use is _Use.DENSE and p not in self.outbox.sent}
+    def _unsent(self) -> list[torch.Tensor]:
+        unsent = set(self._uses).difference(self.outbox.sent)
+        return [p for p, use in self._uses.items() if use is _Use.DENSE and p in unsent] if unsent else []
 
     def send_own(self, is_common_point: bool) -> None:
         """Whatever this rank or its machine has, so that it does not wait for the other machines' vote."""
         self.outbox.take_ready()
-        call, self.roll_call = self.roll_call, None
-        place = next(iter(self.gradients.names)).device
-        if call and is_common_point and (machine := self.gradients.machine(place)) and (unsent := call.unsent_on_any):
-            self.outbox.send_in_batches(unsent, machine)
+        call, self.roll_call, gradients = self.roll_call, None, self.gradients
+        if call and is_common_point and (machine := gradients.machine(gradients.in_name_order()[0].device)):
+            self.outbox.send_in_batches(call.unsent_on_any, machine)
         else:
             self.outbox.send_in_batches(self._unsent())
 
@@ -259,7 +264,15 @@ class Averager:
         tally = self._consensus.wait()
         any_lost_pass, *uses = tally[passes.SLOTS :]
         passes.note_awaited(tally[: passes.SLOTS])
-        outbox, used = self.outbox, list(zip(self.gradients.in_name_order(), uses, strict=True))
+        outbox, used = self.outbox, zip(self.gradients.in_name_order(), uses, strict=True)
+        if max(uses, default=0) > _Use.DENSE or sum(uses) != len(outbox.sent):
+            self._send_the_rest(list(used))
+        means, outbox.sent, self._uses = outbox.sent, {}, {}
+        self._passes, self._held, self.exchanged, self._has_lost_pass = 0, {}, True, False
+        return self._without_lost(means) if any_lost_pass else means
+
+    def _send_the_rest(self, used: list[tuple[torch.Tensor, int]]) -> None:
+        outbox = self.outbox
         outbox.send_in_batches([p for p, use in used if use and use != _Use.SPARSE and p not in outbox.sent])
         outbox.send_in_batches(grown := [parameter for parameter, use in used if use == _Use.GREW])
         self._grows_late.update(grown)
@@ -267,9 +280,6 @@ class Averager:
             gradient = parameter.grad if parameter.grad is not None else no_rows(parameter)
             mean = self.gradients.average_sparse(parameter, gradient)
             outbox.sent[parameter] = self.gradients.group.start([], {parameter: mean})
-        means, outbox.sent, self._uses = outbox.sent, {}, {}
-        self._passes, self._held, self.exchanged, self._has_lost_pass = 0, {}, True, False
-        return self._without_lost(means) if any_lost_pass else means
 
     def _without_lost(self, means: Means) -> Means:
         """A parameter that only a failed pass reached has no gradient, which is not the same as zeros."""
@@ -369,9 +379,11 @@ class _AfterTheMean:
             self._hook(parameter)
 
 
-def _shard_averagers(parameters: Iterable[torch.Tensor]) -> list[Averager]:
+def _shard_averagers(parameters: Sequence[torch.Tensor]) -> list[Averager]:
+    if parameters and (first := _shard_averager(parameters[0])) and first.is_fsdps:  # which has whole groups
+        return [first]
     owners = filter(None, dict.fromkeys(map(owner_of, parameters)))
-    return [cast(Averager, owner.accumulation) for owner in owners if owner.shard]
+    return [cast(Averager, owner.accumulation) for owner in owners if owner.shard and owner.accumulation]
 
 
 def _before_fsdp_reduces(group: _compat.FsdpGroup) -> None:

@@ -15,7 +15,7 @@ from psrt.torch._gradients.gradients import Gradients
 Values = dict[torch.Tensor, torch.Tensor]  # by parameter
 Means = dict[torch.Tensor, Handle[Values]]  # a batch's parameters share a handle
 
-_LEAST_BYTES = 256 << 10
+_LEAST_BYTES = 16 << 10
 _shape_of = operator.attrgetter("shape")
 
 
@@ -27,8 +27,12 @@ def _own_gradient(parameter: torch.Tensor) -> torch.Tensor:
 
 def arrived(means: Means) -> Values:
     """Waits for them, in an order that follows from the order of sending."""
-    of_batches = {handle: handle.wait() for handle in dict.fromkeys(means.values())}
-    return {parameter: of_batches[handle][parameter] for parameter, handle in means.items()}
+    of_batches, merged = {handle: handle.wait() for handle in dict.fromkeys(means.values())}, Values()
+    if sum(map(len, of_batches.values())) > len(means):  # some were sent again, or are not asked for
+        return {parameter: of_batches[handle][parameter] for parameter, handle in means.items()}
+    for values in of_batches.values():
+        merged |= values
+    return merged
 
 
 class Outbox:
@@ -36,13 +40,13 @@ class Outbox:
         self._gradients = gradients
         self.is_eager = False  # each gradient leaves alone, and at once
         self.sent: Means = {}
-        self._ready: dict[torch.Tensor, int] = {}  # with their bytes
+        self._ready: dict[int, torch.Tensor] = {}  # by id
         self._ready_bytes = self._full_bytes = 0
         self.streams: set[torch.cuda.Stream] = set()  # on which FSDP has written gradients
 
     def add(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        self._ready[parameter] = nbytes = _compat.local_part(gradient).nbytes
-        self._ready_bytes += nbytes
+        self._ready[id(parameter)] = parameter
+        self._ready_bytes += _compat.local_part(gradient).nbytes
 
     @property
     def is_full(self) -> bool:
@@ -52,7 +56,7 @@ class Outbox:
         return bool(self._ready) and (self.is_eager or self._ready_bytes >= self._full_bytes)
 
     def take_ready(self) -> list[torch.Tensor]:
-        ready, self._ready, self._ready_bytes = list(self._ready), {}, 0
+        ready, self._ready, self._ready_bytes = list(self._ready.values()), {}, 0
         return ready
 
     def follow_streams(self) -> None:
