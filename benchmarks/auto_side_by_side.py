@@ -22,10 +22,10 @@ from torch import nn
 import psrt.torch as ps
 from benchmarks import plain_gpt
 from benchmarks.unchanged import run_on_two_hosts
+from psrt.torch._auto import replanning
 
 ROOT = Path(__file__).parents[1]
 SETTINGS = "one machine", "unshaped", "synchronised norms"
-_UNTIMED_STEPS = 32  # auto has decided by then
 
 
 class Norm(nn.BatchNorm1d):
@@ -61,14 +61,16 @@ def _trainer(way: str, compression: str | None, synchronises: bool | None = None
 
 def _work(setting: str, steps: int) -> None:
     dist.init_process_group("gloo")
+    replanning._PATIENCE = replanning._PATIENCE_AFTER_DRIFT = 1 << 30  # or it would take its twin's steps for a change
     if setting == "synchronised norms":
         pairs = {"ddp": (_trainer("ddp", "auto", False), _trainer("ddp", "auto", True))}
     else:
         pairs = {
             way: (_trainer(way, None), _trainer(way, "auto")) for way in ("ddp", "hsdp")[: 1 + (setting == "unshaped")]
         }
+    untimed = 10 if setting == "synchronised norms" else 32  # auto has decided by then
     for way, pair in pairs.items():
-        for step in (pair[0],) * _UNTIMED_STEPS + (pair[1],) * _UNTIMED_STEPS:
+        for step in (pair[0],) * untimed + (pair[1],) * untimed:
             step()
         seconds: tuple[list[float], list[float]] = [], []
         for number in range(2 * steps):
@@ -86,7 +88,7 @@ def _output_of(setting: str, steps: int) -> str:
     if setting == "unshaped":
         return run_on_two_hosts(script, 1, None, **path).output
     if setting == "synchronised norms":
-        return run_on_two_hosts([ROOT / "tests/gpu/on_rig.py", *script], 2, 200e6, SHIM_LIBRARY="none", **path).output
+        return run_on_two_hosts([ROOT / "tests/gpu/on_rig.py", *script], 2, 50e6, SHIM_LIBRARY="none", **path).output
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *script]
     return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, env=os.environ | path)
 

@@ -16,6 +16,14 @@ def _empty(count: int, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(count, dtype=dtype, device=like.device)
 
 
+def join(runs: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    """End to end. A `cat` that also cast would launch a kernel for each run."""
+    if runs[0].dtype == out.dtype:
+        torch.cat(list(runs), out=out)
+    else:
+        out.copy_(runs[0] if len(runs) == 1 else torch.cat(list(runs), out=_empty(len(out), out, runs[0].dtype)))
+
+
 def copy(ring: PinnedRing, task: Task, buffers: Sequence[torch.Tensor]) -> None:
     """`buffers` are the flat source, target and share."""
     program = Copying(task)
@@ -28,7 +36,7 @@ def copy(ring: PinnedRing, task: Task, buffers: Sequence[torch.Tensor]) -> None:
             runs, counts = buffers[buffer].tensor_split(edges)[1::2], list(map(operator.sub, edges[1::2], edges[::2]))
             strip = memory.narrow(0, start, sum(counts) * DTYPES[kind].itemsize).view(DTYPES[kind])
             if not program.goes_to_device:
-                torch.cat(runs, out=strip)
+                join(runs, strip)
                 continue
             if strip.dtype != runs[0].dtype:
                 strip = _empty(len(strip), strip, runs[0].dtype).copy_(strip)

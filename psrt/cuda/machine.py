@@ -16,11 +16,13 @@ import torch.distributed as dist
 
 from psrt import _native
 from psrt.compression.arrays import encoded
+from psrt.cuda.copies import join
 from psrt.cuda.device import Device, Event
 from psrt.cuda.pipeline import Share
 from psrt.protocol.messages import TensorSpec
 
 SECTION_ELEMENTS = 32 << 20  # bounds the scratch memory in DDP's first step, whose one bucket is the whole model
+_ALIGNMENT = 64  # elements. NCCL is much slower on rows that are not multiples of 16 bytes
 
 # torch 2.13 renamed them.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -68,7 +70,7 @@ class Shares:
                         rows[rank].append(len(self._runs))
                         widths[rank] += end - first
                         self._runs.append(end - first)
-            width = max(1, *widths)
+            width = math.ceil(max(1, *widths) / _ALIGNMENT) * _ALIGNMENT
             for row, filled in zip(rows, widths, strict=True):
                 if filled < width:
                     self._paddings.append(width - filled)
@@ -101,7 +103,7 @@ class Machine:
         with self._stream.as_current():
             total = like.new_empty(shares.length, dtype=torch.float32)
             for section, pieces in zip(shares.sections, cut, strict=True):
-                rows = torch.cat(list(pieces), out=total.new_empty(self.members * section.width))
+                join(pieces, rows := total.new_empty(self.members * section.width))
                 _reduce_scatter(total.narrow(0, section.start, section.width), rows, group=self._group)
             mean = total if like.dtype == total.dtype else like.new_empty(shares.length)
             torch.div(total, self.members, out=mean)

@@ -495,6 +495,10 @@ class FsdpGroup:
         return [each.sharded_param for each in self.key.fsdp_params]
 
     @property
+    def place(self) -> torch.device:
+        return cast(torch.device, self.key.device)
+
+    @property
     def replicas(self) -> Any:
         """Their process group, or None."""
         return getattr(self.key.mesh_info, "replicate_process_group", None)

@@ -60,7 +60,7 @@ def rig_for(number):
     if library := os.environ.get("SHIM_LIBRARY"):
         rig = SimulatedRig(number, None if library == "none" else library, int(os.environ.get("SHIM_GPUS", 1 << 20)))
         residents.DEVICE_TYPE, residents.open_device = "cpu", lambda _: rig.device
-        gpu_probes.SAMPLE_SHAPE = 64, 1024  # its kernels are slow
+        gpu_probes.CODEC_SAMPLE = 64, 1024  # its kernels are slow
         return rig
     return RealRig(number)
 

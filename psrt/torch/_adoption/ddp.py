@@ -18,7 +18,6 @@ from psrt.torch._adoption import models, optimizers, presence
 from psrt.torch._c10d.backend import group_of
 from psrt.torch._ddp import hook
 from psrt.torch._gradients.copies import same_everywhere
-from psrt.torch._gradients.stock import mean_of_bucket
 from psrt.torch._runtime import sessions
 
 Hook = Callable[[Any, dist.GradBucket], torch.futures.Future[torch.Tensor]]
@@ -45,17 +44,13 @@ class _Adopted:
     def _send_first(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         model = self._model()
         assert model is not None
-        self.send = functools.partial(self._send_through_torch, model.process_group)
+        self.send = functools.partial(hook.through_torch, self.state, model.process_group)
         if objection := models.objection_to_job():
             self.leave_alone(model, objection)
         elif models.is_free(model, model.parameters()):
             self.attach(model)
             self.send = functools.partial(hook.psrt_hook, self.state)
         return self.send(bucket)
-
-    def _send_through_torch(self, group: dist.ProcessGroup, bucket: dist.GradBucket) -> Any:
-        ranks = self.state.active_ranks() if self.state.active_ranks else group.size()
-        return mean_of_bucket(group, bucket.buffer(), ranks)
 
 
 def psrt_hook(adopted: _Adopted, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

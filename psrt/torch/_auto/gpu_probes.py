@@ -13,7 +13,8 @@ from psrt.torch._codecs.shares import neighbours_of
 from psrt.torch._gradients.gradients import Gradients
 from psrt.torch._runtime import residents
 
-SAMPLE_SHAPE = 4096, 1024
+CODEC_SAMPLE = 4096, 1024
+_COPY_SAMPLE = 4096, 1024
 _REPEATS = 3
 
 
@@ -24,17 +25,17 @@ class GpuProbes:
         # Without collectives, each of a machine's ranks sends its whole gradient to the host.
         self._copies = 1 if self._machine else len(neighbours_of(gradients.group, engine.rank))
 
-    def _sample(self) -> torch.Tensor:
+    def _sample(self, shape: tuple[int, int]) -> torch.Tensor:
         """From a generator of its own, or measuring would change the training's random numbers."""
-        sample = torch.randn(math.prod(SAMPLE_SHAPE), generator=torch.Generator(), dtype=torch.float32, device="cpu")
+        sample = torch.randn(math.prod(shape), generator=torch.Generator(), dtype=torch.float32, device="cpu")
         return sample.to(self._place)
 
     def codec(self, spec: str) -> tuple[float, float]:
         """To encode and to decode."""
-        layout, accelerator = layout_of("float32", SAMPLE_SHAPE, "mean", spec), self._accelerator
+        layout, accelerator = layout_of("float32", CODEC_SAMPLE, "mean", spec), self._accelerator
         if accelerator is None or self._copies > 1 or not layout.lossy or layout.missing_kernel:
             return 0.0, 0.0
-        sample = self._sample()
+        sample = self._sample(CODEC_SAMPLE)
         accelerator.device.mark().synchronize()
         if accelerator.kernels.allows(frozenset([(spec, "float32")])):
             seconds = accelerator.pipeline.call(
@@ -50,7 +51,7 @@ class GpuProbes:
         """Of a share, either way. All of a machine's ranks call it at once, since they may share a bus."""
         if self._accelerator is None:
             return 0.0
-        nbytes = 4 * math.prod(SAMPLE_SHAPE)
+        nbytes = 4 * math.prod(_COPY_SAMPLE)
         return (
             self._copies
             * self._accelerator.pipeline.call(lambda ring: timing.host_seconds(ring, nbytes))
@@ -61,8 +62,8 @@ class GpuProbes:
         """That a rank sends to the machine's others. This is a collective."""
         if (machine := self._machine) is None or (accelerator := self._accelerator) is None:
             return 0.0
-        sample = self._sample()
-        shares = Shares([TensorSpec("sample", "float32", SAMPLE_SHAPE, "mean")], machine.position, machine.members)
+        sample = self._sample(_COPY_SAMPLE)
+        shares = Shares([TensorSpec("sample", "float32", _COPY_SAMPLE, "mean")], machine.position, machine.members)
         cut = shares.cut(sample)
         seconds = timing.seconds_of(
             lambda: machine.gather(shares, cut, machine.reduce(shares, cut)[0]),

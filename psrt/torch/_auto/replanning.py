@@ -1,6 +1,7 @@
 """compression="auto": measures the job as it trains, plans, and switches every rank at the same step."""
 
 import dataclasses
+import math
 import re
 import statistics
 import time
@@ -51,10 +52,19 @@ class Auto:
         self._steps = 0
         self._speeds: Speeds | None = None
         self._contest: Contest | None = None
+        self._ready_alone: dict[str, float] = {}
         self._usual_step = self._surveyed_at = self._probe_seconds = 0.0
         self._roster = gradients.group.engine.observer.roster
         self.profile: Profile | None = None
         self.plan: Plan | None = None
+
+    @property
+    def times_backward_alone(self) -> bool:
+        """Beside the exchange, the script's own collectives wait for the link, and a CPU's backward for the cores."""
+        return self.plan is None and self._steps >= _WARM_UP_STEPS
+
+    def await_backward(self) -> None:
+        self._clock.await_device()
 
     def on_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
         self._clock.on_gradients(parameters)
@@ -151,7 +161,7 @@ class Auto:
 
     def _challenge(self, survey: Survey, cluster: Cluster, plan: Plan) -> None:
         if stock := self._gradients.stock:
-            promised = survey.stock_seconds(stock, self._clock.device, cluster)
+            promised = survey.stock_seconds(stock, cluster)
             if promised <= CHANCE * survey.reduce("predicted", [plan.predicted_seconds])[0]:
                 self._contest = Contest(
                     self._gradients,
@@ -171,7 +181,13 @@ class Auto:
         least = min_bytes_by_cost(strongest, gradients.group.engine.config)
         measured = Profile(tuple(tensors), cluster, hardware, dict(self._speeds.codecs), least)
         in_use = {gradients.own_name(parameter): gradients.codec_of(parameter).spec for parameter in gradients.names}
-        return without_stalls(measured, self._goal, in_use, progress)
+        if self.plan is None:
+            self._ready_alone = {tensor.name: tensor.ready for tensor in tensors}
+        # Later steps are timed beside the exchange, so whatever they have gained may be waiting.
+        alone = self._ready_alone
+        later = without_stalls(measured, self._goal, in_use, progress).tensors
+        capped = (dataclasses.replace(each, ready=min(each.ready, alone.get(each.name, math.inf))) for each in later)
+        return dataclasses.replace(measured, tensors=tuple(capped))
 
     def _publish(self, profile: Profile, plan: Plan, reason: str) -> None:
         prefix, step, dense = self._gradients.holders_prefix, plan.predicted_seconds, plan.dense_seconds

@@ -67,6 +67,10 @@ class StepClock:
             self._periods.append((self._start, end))
         self._start, self._gradients = end, []
 
+    def await_device(self) -> None:
+        if event := self._mark().event:
+            event.synchronize()
+
     def restart(self) -> None:
         """Forgets the steps so far, and starts the next one now."""
         self._steps.clear()

@@ -151,12 +151,14 @@ class Survey:
             inside = 1 / _UNLIMITED_RATE
         return Speeds(codecs, host and 1 / host, inside and 1 / inside)
 
-    def stock_seconds(self, stock: Stock, device: torch.device, cluster: Cluster) -> float:
+    def stock_seconds(self, stock: Stock, cluster: Cluster) -> float:
         """For the script's own all-reduce to carry a step's gradients, going by a probe."""
         trained = (_compat.local_part(parameter) for parameter in self._gradients.names if parameter.requires_grad)
         nbytes = self.reduce("bytes", [sum(values.nbytes for values in trained)])[0]
         on_link = cluster.bandwidth / 8 * _STOCK_PROBE_SECONDS / (cluster.gpus if self._gradients.shard else 1)
-        probe = torch.zeros(int(min(nbytes, on_link, _MAX_PROBE_BYTES)) // 4 + 1, dtype=torch.float32, device=device)
+        probe = torch.zeros(
+            int(min(nbytes, on_link, _MAX_PROBE_BYTES)) // 4 + 1, dtype=torch.float32, device=stock.place
+        )
         timings = []
         for values in (probe[:1], probe[:1], probe):  # the first may connect
             started = time.perf_counter()
@@ -174,14 +176,11 @@ class Survey:
             row[:] = [step.get(parameter, (0.0, 0.0)) for parameter in parameters]
         readings = dict(zip(parameters, self.reduce("ready times", own).transpose(1, 0, 2), strict=True))
         found, progress = [], {}
-        # On a CPU, the kernel's work on dense traffic slows most steps' backward by more than the model takes out.
-        is_disturbed = clock.device.type != residents.DEVICE_TYPE and self._gradients.choice.rules.text == "none"
-        usual = np.min if is_disturbed else np.median
         for parameter in self._gradients.names:
             of_steps = readings[parameter]
             if len(sent := of_steps[of_steps[:, 0] > 0]):
                 name, (_, dtype, shape, *_) = self._gradients.own_name(parameter), self._gradients.tensor(parameter)
-                ready, progress[name] = usual(sent, axis=0).tolist()
+                ready, progress[name] = np.median(sent, axis=0).tolist()
                 if self._gradients.shard:  # a machine's shards share its link
                     shape = tuple(parameter.shape)
                 found.append(Gradient(name, shape, ready, dtype))

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from psrt.protocol.messages import TensorSpec
-from psrt.torch._c10d.handle import Handle
+from psrt.torch._c10d.handle import Handle, Submit
 from psrt.torch._runtime import residents
 from psrt.torch._runtime.buffers import bytes_of, check_dense, dtype_name, is_plain, on_host, write_back
 from psrt.worker.engine import Engine
@@ -69,7 +69,7 @@ class Group:
         """What its wrappers are numbered under, and what their names end with."""
         return f" of {self.tag}" if self.ranks else ""
 
-    def start(self, plans: Sequence[Plan], result: T) -> Handle[T]:
+    def start(self, plans: Sequence[Plan], result: T, submit: Submit | None = None) -> Handle[T]:
         def finish() -> T:
             for plan in plans:
                 plan.deliver()
@@ -78,7 +78,7 @@ class Group:
         operations = [operation for plan in plans for operation in plan.operations]
         for operation in operations:
             operation.ticket.timeout = self.timeout or 0.0
-        return Handle(self.engine, operations, finish)
+        return Handle(self.engine, operations, finish, submit)
 
     def reduce(
         self,

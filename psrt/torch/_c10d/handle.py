@@ -16,6 +16,7 @@ from psrt.worker.engine import Engine
 from psrt.worker.operation import Request
 
 T = TypeVar("T")
+Submit = Callable[[Sequence[Request]], object]
 
 
 @functools.cache
@@ -32,12 +33,14 @@ def on_callback_thread(callback: Callable[[], None]) -> None:
 
 
 class Handle(Generic[T]):
-    def __init__(self, engine: Engine, operations: Sequence[Request], finish: Callable[[], T]) -> None:
-        """Submits the operations. `finish` runs once, after all have succeeded."""
+    def __init__(
+        self, engine: Engine, operations: Sequence[Request], finish: Callable[[], T], submit: Submit | None = None
+    ) -> None:
+        """Submits the operations, by default to the engine. `finish` runs once, after all have succeeded."""
         self._engine, self.operations = engine, operations
         self._finish: Callable[[], T] | None = finish
         self._finishing = threading.Lock()
-        engine.submit(operations)
+        (submit or engine.submit)(operations)
 
     def done(self) -> bool:
         """Once this is true, the result is in place, or `wait` raises."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from psrt.compression.codec import RESIDUAL
+from psrt.compression.rules import parse_rules
 from psrt.errors import SetupError
 from psrt.planner.plan import Plan, PlannedTensor
 from psrt.planner.profile import Profile
@@ -49,6 +50,13 @@ def _planned(gradients: Gradients) -> Profile:
     return gradients.auto.profile
 
 
+def _before_step(gradients: Gradients) -> None:
+    carried_state.before_step(gradients)
+    if gradients.stock and gradients.stock.is_chosen and gradients.choice.rules.text != "none":
+        # A checkpoint has brought its plan. Only an exact step pays all of its residuals.
+        switch(gradients, gradients.choice._replace(rules=parse_rules("none")))
+
+
 def steer(gradients: Gradients) -> Gradients:
     """Checks a plan or starts `auto`, and makes checkpoints carry the state, once the parameters are known."""
     goal, engine = gradients.choice.goal, gradients.group.engine
@@ -58,7 +66,7 @@ def steer(gradients: Gradients) -> Gradients:
     if gradients.stock:
         gradients.stock.is_chosen = bool(goal) and gradients.auto is None
     engine.observer.on_compression(gradients.choice.setting, bool(goal))
-    gradients.before_step = functools.partial(carried_state.before_step, gradients)
+    gradients.before_step = functools.partial(_before_step, gradients)
     gradients.before_suspending = functools.partial(take_from_servers, gradients)
     if gradients.may_have_state or gradients.kind == "optimizer":
         distributed_checkpoints.install()

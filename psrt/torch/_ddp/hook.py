@@ -17,7 +17,7 @@ from psrt.torch._c10d.handle import Handle
 from psrt.torch._codecs.choice import choose_for_gradients
 from psrt.torch._codecs.control import HookControl, steer
 from psrt.torch._gradients.gradients import Gradients
-from psrt.torch._gradients.stock import mean_of_bucket, stock_for
+from psrt.torch._gradients.stock import stock_for
 from psrt.torch._gradients.summary import log_summary
 from psrt.torch._optim.averager import Averager, stop_averaging
 from psrt.torch._relaxed.paces import refuse_async
@@ -37,7 +37,8 @@ class HookState:
         # Buckets that the machine's GPUs have yet to gather, each with what DDP waits for.
         self.ungathered: list[tuple[Handle[torch.Tensor], torch.futures.Future[torch.Tensor]]] = []
         self.sends_every_bucket = True  # or the last may never come, and with it the gathers
-        self.is_awaited_at_once = False  # straight after the last bucket's hook, before backward ends
+        # In its first step, DDP then waits for the means straight after the last hook. A script may set it late.
+        self.has_static_graph: Callable[[], bool] = lambda: False
         self.unused: Callable[[], Iterable[torch.Tensor]] | None = None
         self.has_buckets = True  # the Python reducer has none
         self.averager: Averager | None = None  # for that
@@ -106,7 +107,7 @@ def _send(
 
     machine = gradients.machine(buffer.device) if state.sends_every_bucket else None
     request, route, _ = gradients.batch(bucket.parameters(), buffer, views, machine)
-    handle = group.start([Plan([request], route.deliver or (lambda: None))], buffer)
+    handle = group.start([Plan([request], route.deliver or (lambda: None))], buffer, gradients.submit)
     if not route.gathers:
         return handle, handle.future(inline=route.deliver is None)
     state.ungathered.append((handle, torch.futures.Future()))
@@ -119,13 +120,21 @@ def _gather(state: HookState) -> None:
         future.set_result(handle.wait())
 
 
+def through_torch(
+    state: HookState, group: dist.ProcessGroup, bucket: dist.GradBucket
+) -> torch.futures.Future[torch.Tensor]:
+    """As DDP without a hook."""
+    share = bucket.buffer().div_(state.active_ranks() if state.active_ranks else group.size())
+    work = dist.all_reduce(share, group=group, async_op=True)
+    future: torch.futures.Future[torch.Tensor] = work.get_future().then(lambda done: done.value()[0])
+    return future
+
+
 def _leave_to_stock(
     state: HookState, gradients: Gradients, bucket: dist.GradBucket, has_joined: bool
 ) -> torch.futures.Future[torch.Tensor]:
     assert gradients.stock is not None
-    group = gradients.stock.group
-    ranks = state.active_ranks() if state.active_ranks and not has_joined else group.size()
-    future = mean_of_bucket(group, bucket.buffer(), ranks)
+    future = through_torch(state, gradients.stock.group, bucket)
     if bucket.is_last():
         gradients.end_stock_step() if has_joined else _compat.after_backward(interruptible(gradients.end_stock_step))
     return future
@@ -139,7 +148,7 @@ def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future
         gradients.end_step()
     state.last_bucket = bucket.index()
     _remove_triggers(state)
-    if gradients.goes_by_stock(buffer.device):
+    if gradients.goes_by_stock():
         return _leave_to_stock(state, gradients, bucket, has_joined)
     gradients.begin_step(has_joined)
     left_out = None if buffer.is_sparse else gradients.left_out
@@ -152,8 +161,10 @@ def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future
     handle, future = _send(state, gradients, bucket)
     if left_out:
         state.sent.append((bucket, handle))
+    if bucket.is_last() or not state.sends_every_bucket:
+        gradients.release()
     # Under join(), a rank without batches gathers here, so all must: DDP's own all-reduce of unused parameters follows.
-    if bucket.is_last() and (state.is_awaited_at_once or gradients.is_joined() or _compat.is_in_compiled_backward()):
+    if bucket.is_last() and (state.has_static_graph() or gradients.is_joined() or _compat.is_in_compiled_backward()):
         interruptible(functools.partial(_gather, state))()
     if bucket.is_last() and has_joined:
         _end_step(state, gradients, factor)
@@ -193,7 +204,8 @@ def register(
     _compat.when_ddp_trains(_before_backward)
     _compat.count_active_ranks_for(_state_of)
     state.sends_every_bucket = not getattr(model, "skip_all_reduce_unused_params", False)
-    state.is_awaited_at_once = model.static_graph  # in its first step
+    wrapper = weakref.ref(model)
+    state.has_static_graph = lambda: getattr(wrapper(), "static_graph", False)
 
 
 def start(state: HookState) -> None:
@@ -243,7 +255,7 @@ def gradients_of(
     wrapper = weakref.ref(model)
     gradients.module = weakref.ref(module)
     if not _compat.uses_python_reducer(model):
-        gradients.stock = stock_for(model.process_group, bool(gradients.group.engine.config.min_workers))
+        gradients.stock = stock_for(model.process_group, model.device, gradients.group.engine.config)
     gradients.is_dropped = lambda: wrapper() is None
     gradients.is_joined = lambda: (alive := wrapper()) is not None and _compat.has_been_joined(alive)
     return steer(gradients)

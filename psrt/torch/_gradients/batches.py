@@ -76,11 +76,11 @@ class Batch:
             return Route(bytes_of(host), host, None if buffer.is_cpu else lambda: write_back(host, buffer))
         has_kernels = not self._is_exact and accelerator.kernels.allows(self._codecs)
         if machine is None:
-            return Route(accelerator.resident(buffer, buffer, has_kernels), buffer)
+            return Route(accelerator.hold(buffer, buffer, has_kernels), buffer)
         shares = self._shares = self._shares or Shares(self.specs, machine.position, machine.members)
         is_kept = self._kept_cut is not None and self._kept_cut[0] == buffer.data_ptr()
         cut = self._kept_cut[1] if self._kept_cut and is_kept else shares.cut(buffer.detach())
         self._kept_cut = (buffer.data_ptr(), cut) if is_reused else None
         reduced = machine.reduce(shares, cut)
-        resident = accelerator.resident(buffer, buffer, has_kernels, reduced)
+        resident = accelerator.hold(buffer, buffer, has_kernels, reduced)
         return Route(resident, buffer, lambda: machine.gather(shares, cut, reduced[0]), gathers=True)

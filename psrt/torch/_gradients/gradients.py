@@ -33,7 +33,7 @@ from psrt.torch._gradients.stock import Stock
 from psrt.torch._runtime import residents, sessions
 from psrt.torch._runtime.buffers import bytes_of, dtype_name, in_memory_order, on_host, write_back
 from psrt.torch._sharded.replicas import Shard
-from psrt.worker.operation import Bucket, Operation
+from psrt.worker.operation import Bucket, Operation, Request
 from psrt.worker.resident import Resident
 
 _WORTH_COLLECTING_BYTES = 16 << 20
@@ -57,6 +57,12 @@ def _release(group: Group, prefix: str) -> None:
 
 
 class StepWatcher(Protocol):
+    @property
+    def times_backward_alone(self) -> bool:
+        """If so, the next step's gradients stay until `await_backward` has returned."""
+
+    def await_backward(self) -> None: ...
+
     def on_gradients(self, parameters: Sequence[torch.Tensor]) -> None: ...
 
     def on_step(self) -> None: ...
@@ -128,10 +134,12 @@ class Gradients:
         self.has_stepped = self.was_lossy = False
         self._batches: dict[int, Batch] = {}  # by the id of the first parameter
         self._step: dict[int, Sent] = {}  # by each parameter's id
+        self._held: list[Request] | None = None
         self._machine: Machine | None = None
         self._has_sought_machine = False
         self.machine_in_use: Machine | None = None  # in the latest step, whose end was a common point then
         self.stock: Stock | None = None
+        self._goes_by_stock: bool | None = None
         self._may_owe = False  # a residual, which the next exchange pays
         self.op = "mean"  # or "sum", where the number of ranks in a round is known only afterwards
         self.auto: StepWatcher | None = None
@@ -263,22 +271,25 @@ class Gradients:
         self._batches.clear()
         return self
 
-    def goes_by_stock(self, place: torch.device) -> bool:
-        """For the gradients that are ready now. The answer changes only between steps, on all ranks alike."""
-        stock = self.stock
-        if stock and not stock.is_final and residents.is_capturing(place):
+    def goes_by_stock(self) -> bool:
+        """The first call of a step decides, on all ranks alike."""
+        if self._goes_by_stock is None:
+            self._goes_by_stock = self.stock is not None and self._begin_stock_step(self.stock)
+        return self._goes_by_stock
+
+    def _begin_stock_step(self, stock: Stock) -> bool:
+        if not stock.is_final and residents.is_capturing(stock.place):
             stock.is_final, self.auto = True, None
             self.log(f"its gradients are left to {stock} from now on, since {residents.CAPTURED}")
-        if stock is None or stock.is_final or not stock.is_chosen or self._in_step:
-            return bool(stock and stock.is_final)
-        if not self.has_stepped:  # a checkpoint may bring residuals
-            with self._changing():
-                self.before_step()
-            self.has_stepped = not self._may_owe
+        if stock.is_final or not stock.is_chosen:
+            return stock.is_final
+        with self._changing():
+            self.before_step()  # a checkpoint may bring residuals
+        self.has_stepped = True
         return not self._may_owe
 
     def end_stock_step(self) -> None:
-        self.was_lossy = False
+        self.was_lossy, self._goes_by_stock = False, None
         self.earlier_passes.after_exchange(was_lossy=False)
         self._count_step()
 
@@ -318,6 +329,17 @@ class Gradients:
             if self.choice.compressor or (self.choice.rules.text != "none" and self.crosses_servers):
                 self.left_out = self.earlier_passes.leave_out(self.group, self.prefix)
         self._in_step, self._has_joined, self.has_stepped, self.machine_in_use = True, has_joined, True, None
+        self._held = [] if self.auto and self.auto.times_backward_alone else None
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self.group.engine.submit(requests) if self._held is None else self._held.extend(requests)
+
+    def release(self) -> None:
+        """Once backward has made its last gradient, and before anything waits for a mean."""
+        held, self._held = self._held, None
+        if held:
+            self.auto.await_backward() if self.auto else None
+            self.group.engine.submit(held)
 
     def _collect_earlier(self) -> None:
         """A dropped wrapper is a cycle of references, and Python may not look for those for a long time."""
@@ -441,6 +463,8 @@ class Gradients:
             self._end_step()
 
     def _end_step(self) -> None:
+        self.release()
+        self._goes_by_stock = None
         sent, self._step = list(dict(zip(map(id, self._step.values()), self._step.values(), strict=True)).values()), {}
         left_out, self.left_out, self._in_step = self.left_out, None, False
         self.group.engine.wait([request for request, _ in sent])
@@ -450,10 +474,13 @@ class Gradients:
                 "what earlier passes left in .grad differs between ranks, so that part travels without compression"
             )
         if sent:
-            self.was_lossy, self._may_owe = left_out is not None, False
+            self.was_lossy = left_out is not None
             self.earlier_passes.after_exchange(self.was_lossy)
             residents.after_step()
-            self._attachment.ledger.finish(self.prefix, sent, self._sparse_overflow, self._overflow_vote(sent))
+            vote = self._overflow_vote(sent)
+            if self._may_owe:  # a step that overflows pays nothing
+                self._may_owe = bool(vote.wait()[0]) if vote else not all(request.finite for request, _ in sent)
+            self._attachment.ledger.finish(self.prefix, sent, self._sparse_overflow, vote)
             self._sparse_overflow, self._last_sent = False, sent if self.unused and self._counts_steps else []
             self.codec_check.end(self._attachment.scale, is_valid=not self._has_joined)
             self._count_step()

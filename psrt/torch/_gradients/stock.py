@@ -5,13 +5,15 @@ import weakref
 import torch
 import torch.distributed as dist
 
+from psrt.config import Config
 from psrt.torch import _compat
 from psrt.torch._c10d.process_group import ProcessGroup
 
 
 class Stock:
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = weakref.ref(group)
+    def __init__(self, group: dist.ProcessGroup, place: torch.device) -> None:
+        """`place` is where the group reduces, which is not where offloaded gradients end up."""
+        self._group, self.place = weakref.ref(group), place
         self.is_chosen = False
         self.is_final = False  # a CUDA graph replays it, and no Python runs then
 
@@ -25,14 +27,7 @@ class Stock:
         return f"the script's own all-reduce ({dist.get_backend(self.group)})"
 
 
-def stock_for(group: dist.ProcessGroup | None, is_elastic: bool) -> Stock | None:
+def stock_for(group: dist.ProcessGroup, place: torch.device, config: Config) -> Stock | None:
     """None if psrt is the backend itself, or if the members change, which no group of torch's survives."""
-    is_torchs = group is not None and _compat.ranks_of(group) and not isinstance(group, ProcessGroup)
-    return Stock(group) if group is not None and is_torchs and not is_elastic else None
-
-
-def mean_of_bucket(group: dist.ProcessGroup, buffer: torch.Tensor, ranks: int) -> "torch.futures.Future[torch.Tensor]":
-    """As DDP without a hook."""
-    work = dist.all_reduce(buffer.div_(ranks), group=group, async_op=True)
-    future: torch.futures.Future[torch.Tensor] = work.get_future().then(lambda done: done.value()[0])
-    return future
+    is_torchs = _compat.ranks_of(group) and not isinstance(group, ProcessGroup)
+    return Stock(group, place) if is_torchs and not config.min_workers else None

@@ -42,6 +42,8 @@ def _unused_variables(gradients: Gradients) -> Iterator[str]:
 def _summary(gradients: Gradients) -> str:
     config, choice = gradients.group.engine.config, gradients.choice
     spec = choice.rules.text
+    if gradients.stock and gradients.stock.is_final:
+        return f"a CUDA graph has captured {gradients.stock}, so the gradients stay with that, uncompressed"
     if compressor := choice.compressor:
         return f"compressing every gradient with {getattr(compressor, '__name__', type(compressor).__name__)}"
     if choice.goal and gradients.auto:

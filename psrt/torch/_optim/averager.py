@@ -61,14 +61,21 @@ def _on_gradient(parameter: torch.Tensor) -> None:
         hooks.averager.on_gradients([parameter], are_final=len(_compat.post_accumulate_hooks(parameter)) == 1)
 
 
-_reduced_shards: list[torch.Tensor] = []  # of the group that FSDP is at
-_fsdps_streams: list[torch.cuda.Stream] = []
+class _Reduced:
+    """The shards of the group that FSDP is at, and the stream on which it writes their gradients."""
+
+    def __init__(self) -> None:
+        self.parameters: list[torch.Tensor] = []
+        self.stream: torch.cuda.Stream | None = None
+
+
+_reduced = _Reduced()
 
 
 def _on_reduced_shard(parameter: torch.Tensor) -> None:
-    if not _reduced_shards and parameter.is_cuda:
-        _fsdps_streams[:] = [torch.cuda.current_stream(parameter.device)]
-    _reduced_shards.append(parameter)
+    if not _reduced.parameters and parameter.is_cuda:
+        _reduced.stream = torch.cuda.current_stream(parameter.device)
+    _reduced.parameters.append(parameter)
 
 
 def stop_averaging(parameter: torch.Tensor) -> None:
@@ -149,15 +156,15 @@ class Averager:
             if self._passes and is_first and self._was_cleared():
                 self.forget_passes()
             passes.on_gradient(self)
-            self._went_by_stock = self.gradients.goes_by_stock(place)
+            self._went_by_stock = self.gradients.goes_by_stock()
             if self._went_by_stock:
                 return
-            if self.gradients.shard and place.type == "cuda":
+            if place.type == "cuda":
                 self.outbox.streams.add(torch.cuda.current_stream(place))
-            self._send_if_full(place)
+            self._send_if_full()
             self._note(parameters)
             if are_final or self.outbox.is_eager:
-                self._send_if_full(place)
+                self._send_if_full()
 
     def _note(self, parameters: Sequence[torch.Tensor]) -> None:
         may_leave = self._passes + 1 >= self.passes_per_step and self.gradients.loaded is None
@@ -171,12 +178,17 @@ class Averager:
                 if may_leave and use is _Use.DENSE and not (late and parameter in late):
                     add(parameter, gradient)
 
-    def _send_if_full(self, place: torch.device) -> None:
+    def _send_if_full(self) -> None:
         if self.outbox.is_full:
             ready = self.outbox.take_ready()
-            if not (place.type == residents.DEVICE_TYPE and self._needs_roll_call):
+            if not (self._place.type == residents.DEVICE_TYPE and self._needs_roll_call):
                 self.before_sending()
                 self.outbox.send(ready)
+
+    @property
+    def _place(self) -> torch.device:
+        """One for the whole model, so that all its gradients wait for the roll call or none does."""
+        return self.gradients.in_name_order()[0].device
 
     @property
     def _needs_roll_call(self) -> bool:
@@ -242,6 +254,7 @@ class Averager:
         uses = [*beside, self._has_lost_pass, *own_uses]
         self._consensus = gradients.group.vote(f"{gradients.prefix}/(parameters in use)", uses, label=self.label())
         gradients.begin_step()
+        gradients.release()
         self.roll_call = (
             RollCall(gradients, occasion, set(self._unsent()), self.label()) if self._needs_roll_call else None
         )
@@ -254,7 +267,7 @@ class Averager:
         """Whatever this rank or its machine has, so that it does not wait for the other machines' vote."""
         self.outbox.take_ready()
         call, self.roll_call, gradients = self.roll_call, None, self.gradients
-        if call and is_common_point and (machine := gradients.machine(gradients.in_name_order()[0].device)):
+        if call and is_common_point and (machine := gradients.machine(self._place)):
             self.outbox.send_in_batches(call.unsent_on_any, machine)
         else:
             self.outbox.send_in_batches(self._unsent())
@@ -373,7 +386,7 @@ class _AfterTheMean:
         self._hook = hook
 
     def __call__(self, parameter: torch.Tensor) -> None:
-        if (averager := _shard_averager(parameter)) and not averager.gradients.goes_by_stock(parameter.device):
+        if (averager := _shard_averager(parameter)) and not averager.gradients.goes_by_stock():
             averager.put_off[id(parameter), id(self)] = functools.partial(self._hook, parameter)
         else:
             self._hook(parameter)
@@ -387,7 +400,7 @@ def _shard_averagers(parameters: Sequence[torch.Tensor]) -> list[Averager]:
 
 
 def _before_fsdp_reduces(group: _compat.FsdpGroup) -> None:
-    _reduced_shards.clear()
+    _reduced.parameters, _reduced.stream = [], None
     for averager in _shard_averagers(parameters := group.parameters):
         averager.on_arrival()
         for hooks in map(_compat.post_accumulate_hooks, parameters if averager.is_fsdps else ()):
@@ -399,11 +412,9 @@ def _before_fsdp_reduces(group: _compat.FsdpGroup) -> None:
 @_compat.untraced
 def _after_fsdp_reduces() -> None:
     """The gradients are ready only on FSDP's stream, and backward's must not wait for that."""
-    parameters, streams = _reduced_shards.copy(), _fsdps_streams.copy()
-    _reduced_shards.clear()
-    _fsdps_streams.clear()
+    parameters, _reduced.parameters = _reduced.parameters, []
     if parameters and (hooks := _Hooks.of(parameters[0])):
-        with torch.cuda.stream(streams[0]) if streams else contextlib.nullcontext():
+        with torch.cuda.stream(_reduced.stream) if _reduced.stream else contextlib.nullcontext():
             hooks.averager.on_gradients(parameters)
 
 

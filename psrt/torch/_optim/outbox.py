@@ -42,7 +42,7 @@ class Outbox:
         self.sent: Means = {}
         self._ready: dict[int, torch.Tensor] = {}  # by id
         self._ready_bytes = self._full_bytes = 0
-        self.streams: set[torch.cuda.Stream] = set()  # on which FSDP has written gradients
+        self.streams: set[torch.cuda.Stream] = set()  # on which gradients have been written
 
     def add(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         self._ready[id(parameter)] = parameter
@@ -91,7 +91,7 @@ class Outbox:
             plans.append(Plan([], lambda: [sample.result for sample in samples]))
         if left_out:
             plans.append(Plan([], lambda: left_out.put_all_back(means)))
-        self.sent.update(dict.fromkeys(own, gradients.group.start(plans, means)))
+        self.sent.update(dict.fromkeys(own, gradients.group.start(plans, means, gradients.submit)))
 
     def send_in_batches(self, parameters: Iterable[torch.Tensor], machine: Machine | None = None) -> None:
         """They depend on the parameters alone, so ranks that pass the same ones make the same batches."""

@@ -65,13 +65,17 @@ class Accelerator:
                 machine_store(self.engine), config.local_rank, config.local_size, patience
             )
             self.machine = Machine(self.device, group)
-        self.engine.core.on_failure = lambda: self.close(failed=True)
         return self.machine
 
-    def resident(
+    def _abort(self) -> None:
+        self.close(failed=True)
+
+    def hold(
         self, source: torch.Tensor, out: torch.Tensor, has_kernels: bool, reduced: tuple[Share, Event] | None = None
     ) -> DeviceTensor:
         """As the calling thread's stream will leave it. It keeps its memory if the tensors are given other data."""
+        if reduced:  # each time, since a job that resumes has another core
+            self.engine.core.on_failure = self._abort
         share, ready = reduced or (None, self.device.mark())
         flat = source.detach().view(-1)
         target = flat if out is source else out.detach().view(-1)
@@ -129,4 +133,4 @@ def resident(engine: Engine, tensor: torch.Tensor, out: torch.Tensor, specs: set
     if not (alike and can_stay(tensor) and can_stay(out) and (accelerator := accelerator_for(engine, tensor.device))):
         return None
     codecs = frozenset((spec, dtype_name(tensor)) for spec in specs)
-    return accelerator.resident(tensor, out, specs != {"none"} and accelerator.kernels.allows(codecs))
+    return accelerator.hold(tensor, out, specs != {"none"} and accelerator.kernels.allows(codecs))

@@ -29,7 +29,7 @@ class _LeftToPsrt(ProcessGroup):
         self.original, self._gradients = replicas, weakref.ref(gradients)
 
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Any:  # type: ignore[override]
-        if (gradients := self._gradients()) and gradients.goes_by_stock(tensors[0].device):
+        if (gradients := self._gradients()) and gradients.goes_by_stock():
             return self.original.allreduce(tensors, opts)
         if opts.reduceOp != dist.ReduceOp.AVG:  # psrt takes a mean later
             tensors[0].mul_(self.size())
@@ -80,8 +80,8 @@ def take_over(
 ) -> Gradients:
     gradients = Gradients(shard.replicas, "model", choice, shard=shard)
     gradients.module = weakref.ref(model)
-    if all(group.replicas is not None for group in groups):
-        gradients.stock = stock_for(groups[0].replicas, bool(shard.replicas.engine.config.min_workers))
+    if groups and all(group.replicas is not None for group in groups):
+        gradients.stock = stock_for(groups[0].replicas, groups[0].place, shard.replicas.engine.config)
     Averager(gradients, 1).watch(named.items())
     for group in groups:
         if group.replicas is not None:

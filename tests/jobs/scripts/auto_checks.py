@@ -1,26 +1,32 @@
 """compression="auto" and the replay of plans. The checks replace the bandwidth that auto measures on loopback."""
 
 import contextlib
+import copy
 import dataclasses
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
-from checks import run_checks
+import torch.distributed as dist
+from checks import logged, run_checks
 from models import assert_same_on_all_ranks, batch, loss_of, mlp
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 
 import psrt.torch as ps
 from psrt import SetupError
 from psrt.planner.plan import load_plan
 from psrt.planner.profile import load_profile
-from psrt.torch._auto import replanning, survey
+from psrt.torch._auto import contest, replanning, survey
 from psrt.torch._runtime import sessions
 
 ps.init()
 RANK, FOLDER, WIDTH = ps.rank(), Path(sys.argv[1]), 256
+GLOO, (ALONE, _) = dist.new_group(backend="gloo"), dist.new_subgroups(1, backend="gloo")
 SLOW, FAST = 1e6, 1e13
 link = {"bandwidth": SLOW}
 measure_network = survey.Survey.network
@@ -41,6 +47,14 @@ class Training:
         self.optimizer = self.control = torch.optim.SGD(self.network.parameters(), 0.1)
         if wrapper == "ddp":
             self.model = self.control = ps.DistributedDataParallel(self.network, compression=compression)
+        elif wrapper == "hook":
+            self.model = torch.nn.parallel.DistributedDataParallel(self.network, process_group=GLOO)
+            self.control = ps.register_hook(self.model, compression)
+        elif wrapper == "hsdp":
+            ranks, names = [[rank] for rank in range(ps.size())], ("replicate", "shard")
+            fully_shard(self.network, mesh=DeviceMesh.from_group([GLOO, ALONE], "cpu", ranks, mesh_dim_names=names))
+            self.optimizer = torch.optim.SGD(self.network.parameters(), 0.1)
+            self.control = ps.register_hook(self.network, compression)
         else:
             wrapper(self.optimizer, self.network.named_parameters(), compression)
 
@@ -128,6 +142,58 @@ def check_auto_waits_while_a_rank_has_joined():
     training = Training("auto", ps.DistributedOptimizer).run(3 if RANK == 0 else 10)
     ps.broadcast_parameters(training.network.state_dict(), ps.join())
     assert training.codec() == "none" and training.run(7).codec() == "rotate"
+
+
+def contested(compression, wrapper, is_stock_slow):
+    """Whichever is to lose sleeps in its steps, and longer than any machine's noise."""
+    training = Training(compression, wrapper)
+    gradients, training.delays = training.control._gradients, {is_stock_slow: 0.1}
+    training.optimizer.register_step_pre_hook(lambda *_: time.sleep(training.delays.get(gradients.stock.is_chosen, 0)))
+    with logged() as training.lines:
+        return training.run(30)
+
+
+def check_auto_keeps_whichever_is_faster_and_leaves_stock_when_that_slows_down():
+    for wrapper, is_stock_slow in (("hook", True), ("hook", False), ("hsdp", False)):
+        training = contested("auto", wrapper, is_stock_slow)
+        words = "auto keeps its plan" if is_stock_slow else "auto leaves the gradients to the script's own all-reduce"
+        assert sum(words in line for line in training.lines) == (RANK == 0), training.lines
+        before = ps.stats()
+        training.optimizer.zero_grad(), training.run(1)
+        assert (sum(ps.allgather_object((ps.stats() - before).dense_bytes_sent)) > 10_000) == is_stock_slow
+        if not is_stock_slow:
+            training.optimizer.zero_grad(), loss_of(training.model(batch(0))).backward()
+            alone = mlp(width=WIDTH)
+            alone.load_state_dict({name: whole(p) for name, p in training.network.named_parameters()})
+            (sum(loss_of(alone(batch(0, rank))) for rank in range(ps.size())) / ps.size()).backward()
+            for own, expected in zip(training.network.parameters(), alone.parameters(), strict=True):
+                torch.testing.assert_close(whole(own.grad), expected.grad)
+    with pytest.MonkeyPatch.context() as patch, logged() as lines:
+        patch.setattr(contest, "_STEPS_BETWEEN_LOOKS", 12)
+        training.delays = {True: 0.3}
+        training.run(18)
+    assert ["measures again" in lines[0], "auto chose" in lines[1]] == [True, True] if RANK == 0 else not lines
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def check_residuals_are_paid_before_stock_takes_over_and_when_a_checkpoint_brings_them():
+    def paid(training, scale=0.0):
+        training.optimizer.zero_grad()
+        (loss_of(training.model(batch(0))) * scale).backward()
+        return bool(training.network[2].weight.grad.any())
+
+    training = Training("auto:codec=topk", "hook").run(9)
+    ps.barrier(), (state := copy.deepcopy(training.network.state_dict())), ps.barrier()
+    training = contested("auto:codec=topk", "hook", is_stock_slow=False)
+    assert not any(training.control.residual_ratios().values()) and not paid(training)
+    training.network.load_state_dict(state)
+    paid(training, float("inf"))
+    assert paid(training) and not paid(training)
+    training.control.set_compression("none")
+    assert not paid(training)
 
 
 def check_a_plan_replays_bit_for_bit():

@@ -91,8 +91,10 @@ def on_odd_ranks(step, rank):
 
 
 def check_ddp():
-    for options in ({}, {"gradient_as_bucket_view": True}, {"static_graph": True}):
-        ps.register_hook(model := TorchDdp(Net(), bucket_cap_mb=0.3, **options))
+    for options in ({}, {"gradient_as_bucket_view": True}, {"static_graph": True}, None):
+        ps.register_hook(model := TorchDdp(Net(), bucket_cap_mb=0.3, **options or {}))
+        if options is None:
+            model._set_static_graph()
         with Collectives(True):
             train(model, [sgd(model)])
         assert_as_one_process(model.module)
