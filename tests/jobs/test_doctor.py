@@ -21,6 +21,7 @@ def test_it_reports_the_installation():
     output = re.sub(" +", " ", run([BIN / "psrt", "doctor"]).stdout)
     assert f"\nSIMD {_native.simd_level()} " in output and "a job of one" in output
     assert all(re.search(rf"^{subject} \S", output, re.MULTILINE) for subject in ("torch", "CUDA", "NCCL", "CuPy"))
+    assert "\nkernels " in output
 
 
 @pytest.mark.parametrize(
@@ -28,6 +29,7 @@ def test_it_reports_the_installation():
     [
         ("", (0, "kernels 36 samples agree with the CPU")),
         ("device.refused_kernels.add('decode_rotate')", (1, "kernels error: the GPU's kernels for rotate failed")),
+        ("torch.cuda.is_available = bool; torch.version.cuda = '12.8'", (0, "-m pip install cupy-cuda12x")),
         ("device.library = None", (0, "kernels warning: the CPUs will do the codecs' work, since CuPy is missing")),
     ],
 )

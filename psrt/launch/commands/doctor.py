@@ -70,13 +70,19 @@ def _cupy() -> Iterator[Finding]:
 
 def _kernels() -> Iterator[Finding]:
     """The check that a job makes before it uses them."""
-    if not (importlib.util.find_spec("torch") and (torch := importlib.import_module("torch")).cuda.is_available()):
+    if not importlib.util.find_spec("torch"):
         return
-    from psrt.cuda import self_check
+    import torch
+
+    from psrt.cuda import install, self_check
     from psrt.cuda.device import NoKernels
     from psrt.cuda.ring import PinnedRing
     from psrt.torch._runtime import residents
 
+    if not torch.cuda.is_available():  # as on a login node
+        problem = torch.version.cuda and install.problem_with_cupy(torch.version.cuda)
+        yield Finding("kernels", problem, "warning") if problem else Finding("kernels", "not checked: no usable GPU")
+        return
     try:
         (device := residents.open_device(torch.device("cuda", 0))).load_kernels()
     except NoKernels as reason:

@@ -31,7 +31,7 @@ class _Steps:
     """Of one model, from one exchange to the next."""
 
     def __init__(self) -> None:
-        self.count, self.prefix, self._last = 0, "", 0.0
+        self.count, self.prefix, self._last, self._by_stock = 0, "", 0.0, 0
         self._seconds = {is_lossy: collections.deque[float](maxlen=_STEPS_KEPT) for is_lossy in (True, False)}
 
     def add(self, gradients: Gradients) -> None:
@@ -39,6 +39,7 @@ class _Steps:
         if self.count > 1:  # DDP rebuilds its buckets in the second
             self._seconds[gradients.was_lossy].append(now - self._last)
         self.count, self.prefix, self._last = self.count + 1, gradients.holders_prefix, now
+        self._by_stock = gradients.stock_steps
 
     def __str__(self) -> str:
         words = {True: "with compression", False: "without compression"}
@@ -48,7 +49,8 @@ class _Steps:
             if seconds
         ]
         timing = f"; median step {', '.join(medians)}" if medians else ""
-        return f"{self.prefix} exchanged gradients in {_passes(self.count)}{timing}"
+        by_stock = f", {self._by_stock} of them by the script's own all-reduce" * bool(self._by_stock)
+        return f"{self.prefix} exchanged gradients in {_passes(self.count)}{by_stock}{timing}"
 
 
 class _Report:
@@ -112,7 +114,8 @@ class _Report:
         else:
             yield f"rank 0 sent {size(sent)} through psrt, and saved nothing"
         own = {engine.config.scheduler_port, *(server.port for server in roster.servers)}
-        yield f"rank 0 sent another {size(bytes_to_other_hosts(own))} to other hosts over TCP, outside psrt"
+        if outside := bytes_to_other_hosts(own):
+            yield f"rank 0 sent another {size(outside)} to other hosts over TCP, outside psrt"
         for spec, codec in (self._codecs | stats.codecs).items():
             yield f"{spec} is lossy: its last sampled error was {codec.relative_error:.2g} of the gradient's norm"
 

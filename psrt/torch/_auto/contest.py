@@ -17,22 +17,38 @@ _STEPS_BETWEEN_LOOKS, _SLOWER = 500, 1.5
 
 
 class _Phase(enum.Enum):
-    TIMING_PLAN = enum.auto()
     TIMING_STOCK = enum.auto()
+    TIMING_PLAN = enum.auto()
     STOCK_HAS_WON = enum.auto()
+
+
+def say(gradients: Gradients, line: str) -> None:
+    if gradients.holders.position == 0:
+        logger.warning("%s: %s", gradients.holders_prefix, line)
 
 
 class Contest:
     """Its job has fixed members, so all ranks count the same steps."""
 
     def __init__(
-        self, gradients: Gradients, stock: Stock, clock: StepClock, use_plan: Callable[[bool], None], slack: float
+        self,
+        gradients: Gradients,
+        stock: Stock,
+        clock: StepClock,
+        use_plan: Callable[[bool], None],
+        slack: float,
+        promised: float,
     ) -> None:
+        """A lossy plan gets its turn only if the step that it has `promised` would win. An exact one promises 0."""
         self._gradients, self._stock, self._clock, self._use_plan = gradients, stock, clock, use_plan
-        self._margin = max(slack, _MARGIN)
-        self._phase, self._steps = _Phase.TIMING_PLAN, 0
-        self._with_plan = self._with_stock = 0.0
+        self._margin, self._promised = max(slack, _MARGIN), promised
+        self._steps, self._with_stock = 0, 0.0
         self.is_over = self.is_outdated = False
+        self._enter(_Phase.TIMING_STOCK)
+
+    def _enter(self, phase: _Phase) -> None:
+        self._phase, self._stock.is_chosen = phase, phase is not _Phase.TIMING_PLAN
+        self._use_plan(phase is _Phase.TIMING_PLAN)
 
     def count_step(self) -> bool:
         """Whether to `advance`, as soon as all ranks are there for it."""
@@ -41,25 +57,25 @@ class Contest:
 
     def advance(self, survey: Survey) -> None:
         seconds, self._steps = float(survey.reduce("step", [self._clock.usual_step()], "mean")[0]), 0
-        if self._phase is _Phase.TIMING_PLAN:
-            self._phase, self._with_plan, self._stock.is_chosen = _Phase.TIMING_STOCK, seconds, True
-            self._use_plan(False)
+        if self._phase is _Phase.STOCK_HAS_WON:
+            if seconds > _SLOWER * self._with_stock:
+                self._stock.is_chosen, self.is_over, self.is_outdated = False, True, True
+                say(self._gradients, f"a step now takes {duration(seconds)} with {self._stock}, so auto measures again")
         elif self._phase is _Phase.TIMING_STOCK:
-            self._phase, self._with_stock = _Phase.STOCK_HAS_WON, seconds
-            self._decide()
-        elif seconds > _SLOWER * self._with_stock:
-            self._stock.is_chosen, self.is_over, self.is_outdated = False, True, True
-            self._say(f"a step now takes {duration(seconds)} with {self._stock}, so auto measures again")
-
-    def _decide(self) -> None:
-        with_stock, with_plan = duration(self._with_stock), duration(self._with_plan)
-        if self._with_plan * (1 + self._margin) < self._with_stock:
-            self._stock.is_chosen, self.is_over = False, True
-            self._use_plan(True)
-            self._say(f"auto keeps its plan: a step takes {with_plan}, against {with_stock} with {self._stock}")
+            self._with_stock = seconds
+            if self._would_win(self._promised):
+                return self._enter(_Phase.TIMING_PLAN)
+            self._leave_to_stock(f"the plan, which stays unused, promises {duration(self._promised)}")
+        elif self._would_win(seconds):
+            self.is_over, times = True, f"{duration(seconds)} with it, and {duration(self._with_stock)}"
+            say(self._gradients, f"auto keeps its plan: a step takes {times} with {self._stock}")
         else:
-            self._say(f"auto leaves the gradients to {self._stock}: a step takes {with_stock}, against {with_plan}")
+            self._leave_to_stock(f"{_STEPS} steps with the plan took {duration(seconds)} each")
 
-    def _say(self, line: str) -> None:
-        if self._gradients.holders.position == 0:
-            logger.warning("%s: %s", self._gradients.holders_prefix, line)
+    def _would_win(self, seconds: float) -> bool:
+        return seconds * (1 + self._margin) < self._with_stock
+
+    def _leave_to_stock(self, of_plan: str) -> None:
+        self._enter(_Phase.STOCK_HAS_WON)
+        reason = f"a step takes {duration(self._with_stock)}, and {of_plan}; psrt must be {self._margin:.0%} faster"
+        say(self._gradients, f"auto leaves the gradients to {self._stock}: {reason}")

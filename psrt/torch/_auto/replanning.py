@@ -20,7 +20,7 @@ from psrt.planner.planner import Planner, on_cpu, without_stalls
 from psrt.planner.profile import Cluster, Hardware, Profile
 from psrt.tables import duration
 from psrt.torch import _compat
-from psrt.torch._auto.contest import CHANCE, Contest
+from psrt.torch._auto.contest import CHANCE, Contest, say
 from psrt.torch._auto.step_clock import STEPS_KEPT, StepClock
 from psrt.torch._auto.survey import Speeds, Survey
 from psrt.torch._c10d.handle import Handle
@@ -38,6 +38,10 @@ _FIRST_PRIORITY = 1 << 40
 
 def _differs(one: float, other: float, factor: float) -> bool:
     return max(one, other) > factor * min(one, other)
+
+
+def _is_lossy(plan: Plan) -> bool:
+    return not {"none", "sparse"} >= {spec.partition(":")[0] for spec in plan.codecs.values()}
 
 
 class Auto:
@@ -160,16 +164,18 @@ class Auto:
         self._switch(self._gradients, self._gradients.choice._replace(rules=rules_by_name(codecs)))
 
     def _challenge(self, survey: Survey, cluster: Cluster, plan: Plan) -> None:
-        if stock := self._gradients.stock:
-            promised = survey.stock_seconds(stock, cluster)
-            if promised <= CHANCE * survey.reduce("predicted", [plan.predicted_seconds])[0]:
-                self._contest = Contest(
-                    self._gradients,
-                    stock,
-                    self._clock,
-                    lambda is_on: self._use(plan.codecs if is_on else {}),
-                    self._goal.slack,
-                )
+        if (stock := self._gradients.stock) is None:
+            return
+        least = survey.stock_seconds(stock, cluster)
+        predicted = float(survey.reduce("predicted", [plan.predicted_seconds])[0])
+        if least > CHANCE * predicted:
+            return say(self._gradients, f"auto keeps its plan: {stock} would take about {duration(least)} a step")
+
+        def use_plan(is_on: bool) -> None:
+            self._use(plan.codecs if is_on else {})
+
+        promised = predicted if _is_lossy(plan) else 0.0
+        self._contest = Contest(self._gradients, stock, self._clock, use_plan, self._goal.slack, promised)
 
     def _profile(self, survey: Survey, cluster: Cluster, hardware: Hardware) -> Profile | None:
         gradients, (tensors, progress) = self._gradients, survey.gradients(self._clock)
@@ -193,10 +199,9 @@ class Auto:
         prefix, step, dense = self._gradients.holders_prefix, plan.predicted_seconds, plan.dense_seconds
         assert step is not None and dense is not None
         gain = f", against {duration(dense)} dense ({dense / step:.2f}x)" if step < dense else ""
-        is_lossy = not {"none", "sparse"} >= {spec.partition(":")[0] for spec in plan.codecs.values()}
         logger.warning(
             "%s: auto chose %s (%s: %s); it predicts %s a step%s%s",
-            prefix, plan, reason, profile.cluster, duration(step), gain, f". {LOSSY}" * is_lossy,
+            prefix, plan, reason, profile.cluster, duration(step), gain, f". {LOSSY}" * _is_lossy(plan),
         )  # fmt: skip
         if directory := self._gradients.group.engine.config.plan_directory:
             stem = re.sub(r"\W+", "-", prefix)

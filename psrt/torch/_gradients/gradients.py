@@ -139,6 +139,7 @@ class Gradients:
         self._has_sought_machine = False
         self.machine_in_use: Machine | None = None  # in the latest step, whose end was a common point then
         self.stock: Stock | None = None
+        self.stock_steps = 0
         self._goes_by_stock: bool | None = None
         self._may_owe = False  # a residual, which the next exchange pays
         self.op = "mean"  # or "sum", where the number of ranks in a round is known only afterwards
@@ -290,6 +291,7 @@ class Gradients:
 
     def end_stock_step(self) -> None:
         self.was_lossy, self._goes_by_stock = False, None
+        self.stock_steps += 1
         self.earlier_passes.after_exchange(was_lossy=False)
         self._count_step()
 

@@ -53,6 +53,8 @@ class KernelStatus:
         except Exception as error:  # CuPy has many ways to say that it cannot work here
             fault = f"CuPy cannot load psrt's kernels ({self_check.described(error)})"
         self._is_loaded, self._is_off, self._awaits_others = True, bool(fault), True
+        if not fault and spec != "none" and self._engine.rank == 0:
+            logger.warning("%s runs on the GPU, whose kernels agree with the CPU on a sample of %s", spec, dtype)
         if fault and self._count_faults(1) <= 1:
             logger.warning("on rank %d %s, so on all ranks the CPUs do the codecs' work", self._engine.rank, fault)
 

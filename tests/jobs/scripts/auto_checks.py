@@ -4,10 +4,12 @@ import contextlib
 import copy
 import dataclasses
 import json
+import math
 import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -144,18 +146,32 @@ def check_auto_waits_while_a_rank_has_joined():
     assert training.codec() == "none" and training.run(7).codec() == "rotate"
 
 
-def contested(compression, wrapper, is_stock_slow):
-    """Whichever is to lose sleeps in its steps, and longer than any machine's noise."""
-    training = Training(compression, wrapper)
-    gradients, training.delays = training.control._gradients, {is_stock_slow: 0.1}
-    training.optimizer.register_step_pre_hook(lambda *_: time.sleep(training.delays.get(gradients.stock.is_chosen, 0)))
-    with logged() as training.lines:
+def contested(compression, wrapper, stock_seconds, psrt_seconds, bandwidth=1e8):
+    """Each way sleeps in its steps, and the loser longer than any machine's noise."""
+    training = Training(compression, wrapper, bandwidth=bandwidth)
+    training.delays, training.lossy_steps, gradients = (
+        {True: stock_seconds, False: psrt_seconds},
+        0,
+        training.control._gradients,
+    )
+
+    def delay(*_):
+        training.lossy_steps += gradients.was_lossy
+        time.sleep(training.delays[gradients.stock.is_chosen] if gradients.auto.plan else 0)
+
+    training.optimizer.register_step_pre_hook(delay)
+    with logged() as training.lines, mock.patch.object(replanning, "CHANCE", math.inf):
         return training.run(30)
+
+
+def check_auto_compresses_nothing_if_stock_is_as_fast_as_the_plan_promises():
+    training = contested("auto", "hook", 0, 0, bandwidth=SLOW / 10)
+    assert training.lossy_steps == 0 and sum("stays unused" in line for line in training.lines) == (RANK == 0)
 
 
 def check_auto_keeps_whichever_is_faster_and_leaves_stock_when_that_slows_down():
     for wrapper, is_stock_slow in (("hook", True), ("hook", False), ("hsdp", False)):
-        training = contested("auto", wrapper, is_stock_slow)
+        training = contested("auto", wrapper, 0.15, 0 if is_stock_slow else 0.25)
         words = "auto keeps its plan" if is_stock_slow else "auto leaves the gradients to the script's own all-reduce"
         assert sum(words in line for line in training.lines) == (RANK == 0), training.lines
         before = ps.stats()
@@ -170,7 +186,7 @@ def check_auto_keeps_whichever_is_faster_and_leaves_stock_when_that_slows_down()
                 torch.testing.assert_close(whole(own.grad), expected.grad)
     with pytest.MonkeyPatch.context() as patch, logged() as lines:
         patch.setattr(contest, "_STEPS_BETWEEN_LOOKS", 12)
-        training.delays = {True: 0.3}
+        training.delays = {True: 0.5, False: 0}
         training.run(18)
     assert ["measures again" in lines[0], "auto chose" in lines[1]] == [True, True] if RANK == 0 else not lines
 
@@ -185,9 +201,10 @@ def check_residuals_are_paid_before_stock_takes_over_and_when_a_checkpoint_bring
         (loss_of(training.model(batch(0))) * scale).backward()
         return bool(training.network[2].weight.grad.any())
 
-    training = Training("auto:codec=topk", "hook").run(9)
+    training = Training("topk", "hook").run(3)
     ps.barrier(), (state := copy.deepcopy(training.network.state_dict())), ps.barrier()
-    training = contested("auto:codec=topk", "hook", is_stock_slow=False)
+    training = contested("auto:codec=topk", "hook", 0.15, 0.25)
+    assert training.lossy_steps == 11
     assert not any(training.control.residual_ratios().values()) and not paid(training)
     training.network.load_state_dict(state)
     paid(training, float("inf"))
