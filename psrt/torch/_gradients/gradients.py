@@ -466,7 +466,8 @@ class Gradients:
 
     def _end_step(self) -> None:
         self.release()
-        self._goes_by_stock = None
+        if self._in_step:  # a checkpoint also gets here, perhaps in the middle of a step that torch carries
+            self._goes_by_stock = None
         sent, self._step = list(dict(zip(map(id, self._step.values()), self._step.values(), strict=True)).values()), {}
         left_out, self.left_out, self._in_step = self.left_out, None, False
         self.group.engine.wait([request for request, _ in sent])

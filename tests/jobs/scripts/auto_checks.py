@@ -50,7 +50,7 @@ class Training:
         if wrapper == "ddp":
             self.model = self.control = ps.DistributedDataParallel(self.network, compression=compression)
         elif wrapper == "hook":
-            self.model = torch.nn.parallel.DistributedDataParallel(self.network, process_group=GLOO)
+            self.model = torch.nn.parallel.DistributedDataParallel(self.network, process_group=GLOO, bucket_cap_mb=0.01)
             self.control = ps.register_hook(self.model, compression)
         elif wrapper == "hsdp":
             ranks, names = [[rank] for rank in range(ps.size())], ("replicate", "shard")
@@ -201,11 +201,19 @@ def check_residuals_are_paid_before_stock_takes_over_and_when_a_checkpoint_bring
         (loss_of(training.model(batch(0))) * scale).backward()
         return bool(training.network[2].weight.grad.any())
 
+    def save_on_rank_0(_):
+        """As a signal's handler or a thread may, in the middle of backward."""
+        if RANK == 0:
+            copy.deepcopy(training.network.state_dict())
+
     training = Training("topk", "hook").run(3)
     ps.barrier(), (state := copy.deepcopy(training.network.state_dict())), ps.barrier()
     training = contested("auto:codec=topk", "hook", 0.15, 0.25)
     assert training.lossy_steps == 11
     assert not any(training.control.residual_ratios().values()) and not paid(training)
+    saving = training.network[0].weight.register_hook(save_on_rank_0)
+    assert not paid(training)
+    saving.remove()
     training.network.load_state_dict(state)
     paid(training, float("inf"))
     assert paid(training) and not paid(training)
