@@ -187,6 +187,7 @@ def _install_null_device() -> None:
         (self_check, {"fault_of": lambda *_: ""}),
         (machine, {"_reduce_scatter": _nothing, "_all_gather": _nothing}),
         (torch, dict.fromkeys(("cat", "div", "split_with_sizes_copy", "_foreach_copy_"), _nothing)),
+        (torch.Tensor, {"zero_": lambda tensor: tensor}),
         (torch._utils, {"_flatten_dense_tensors": lambda tensors: torch.empty(sum(map(torch.numel, tensors)))}),
         (_native, {"copy": _counted_apart(_native.copy)}),
         (_native.Program, {"write_input": _counted_apart(_native.Program.write_input)}),

@@ -114,7 +114,8 @@ class Machine:
         self._stream.wait(self._device.mark())
         with self._stream.as_current():
             for section, pieces in zip(shares.sections, cut, strict=True):
-                rows = share.values.new_empty(self.members * section.width)
+                # If a peer dies now, the gather is aborted, and the optimizer's step may be queued already.
+                rows = share.values.new_empty(self.members * section.width).zero_()
                 _all_gather(rows, share.values.narrow(0, section.start, section.width), group=self._group)
                 torch.split_with_sizes_copy(rows, section.counts, out=list(pieces))
         self._device.follow(self._stream.record())

@@ -54,7 +54,7 @@ class LateGloo(_compat.ProcessGroup):
         options._timeout = datetime.timedelta(seconds=seconds)
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         self._gloo = _compat.group_over(dist.ProcessGroupGloo(store, rank, size, options), store, "GLOO", "cpu")
-        self._device = device
+        self._device, self._aborted = device, threading.Event()
 
     def _launch(self, method, out, source):
         thread = threading.current_thread().name
@@ -70,7 +70,13 @@ class LateGloo(_compat.ProcessGroup):
             assert len(places.unique()) == 1, f"the ranks launch their collectives in different orders: {place}"
             getattr(self._gloo, method if hasattr(self._gloo, method) else _BEFORE_2_13[method])(out, source).wait()
 
-        _current.stream.queue.append(run)
+        def run_until_aborted():
+            try:
+                run()
+            except RuntimeError:  # a peer has died, of which NCCL's kernels know nothing
+                assert self._aborted.wait(60), "nothing has aborted the collective"
+
+        _current.stream.queue.append(run_until_aborted)
 
     def reduce_scatter_single(self, out, rows, options):
         self._launch("reduce_scatter_single", out, rows)
@@ -79,6 +85,7 @@ class LateGloo(_compat.ProcessGroup):
         self._launch("all_gather_single", out, row)
 
     def abort(self):
+        self._aborted.set()
         self._gloo.abort()
 
     def shutdown(self):

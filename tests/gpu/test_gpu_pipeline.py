@@ -88,7 +88,7 @@ def test_a_death_inside_a_collective_ends_the_other_rank_with_an_error(tmp_path,
         ]
         cluster.roles += ranks
         assert [rank.wait() for rank in ranks] == [1, -signal.SIGKILL], ranks[0].output
-    assert re.search(r"PeerLostError: .*rank 1", ranks[0].output)
+    assert re.search(r"PeerLostError: .*rank 1", ranks[0].output) and "finite: False" not in ranks[0].output
 
 
 @pytest.mark.slow

@@ -74,6 +74,7 @@ def test_a_fake_backend_is_left_alone(tmp_path):
         from torch.testing._internal.distributed.fake_pg import FakeStore
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
         torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), init_sync=False)(torch.ones(1)).backward()
+        print("trained")
     """
     assert "not attached to DistributedDataParallel" in assert_as_without_psrt(tmp_path, written(tmp_path, script))
 

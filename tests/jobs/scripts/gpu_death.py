@@ -15,7 +15,9 @@ from rig import rig_for
 ps.init()
 rig = rig_for(ps.rank())
 model = ps.DistributedDataParallel(torch.nn.Linear(300, 300))
-model(torch.ones(300)).sum().backward()
-if ps.rank() == 1:
-    rig.device.current.queue.append(lambda: os.kill(os.getpid(), signal.SIGKILL))
-model(torch.ones(300)).sum().backward()
+for step in range(3):
+    if (step, ps.rank()) == (1, 1):
+        rig.device.current.queue.append(lambda: os.kill(os.getpid(), signal.SIGKILL))
+    model.zero_grad()
+    model(torch.ones(300)).sum().backward()
+    print("finite:", bool(model.module.weight.grad.isfinite().all()), flush=True)
