@@ -227,6 +227,8 @@ class Run:
         if case["scheduler_death"] and ps.rank() == 0:
             os.kill(self.services[1], signal.SIGKILL)
         self.steps(REPLAYED, SERVER_DEATH)
+        if case["scheduler_death"] and case["server_death"] and case["pace"] == "async":
+            ps.barrier()  # its steps need no scheduler, so the successor could be killed while it takes over
         if case["server_death"] and ps.rank() == 0:
             os.kill(self.services[0], signal.SIGKILL)
         self.steps(SERVER_DEATH, WORKER_DEATH)
