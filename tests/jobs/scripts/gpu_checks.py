@@ -126,9 +126,8 @@ def check_codecs_without_a_kernel_run_on_the_cpu_and_say_so_once():
         for spec in ("u8bit", "powersgd", "topk:device=cpu", "topk:block=8192", "rotate:clip=1"):
             assert_both_ways_as_through_the_host("x", spec, [gradient(0), gradient(1)])
     said = [line.split(" has no")[0] for own in ps.allgather_object(lines) for line in own if "no GPU kernel" in line]
-    assert sorted(said) == ["a block of over 4096 elements", "clipping", "powersgd", "u8bit"] * (
-        COMPRESSES and HAS_KERNELS
-    )
+    on_the_wire = ["a block of over 4096 elements", "powersgd", "u8bit"] * COMPRESSES  # one machine clips too
+    assert sorted(said) == sorted(["clipping", *on_the_wire] * HAS_KERNELS), said
 
 
 def check_an_overflow_reaches_every_rank_and_leaves_no_trace():
