@@ -96,6 +96,7 @@ class Layout:
         factored = isinstance(self.codec, PowerSgd) and phase != DENSE and self.codec.matrix(shape)
         self.lossy = bool(up or down or factored)
         self.missing_kernel = missing_kernel(self.codec, up, down, self.chunk_length)
+        self.has_kernels = self.codec.values["device"] != "cpu" and not self.missing_kernel
         settings = _native.LayoutSettings(
             _native.Dtype[carrier],
             _native.Op[native_op],
@@ -124,7 +125,7 @@ class Layout:
             clips=bool(values["clip"]) and not self.moves_state,
             per_rank=codec.per_rank and not self.moves_state,
             low_rank=factored,
-            has_kernels=values["device"] != "cpu" and not self.missing_kernel,
+            has_kernels=self.has_kernels,
             clears_sent=codec.clears_sent_momentum and self.lossy,
             beta=values["beta"],
             momentum=values["momentum"],

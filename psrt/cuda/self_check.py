@@ -35,11 +35,6 @@ def uploaded(ring: PinnedRing, data: memoryview) -> Buffer:
     return out
 
 
-def has_kernels(spec: str) -> bool:
-    layout = layout_of("float32", _SHAPE, "mean", spec)
-    return not layout.missing_kernel and layout.codec.values["device"] != "cpu"
-
-
 class _Trial:
     def __init__(self, ring: PinnedRing, layout: Layout, dtype: str) -> None:
         self._ring, self._layout, self._dense = ring, layout, Format(Kind[dtype])

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from psrt import _native
 
+SIGNAL_SECONDS = 0.1  # Python handles Ctrl-C only between native waits
+
 
 class _Watch(threading.local):
     interrupts_before: int | None = None
@@ -31,6 +33,8 @@ def interruptible(function: Callable[[], object]) -> Callable[[], object]:
     return watched
 
 
-def check() -> None:
-    if _native.interrupts_so_far() != watch.interrupts_before:
-        raise KeyboardInterrupt
+def await_success(wait: Callable[[float], bool]) -> None:
+    """Calls `wait` with a short timeout until it returns True."""
+    while not wait(SIGNAL_SECONDS):
+        if watch.interrupts_before is not None and _native.interrupts_so_far() != watch.interrupts_before:
+            raise KeyboardInterrupt

@@ -15,8 +15,6 @@ from psrt.worker import interrupts
 from psrt.worker.registry import registered
 from psrt.worker.resident import Resident
 
-_SIGNAL_SECONDS = 0.1  # Python handles Ctrl-C only between native waits
-
 
 class Request:
     """One call into the core, for one tensor or for many."""
@@ -43,12 +41,10 @@ class Request:
         """False if `seconds` passed first. Raises the request's error."""
         ticket = self.ticket
         if seconds is None:
-            while not ticket.wait(_SIGNAL_SECONDS):
-                if interrupts.watch.interrupts_before is not None:
-                    interrupts.check()
+            interrupts.await_success(ticket.wait)
         else:
             deadline = time.monotonic() + seconds
-            while not ticket.wait(max(0.0, min(_SIGNAL_SECONDS, deadline - time.monotonic()))):
+            while not ticket.wait(max(0.0, min(interrupts.SIGNAL_SECONDS, deadline - time.monotonic()))):
                 if time.monotonic() >= deadline:
                     return False
         if error := self.error:

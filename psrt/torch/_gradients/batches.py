@@ -37,10 +37,9 @@ def machine_for(group: Group, prefix: str, place: torch.device) -> Machine | Non
     """Every rank of the group calls it at the same point. None unless each of this machine's has a GPU of its own."""
     if not fills_machine(group):
         return None
-    engine, neighbours = group.engine, SameMachine(group.engine)
+    engine, neighbours = group.engine, SameMachine(group.engine, group.timeout)
     accelerator, own = residents.accelerator_for(engine, place), [0] * engine.config.local_size
     own[engine.config.local_rank] = 1 + accelerator.device.identity if accelerator else 0
-    neighbours.timeout = group.timeout
     vote = neighbours.vote(f"{prefix}/(GPUs){neighbours.series}", own)
     if accelerator is None or not all(identities := vote.wait()):
         return None

@@ -69,10 +69,10 @@ class Outbox:
         """Copies of their gradients, since autograd may yet add to those. With a `machine`, this is a collective."""
         self._gradients.begin_step()
         self.follow_streams()
-        alike: dict[object, Values] = {}
+        alike: dict[tuple[torch.dtype, torch.device], Values] = {}
         for parameter in parameters:
             own = _own_gradient(parameter)
-            alike.setdefault(parameter if self.is_eager else (own.dtype, own.device), {})[parameter] = own
+            alike.setdefault((own.dtype, own.device), {})[parameter] = own
         for batch in alike.values():
             self._send_batch(batch, machine)
 

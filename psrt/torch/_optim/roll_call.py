@@ -15,15 +15,15 @@ from psrt.torch._gradients.gradients import Gradients
 from psrt.torch._sharded.replicas import SameMachine
 from psrt.worker import interrupts
 
-_SIGNAL_SECONDS = 0.1
-
 
 class RollCall:
     def __init__(self, gradients: Gradients, occasion: object, unsent: Container[torch.Tensor], label: str) -> None:
         """Ranks are at the same point if they name the same `occasion`."""
         self.engine, self._parameters = gradients.group.engine, gradients.in_name_order()
-        neighbours, self._mark = SameMachine(self.engine), 1 + zlib.crc32(ascii(occasion).encode())
-        neighbours.timeout = gradients.group.timeout
+        neighbours, self._mark = (
+            SameMachine(self.engine, gradients.group.timeout),
+            1 + zlib.crc32(ascii(occasion).encode()),
+        )
         numbers = [self._mark, *(parameter in unsent for parameter in self._parameters)]
         self.vote = neighbours.vote(f"{gradients.prefix}/(roll call){neighbours.series}", numbers, "sum", label)
 
@@ -41,7 +41,5 @@ def are_complete(calls: Sequence[RollCall]) -> bool:
     answered = threading.Event()
     for call in calls:
         call.engine.when_done(call.vote.operations[0], answered.set)
-    while not answered.wait(_SIGNAL_SECONDS):
-        if interrupts.watch.interrupts_before is not None:
-            interrupts.check()
+    interrupts.await_success(answered.wait)
     return next(call for call in calls if call.vote.operations[0].done).is_complete

@@ -36,9 +36,10 @@ class KernelStatus:
 
     def _check(self, codecs: Iterable[tuple[str, str]]) -> None:
         for spec, dtype in codecs:
-            if missing := layout_of("float32", (2, 2), "mean", spec).missing_kernel:
+            layout = layout_of("float32", (2, 2), "mean", spec)
+            if missing := layout.missing_kernel:
                 say_once(self._engine, f"{missing} has no GPU kernel, so the CPUs encode it")
-            elif self_check.has_kernels(spec) and not self._is_off:
+            elif layout.has_kernels and not self._is_off:
                 self._try(spec, dtype)
             self._checked.add((spec, dtype))
 

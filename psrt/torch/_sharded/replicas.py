@@ -99,8 +99,8 @@ class _SameLocalRank(Group):
 class SameMachine(Group):
     """This machine's ranks, whatever their numbers are now."""
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine, None)
+    def __init__(self, engine: Engine, timeout: float | None = None) -> None:
+        super().__init__(engine, None, timeout)
 
     @property
     def members(self) -> Sequence[int]:
