@@ -43,7 +43,7 @@ class Snapshot:
         return {slot: array for slot in SLOTS if (array := self.on_host(slot)) is not None}
 
     def fetch(self) -> None:
-        """Brings home what is on a device. The next round there takes it back."""
+        """Copies GPU state to the host. The next round on the GPU copies it back."""
         for index in range(len(SLOTS)):
             if (away := self.native.on_device(index)) and (memory := self.native.on_host(index)):
                 owner, address, nbytes, first = away

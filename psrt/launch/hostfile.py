@@ -1,7 +1,7 @@
 """Hostfiles: one `[user@]host[:ssh_port] [slots=N]` on each line."""
 
-import codecs
 import ipaddress
+import json
 import re
 from collections import Counter
 from pathlib import Path
@@ -76,25 +76,13 @@ def _parse_line(line: str) -> Host:
     return host
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8"
-    # A comment may be in any encoding; in a host name, the replacement character is refused.
-    return data.decode(encoding, errors="replace").translate(_INVISIBLE)
-
-
 def read_hostfile(path: str, of_workers: bool = False) -> list[Host]:
     try:
-        text = _decode(Path(path).expanduser().read_bytes())
+        data = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise SetupError(f"cannot read the hostfile {path}: {error.strerror}") from None
-    hosts = []
+    # A comment may be in any encoding; in a host name, the replacement character is refused.
+    hosts, text = [], data.decode(json.detect_encoding(data), errors="replace").translate(_INVISIBLE)
     for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
         if entry := line.partition("#")[0].strip():
             try:

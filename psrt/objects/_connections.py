@@ -12,6 +12,7 @@ from typing import NamedTuple
 import zmq
 
 from psrt.config import Config
+from psrt.consensus.clocks import Clocks
 from psrt.errors import PeerLostError, PeerTimeoutError, ProtocolError, PsrtError, SetupError
 from psrt.protocol import wire
 from psrt.protocol.messages import Abort, Message
@@ -31,7 +32,6 @@ from psrt.protocol.succession import Locate, Location
 from psrt.transport import addresses, sockets
 from psrt.transport.client_connection import ClientConnection
 from psrt.transport.locator import Locator
-from psrt.transport.pulse import Clocks
 
 _WINDOW = 16  # pieces in flight to each server
 _SILENCE_SECONDS = 0.5

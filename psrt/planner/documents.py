@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from psrt.errors import SetupError
 
 VERSION = 1
-_LATER_KEYS = "pace", "min_compress_bytes"  # left out at their defaults, so that earlier releases read the plan
 _Record = TypeVar("_Record")
 _NOUNS = {
     bool: "true or false",
@@ -107,8 +106,6 @@ def to_text(record: Any, kind: str) -> str:
     """A tensor to a line, so that the file reads and compares well."""
     lines = []
     for key, value in {"format": f"psrt-{kind}", "version": VERSION, **dataclasses.asdict(record)}.items():
-        if kind == "plan" and key in _LATER_KEYS and value == getattr(type(record), key):
-            continue
         text = json.dumps(value)
         if key == "tensors":
             text = "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from psrt.consensus.actions import Action, Send
 from psrt.protocol.messages import Endpoint, Register, Roster
-from psrt.scheduler.actions import Action, Send
 from psrt.scheduler.registration import Arrival, describe
 
 

@@ -3,7 +3,7 @@
 import time
 
 from psrt.config import Config
-from psrt.scheduler.leader import Leader
+from psrt.consensus.leader import Leader
 
 _REFRESH_SECONDS = 0.25
 

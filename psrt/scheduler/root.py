@@ -1,13 +1,13 @@
 """The scheduler at the address where the job began. Once a server has taken over, it only points to that server."""
 
+from psrt.consensus.actions import Action, Event, Exit, MessageEvent, PeerLostEvent, Send, Warn
+from psrt.consensus.clocks import Clocks
+from psrt.consensus.leader import Leader
 from psrt.errors import OUTAGE_HINT, PeerLostError
 from psrt.protocol import wire
 from psrt.protocol.messages import Abort, Goodbye, Message, Register
 from psrt.protocol.succession import Locate, Location, Succeeded
-from psrt.scheduler.actions import Action, Event, Exit, MessageEvent, PeerLostEvent, Send, Warn
-from psrt.scheduler.leader import Leader
 from psrt.transport.addresses import host_port
-from psrt.transport.pulse import Clocks
 
 _STOPPED = PeerLostError("the scheduler was told to stop")
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from psrt.consensus.actions import Action, Send, Warn
 from psrt.errors import OUTAGE_HINT, PeerLostError, ProtocolError, PsrtError, SetupError
 from psrt.protocol import wire
 from psrt.protocol.messages import (
@@ -31,7 +32,6 @@ from psrt.protocol.messages import (
     is_counted,
 )
 from psrt.protocol.pace_messages import StreamRequest, TurnRequest
-from psrt.scheduler.actions import Action, Send, Warn
 from psrt.scheduler.joining import Joining
 from psrt.scheduler.lateness import Lateness
 from psrt.scheduler.members import Member, Members

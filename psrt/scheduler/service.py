@@ -8,16 +8,17 @@ import time
 
 from psrt import _native
 from psrt.config import Config
+from psrt.consensus.clocks import Clocks
+from psrt.consensus.leader import Leader
+from psrt.consensus.replica import Replica
 from psrt.errors import ProtocolError
 from psrt.protocol import wire
-from psrt.scheduler.leader import Leader
 from psrt.scheduler.metrics import Metrics
-from psrt.scheduler.replica import Replica
 from psrt.scheduler.root import Root
 from psrt.scheduler.state import SchedulerState
 from psrt.scheduler.switchboard import Switchboard
 from psrt.transport import access, beacon, bulk, sockets
-from psrt.transport.pulse import Clocks, host_identity
+from psrt.transport.pulse import host_identity
 
 
 class Scheduler:

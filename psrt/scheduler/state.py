@@ -1,11 +1,11 @@
 """The scheduler as a state machine: events and `now` in, actions out. It gathers a job, runs it, and ends it."""
 
+from psrt.consensus.actions import Action, Event, Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
 from psrt.errors import PeerLostError, ProtocolError, PsrtError, SetupError
 from psrt.protocol import wire
 from psrt.protocol.messages import Abort, Goodbye, Message, Missing, Register, Rostered, Waiting
 from psrt.protocol.object_messages import CatalogRequest, Found, Holder
 from psrt.protocol.progress import Progress, Status, StatusRequest
-from psrt.scheduler.actions import Action, Event, Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
 from psrt.scheduler.catalog import Catalog, Replies, ToClient
 from psrt.scheduler.members import Members
 from psrt.scheduler.registration import Arrival, Registrations, describe

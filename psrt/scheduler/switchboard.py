@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from psrt import _native
+from psrt.consensus.actions import Action, Event, Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
+from psrt.consensus.clocks import Clocks
 from psrt.errors import ProtocolError
 from psrt.log import logger
 from psrt.protocol import wire
@@ -13,11 +15,10 @@ from psrt.protocol.messages import Message, Patience, Ping, Register
 from psrt.protocol.numbering import Numbering
 from psrt.protocol.object_messages import Alive, CatalogRequest, Found
 from psrt.protocol.succession import Disowned, Open, Vote
-from psrt.scheduler.actions import Action, Event, Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
 from psrt.scheduler.registration import describe
 from psrt.transport import bulk
 from psrt.transport.access import Gate
-from psrt.transport.pulse import Clocks, Pulse, host_identity
+from psrt.transport.pulse import Pulse, host_identity
 
 TICK_SECONDS = 0.25
 

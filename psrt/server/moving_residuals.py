@@ -10,6 +10,7 @@ from psrt import _native
 from psrt.compression.arrays import encoded
 from psrt.compression.layout import Layout, layout_of
 from psrt.config import Config
+from psrt.consensus.clocks import Clocks
 from psrt.errors import PeerLostError, ProtocolError, PsrtError
 from psrt.log import logger
 from psrt.protocol import wire
@@ -17,7 +18,6 @@ from psrt.protocol.messages import Endpoint, Residual, Roster
 from psrt.protocol.placement import shares_in
 from psrt.transport import addresses, sockets
 from psrt.transport.client_connection import ClientConnection
-from psrt.transport.pulse import Clocks
 
 _PIECE_ELEMENTS, _WINDOW = 1 << 15, 8
 

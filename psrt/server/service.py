@@ -12,10 +12,11 @@ from psrt import _native
 from psrt.compression.arrays import encoded
 from psrt.compression.layout import Layout, layout_of
 from psrt.config import MAX_CONNECTIONS, Config
+from psrt.consensus.follower import Dial
+from psrt.consensus.replica import StandbyCopy
 from psrt.errors import PeerLostError, ProtocolError, PsrtError, lack_of_resources
 from psrt.log import logger
 from psrt.protocol import wire
-from psrt.protocol.follower import Dial
 from psrt.protocol.messages import (
     Attached,
     Goodbye,
@@ -34,7 +35,6 @@ from psrt.protocol.messages import (
 from psrt.protocol.object_messages import Done, Drop, ObjectRequest
 from psrt.protocol.pace_messages import Change, Seed
 from psrt.protocol.succession import Dismissed
-from psrt.scheduler.replica import StandbyCopy
 from psrt.server import moving_residuals
 from psrt.server.held_weights import HeldWeights
 from psrt.server.object_store import Answer, ObjectStore

@@ -5,6 +5,11 @@ import time
 
 from psrt import _native
 from psrt.config import Config
+from psrt.consensus.actions import MessageEvent, PeerLostEvent
+from psrt.consensus.candidate import Candidate
+from psrt.consensus.clocks import Clocks
+from psrt.consensus.leader import Leader
+from psrt.consensus.replica import StandbyCopy
 from psrt.errors import PsrtError, SetupError
 from psrt.log import logger
 from psrt.protocol import wire
@@ -12,18 +17,14 @@ from psrt.protocol.messages import Goodbye, Message, Ping, Roster
 from psrt.protocol.object_messages import Alive, CatalogRequest
 from psrt.protocol.progress import StatusRequest
 from psrt.protocol.succession import Locate, Location, Succeeded
-from psrt.scheduler.actions import MessageEvent, PeerLostEvent
-from psrt.scheduler.candidate import Candidate
-from psrt.scheduler.leader import Leader
 from psrt.scheduler.metrics import Metrics
-from psrt.scheduler.replica import StandbyCopy
 from psrt.scheduler.switchboard import Switchboard
 from psrt.server.herald import Herald
 from psrt.transport import bulk, sockets
 from psrt.transport.access import Gate
 from psrt.transport.addresses import host_port
 from psrt.transport.control import Control
-from psrt.transport.pulse import Clocks, has_exited, host_identity
+from psrt.transport.pulse import has_exited, host_identity
 
 _UNNUMBERED = Ping | Locate | StatusRequest | CatalogRequest | Alive | Succeeded
 

@@ -14,8 +14,8 @@ import zmq
 
 from psrt import _native
 from psrt.config import Config
+from psrt.consensus.clocks import Clocks
 from psrt.transport import sockets
-from psrt.transport.pulse import Clocks
 
 NO_PAYLOAD = memoryview(b"")
 new_buffer = _native.new_buffer

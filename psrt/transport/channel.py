@@ -5,13 +5,14 @@ import time
 
 from psrt import _native
 from psrt.config import Config
+from psrt.consensus.clocks import Clocks
 from psrt.protocol import wire
 from psrt.protocol.messages import Abort, Message, Ping
 from psrt.protocol.numbering import Numbering
 from psrt.protocol.succession import Disowned, Open
 from psrt.transport import bulk, dealers, sockets
 from psrt.transport.access import Handshake
-from psrt.transport.pulse import Clocks, Pulse, host_identity
+from psrt.transport.pulse import Pulse, host_identity
 
 
 class Channel:

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 
 from psrt import _native
 from psrt.config import Config
+from psrt.consensus.clocks import Clocks
+from psrt.consensus.follower import Copy, Dial, Follower
 from psrt.errors import PsrtError, SetupError
 from psrt.log import logger
 from psrt.protocol import wire
-from psrt.protocol.follower import Copy, Dial, Follower
 from psrt.protocol.messages import (
     Abort,
     Goodbye,
@@ -27,7 +28,6 @@ from psrt.protocol.messages import (
 )
 from psrt.transport import addresses, beacon, bulk, sockets
 from psrt.transport.channel import Channel
-from psrt.transport.pulse import Clocks
 
 FIRST_REMINDER_SECONDS = 10.0
 REMINDER_SECONDS = 30.0

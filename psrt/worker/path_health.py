@@ -1,6 +1,6 @@
 """Whether the path to a server works. A connection proves nothing: a large message has to come back over it."""
 
-from psrt.transport.pulse import Clocks
+from psrt.consensus.clocks import Clocks
 
 _STALLED_SHARE = 0.8  # of the timeout, after which the kernel gives up a connection that makes no progress
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from psrt import _native
 from psrt.config import Config
+from psrt.consensus.clocks import Clocks
 from psrt.errors import ProtocolError
 from psrt.log import logger
 from psrt.protocol import wire
@@ -15,7 +16,6 @@ from psrt.protocol.placement import shares_in
 from psrt.transport import addresses, dealers, sockets
 from psrt.transport.access import Handshake
 from psrt.transport.bulk import NO_PAYLOAD
-from psrt.transport.pulse import Clocks
 from psrt.transport.shared_memory import open_region
 from psrt.worker.path_health import PathHealth
 from psrt.worker.probes import PROBE_BYTES

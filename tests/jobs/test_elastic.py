@@ -10,6 +10,7 @@ from processes import Cluster, eventually, psrt_run, script
 from test_failover import finish
 from test_scheduler import Job
 
+from psrt.consensus.actions import PeerLostEvent, TickEvent
 from psrt.protocol.messages import (
     Abort,
     Barrier,
@@ -23,7 +24,6 @@ from psrt.protocol.messages import (
     Waiting,
     Waitlisted,
 )
-from psrt.scheduler.actions import PeerLostEvent, TickEvent
 
 
 def steps(role):

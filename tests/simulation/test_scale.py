@@ -10,8 +10,8 @@ from simulation import Simulation
 from test_scheduler import Job
 from test_simulation import in_place
 
+from psrt.consensus.actions import PeerLostEvent, TickEvent
 from psrt.protocol.messages import Barrier, Goodbye, Leave, Roster, Rostered
-from psrt.scheduler.actions import PeerLostEvent, TickEvent
 
 
 @contextlib.contextmanager

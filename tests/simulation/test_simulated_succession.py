@@ -15,9 +15,9 @@ from simulated_succession import Succession
 from test_simulated_faults import assert_they_mattered, in_place
 
 from psrt import PeerLostError, SetupError
+from psrt.consensus import electorate
+from psrt.consensus.leader import Leader
 from psrt.protocol.messages import StoreRequest
-from psrt.scheduler import electorate
-from psrt.scheduler.leader import Leader
 
 STEPS = 3
 

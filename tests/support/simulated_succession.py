@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from simulation import Deadlock, Server, Simulation
 
 from psrt import PeerLostError
+from psrt.consensus.actions import Exit, MessageEvent, PeerLostEvent, Send, TickEvent
+from psrt.consensus.candidate import Candidate
+from psrt.consensus.clocks import Clocks
+from psrt.consensus.follower import Dial, Follower
+from psrt.consensus.leader import Leader
+from psrt.consensus.replica import Replica, StandbyCopy
 from psrt.protocol import wire
-from psrt.protocol.follower import Dial, Follower
 from psrt.protocol.messages import Abort, Goodbye, Roster, StoreAnswer
 from psrt.protocol.succession import Dismissed, Location, Succeeded
-from psrt.scheduler.actions import Exit, MessageEvent, PeerLostEvent, Send, TickEvent
-from psrt.scheduler.candidate import Candidate
-from psrt.scheduler.leader import Leader
-from psrt.scheduler.replica import Replica, StandbyCopy
 from psrt.scheduler.root import Root
 from psrt.scheduler.state import SchedulerState
-from psrt.transport.pulse import Clocks
 
 CLOCKS, TICK, ROOT_PORT = Clocks(1.0, 5.0), 0.5, -1
 

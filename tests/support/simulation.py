@@ -11,9 +11,9 @@ import numpy as np
 from data_frames import Kind, epoch_of, kind_of, payload_lengths_in
 
 from psrt import _native
+from psrt.consensus.actions import Exit, MessageEvent, PeerLostEvent, Send
 from psrt.protocol.messages import Abort, Barrier, Dropped, Goodbye, Ready, Register, Roster, Rostered, Waitlisted
 from psrt.protocol.topology import Topology
-from psrt.scheduler.actions import Exit, MessageEvent, PeerLostEvent, Send
 from psrt.scheduler.state import SchedulerState
 from psrt.server import moving_residuals
 from psrt.server.service import plugin_layout

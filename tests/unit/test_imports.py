@@ -14,13 +14,15 @@ import psrt
 PACKAGE = Path(__file__).parents[2] / "psrt"
 COMPAT = PACKAGE / "torch/_compat.py"
 BASE = {"_exec", "_native", "config", "errors", "foreign_launchers", "log", "service_process", "tables"}
-SERVICES = {"compression", "observe", "protocol", "transport"}
+SERVICES = {"compression", "consensus", "observe", "protocol", "sync", "transport"}
 # What each may import, besides itself and the base.
 ALLOWED = {
     **dict.fromkeys([*BASE, "__init__", "compression", "protocol"], frozenset()),
     "codecs": {"compression"},
     "service_process": {"transport"},
-    "transport": {"protocol"},
+    "consensus": {"protocol"},
+    "sync": {"protocol"},
+    "transport": {"consensus", "protocol"},
     "observe": {"protocol", "transport"},
     "objects": SERVICES,
     "scheduler": SERVICES,

@@ -1,6 +1,8 @@
 import pytest
 
 from psrt import PeerLostError, PeerTimeoutError, SetupError
+from psrt.consensus import snapshot
+from psrt.consensus.actions import Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
 from psrt.protocol.messages import (
     Abort,
     Barrier,
@@ -15,8 +17,6 @@ from psrt.protocol.messages import (
     Waiting,
 )
 from psrt.protocol.progress import Progress
-from psrt.scheduler import snapshot
-from psrt.scheduler.actions import Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
 from psrt.scheduler.state import SchedulerState
 
 

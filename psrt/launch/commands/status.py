@@ -9,12 +9,12 @@ import sys
 import time
 
 from psrt import config
+from psrt.consensus.clocks import Clocks
 from psrt.errors import PeerTimeoutError, SetupError
 from psrt.observe import status_views
 from psrt.observe.client import ask
 from psrt.transport import addresses, beacon, sockets
 from psrt.transport.locator import Locator
-from psrt.transport.pulse import Clocks
 
 _ANSWER_SECONDS = 5.0
 _WATCH_SECONDS = 1.0

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from psrt.consensus.actions import Member, Members
 from psrt.protocol.succession import Electorate, Electorates, Standby, voter_of
-from psrt.scheduler.members import Member, Members
 
 _STANDBYS = 3
 

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from psrt.consensus import snapshot
+from psrt.consensus.actions import Action, Event, Exit, MessageEvent, PeerLostEvent, Send, StateMachine, TickEvent
 from psrt.errors import ProtocolError
 from psrt.protocol import wire
 from psrt.protocol.messages import Message, Register, is_counted
 from psrt.protocol.succession import CONFIRMED, LOST, SAID, TICKED, Entry, Snapshot
-from psrt.scheduler import snapshot
-from psrt.scheduler.actions import Action, Event, Exit, MessageEvent, PeerLostEvent, Send, TickEvent
-from psrt.scheduler.state import SchedulerState
 
 
 @dataclass
@@ -20,7 +19,7 @@ class Account:
 
 
 class Replica:
-    def __init__(self, state: SchedulerState, now: float) -> None:
+    def __init__(self, state: StateMachine, now: float) -> None:
         self.state, self.now = state, now
         self.accounts: dict[bytes, Account] = {}
         self.index = 0  # of the next entry

@@ -8,7 +8,7 @@ import msgpack
 
 from psrt.errors import ProtocolError, PsrtError
 
-_PACKAGES = "psrt.scheduler.", "psrt.protocol.", "psrt.errors"
+_PACKAGES = "psrt.consensus.", "psrt.scheduler.", "psrt.sync.", "psrt.protocol.", "psrt.errors"
 _SCALARS = bool, int, float, str, bytes, type(None)
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, list, set)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, collections.Counter)}

@@ -1,6 +1,11 @@
 """A server's part in the succession, as a state machine: it collects votes, and with enough of them it schedules."""
 
-from psrt.protocol.follower import Follower
+from psrt.consensus import snapshot
+from psrt.consensus.actions import Action, Event, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
+from psrt.consensus.clocks import Clocks
+from psrt.consensus.follower import Follower
+from psrt.consensus.leader import EXPELLED, Leader
+from psrt.consensus.replica import Replica, StandbyCopy
 from psrt.protocol.messages import Abort, Message, Register
 from psrt.protocol.succession import (
     SAID,
@@ -14,11 +19,6 @@ from psrt.protocol.succession import (
     Vote,
     voter_of,
 )
-from psrt.scheduler import snapshot
-from psrt.scheduler.actions import Action, Event, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
-from psrt.scheduler.leader import EXPELLED, Leader
-from psrt.scheduler.replica import Replica, StandbyCopy
-from psrt.transport.pulse import Clocks
 
 
 class Candidate:

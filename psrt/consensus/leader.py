@@ -9,6 +9,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from psrt.consensus import snapshot
+from psrt.consensus.actions import Action, Event, Exit, Member, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
+from psrt.consensus.electorate import Mandate, choose_standbys, electorate_of
+from psrt.consensus.replica import Replica
 from psrt.errors import PsrtError
 from psrt.protocol import wire
 from psrt.protocol.messages import Abort, Goodbye, Message, Register, Roster, is_counted
@@ -34,16 +38,11 @@ from psrt.protocol.succession import (
     Vote,
     voter_of,
 )
-from psrt.scheduler import snapshot
-from psrt.scheduler.actions import Action, Event, Exit, MessageEvent, PeerLostEvent, Send, TickEvent, Warn
-from psrt.scheduler.electorate import Mandate, choose_standbys, electorate_of
-from psrt.scheduler.members import Member
-from psrt.scheduler.replica import Replica
 
 EXPELLED = Abort("PeerLostError", "the scheduler took this process for dead, and the job went on without it")
 _MOST_CARRIED_BYTES, _ENTRY_BYTES = 4096, 32
 _PIECE_BYTES = 1 << 16  # a heartbeat may be queued behind one
-_ROUNDUP_SECONDS = 1.0
+_TRIM_SECONDS = 1.0
 
 
 @dataclass
@@ -78,7 +77,7 @@ class Leader:
         self._standbys: list[Member] = []
         self._copying: dict[bytes, _Peer] = {}
         self._chosen_for: object = None
-        self._needs_proposal, self._next_roundup, self._has_ended = False, 0.0, False
+        self._needs_proposal, self._next_trim, self._has_ended = False, 0.0, False
         self.resigned = ""
 
     def take_office(
@@ -125,9 +124,9 @@ class Leader:
             self._log(TICKED, b"", now)
         else:
             self._observe(event, now)
-        if isinstance(event, TickEvent) and now >= self._next_roundup:
-            self._next_roundup = now + _ROUNDUP_SECONDS
-            self._round_up()
+        if isinstance(event, TickEvent) and now >= self._next_trim:
+            self._next_trim = now + _TRIM_SECONDS
+            self._trim_logs()
 
     def _receive(self, member: bytes, message: Message, now: float) -> None:
         state, is_member = self.replica.state, member in self._peers
@@ -229,8 +228,8 @@ class Leader:
         if self._mandate.could_be_outvoted(self._peers):
             self.resign("the scheduler has lost contact with most of the job's workers and servers")
 
-    def _round_up(self) -> None:
-        """Lets everyone forget what has become safe."""
+    def _trim_logs(self) -> None:
+        """Tells members to drop the log entries that all standbys hold."""
         unstable = collections.Counter(entry.peer for entry in self._entries if entry.kind == SAID)
         for member, peer in self._peers.items():
             if (account := self.replica.accounts.get(member)) and not peer.was_asked:
