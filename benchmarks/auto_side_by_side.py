@@ -22,7 +22,7 @@ from torch import nn
 import psrt.torch as ps
 from benchmarks import plain_gpt
 from benchmarks.unchanged import run_on_two_hosts
-from psrt.torch._auto import replanning
+from psrt.sync import tuner
 
 ROOT = Path(__file__).parents[1]
 SETTINGS = "one machine", "unshaped", "synchronised norms"
@@ -61,7 +61,7 @@ def _trainer(way: str, compression: str | None, synchronises: bool | None = None
 
 def _work(setting: str, steps: int) -> None:
     dist.init_process_group("gloo")
-    replanning._PATIENCE = replanning._PATIENCE_AFTER_DRIFT = 1 << 30  # or it would take its twin's steps for a change
+    tuner._PATIENCE = tuner._PATIENCE_AFTER_DRIFT = 1 << 30  # or it would take its twin's steps for a change
     if setting == "synchronised norms":
         pairs = {"ddp": (_trainer("ddp", "auto", False), _trainer("ddp", "auto", True))}
     else:

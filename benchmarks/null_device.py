@@ -27,14 +27,17 @@ from psrt import _native
 from psrt.compression.gpu_support import TILE
 from psrt.cuda import machine, self_check
 from psrt.cuda.device import Buffer
+from psrt.torch._adapters.ddp import HookState, psrt_hook
+from psrt.torch._autograd import shard_hooks
+from psrt.torch._autograd.averager import Averager
+from psrt.torch._autograd.hooks import watch_parameters
 from psrt.torch._c10d.collectives import Group
-from psrt.torch._codecs.choice import choose
-from psrt.torch._codecs.control import steer
-from psrt.torch._ddp.hook import HookState, psrt_hook
-from psrt.torch._gradients.gradients import Gradients
-from psrt.torch._optim import averager
+from psrt.torch._c10d.replicas import SameMachine, Shard
+from psrt.torch._lockstep.exchange import Source
+from psrt.torch._replica.choice import choose
+from psrt.torch._replica.table import Table
 from psrt.torch._runtime import residents, sessions
-from psrt.torch._sharded.replicas import SameMachine, Shard
+from psrt.torch._synchronizer.control import steer, synchronizer_for
 
 SPECS = ["none", "rotate", "onebit", "topk", "thc"]
 _LAYERS, _WARM_UP_STEPS, _BUCKET_BYTES = 24, 3, 25 << 20
@@ -127,9 +130,8 @@ def _ddp_step(spec: str, width: int) -> Step:
     for _, parameter in named:
         groups += [[]] * (sum(p.nbytes for p in groups[-1]) >= _BUCKET_BYTES)
         groups[-1].append(parameter)
-    gradients = Gradients(Group.everyone(sessions.current().engine), "model", choose(spec))
-    gradients.add(named)
-    state, buckets = HookState(steer(gradients)), list[Any]()
+    table = Table(Group.everyone(sessions.current().engine), "model", named, None)
+    state, buckets = HookState(steer(synchronizer_for(table, Source(), choose(spec), None))), list[Any]()
     for index, parameters in enumerate(groups):
         facts = index, parameters, torch.empty(sum(p.numel() for p in parameters)), parameters is groups[-1]
         answers = (itertools.repeat(fact).__next__ for fact in facts)
@@ -144,8 +146,9 @@ def _hsdp_step(spec: str, width: int) -> Step:
     engine, layers = sessions.current().engine, _layers(width, ps.local_size())
     replicas = Group(engine, tuple(range(ps.local_rank(), ps.size(), ps.local_size())))
     shard = Shard(f"shard {ps.local_rank()}", replicas, SameMachine(engine), Group.everyone(engine))
-    gradients = Gradients(replicas, "model", choose(spec)._replace(min_bytes=0), shard=shard)
-    averager.Averager(steer(gradients), 1).watch(_named(layers))
+    owner = steer(synchronizer_for(Table(replicas, "model", _named(layers), shard), Source(), choose(spec), None))
+    owner.table.use(choose(spec)._replace(min_bytes=0))
+    watch_parameters(Averager(owner, 1), list(owner.table.names), shard_hooks.on_reduced_shard)
     groups: list[Any] = [SimpleNamespace(parameters=layer) for layer in layers]
     own = [[(parameter, torch.empty_like(parameter)) for parameter in layer] for layer in layers]
 
@@ -156,12 +159,12 @@ def _hsdp_step(spec: str, width: int) -> Step:
 
     def step() -> None:
         for group, pairs in zip(groups, own, strict=True):
-            averager._before_fsdp_reduces(group)
+            shard_hooks._before_fsdp_reduces(group)
             as_fsdp(pairs, True)
             for parameter in group.parameters:
-                averager._on_reduced_shard(parameter)
-            averager._after_fsdp_reduces()
-        averager._on_fsdp_backward_end([], False)
+                shard_hooks.on_reduced_shard(parameter)
+            shard_hooks._after_fsdp_reduces()
+        shard_hooks._on_fsdp_backward_end([], False)
         as_fsdp(list(itertools.chain(*own)), False)
 
     return step

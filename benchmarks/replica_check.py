@@ -34,7 +34,7 @@ def _train(steps: int, spec: str) -> dict[str, dict[str, float]]:
     optimizer: Any = ps.DistributedOptimizer(workload.new_optimizer(model), model.named_parameters(), spec)
     ps.broadcast_parameters(model.state_dict(), 0)
     spent: dict[str, list[float]] = {"step": [], "weights": [], "gradients": []}
-    check, look = optimizer._gradients._replica_check, optimizer._last_look
+    check, look = optimizer._synchronizer.lockstep._replica_check, optimizer._last_look
     check.begin, check.end = timed(check.begin, spent["weights"]), timed(check.end, spent["weights"])
     look.take = timed(look.take, spent["gradients"])
 

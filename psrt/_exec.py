@@ -33,11 +33,14 @@ _DEEPSPEED = "DeepSpeed averages the gradients itself: use DDP, or fully_shard w
 _RAY = "Ray starts its workers elsewhere: give them runtime_env={'env_vars': {'PSRT_EXEC': '1'}}"
 
 
-def attach(compression: str | None = None) -> None:
+def attach(compression: str | None = None, pace: object = None) -> None:
     """Does what `psrt exec` does, for this process and those that it starts. Call it before building the model."""
     if compression is not None:
         importlib.import_module("psrt.planner.setting").check_setting(compression, "compression")
         os.environ["PSRT_COMPRESSION"] = compression
+    if pace is not None:
+        importlib.import_module("psrt.planner.setting").check_pace(str(pace), "pace")
+        os.environ["PSRT_PACE"] = str(pace)
     os.environ[VARIABLE] = "1"
     when_imported("torch", lambda _: importlib.import_module("psrt.torch._adoption.watching").adopt_all())
 

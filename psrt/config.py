@@ -116,6 +116,7 @@ class Config:
     heartbeat_interval: float = _variable("PS_HEARTBEAT_INTERVAL", _seconds, 1.0)
     heartbeat_timeout: float = _variable("PS_HEARTBEAT_TIMEOUT", _seconds, 5.0)
     compression: str = _variable("PSRT_COMPRESSION", str, "none")
+    pace: str = _variable("PSRT_PACE", str, "lockstep")
     attaches: bool = _variable("PSRT_EXEC", _switch, False)
     replica_check: str = _variable("PSRT_REPLICA_CHECK", _replica_check, "warn")
     replica_check_steps: int = _variable("PSRT_REPLICA_CHECK_STEPS", _integer(1, 1 << 50), 100)

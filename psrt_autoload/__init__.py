@@ -3,6 +3,7 @@
 torch calls `after_torch_import` in every process that imports it, and fails if that does.
 """
 
+import importlib
 import os
 import sys
 
@@ -19,3 +20,18 @@ def is_active() -> bool:
 def after_torch_import() -> None:
     if is_active() and "psrt.torch" not in sys.modules:  # or that is what imports torch
         __import__("psrt.torch")
+
+
+def _callbacks_for(package: str) -> list[object]:
+    if not (is_active() and os.environ.get("PSRT_PACE")):
+        return []
+    return [importlib.import_module("psrt.integrations.lightning").merging_callback(package)]
+
+
+def lightning_callbacks() -> list[object]:
+    """Each Lightning package calls one of these two for every Trainer."""
+    return _callbacks_for("lightning.pytorch")
+
+
+def pytorch_lightning_callbacks() -> list[object]:
+    return _callbacks_for("pytorch_lightning")

@@ -93,7 +93,7 @@ class Machine:
     """Nothing here waits for the device. All work is on one stream, which also owns the memory."""
 
     def __init__(self, device: Device, group: Any) -> None:
-        self._device, self._stream, self._group = device, device.stream(), group
+        self._device, self._stream, self.group = device, device.stream(), group
         self.position, self.members = group.rank(), group.size()
 
     def reduce(self, shares: Shares, cut: Cut) -> tuple[Share, Event]:
@@ -104,7 +104,7 @@ class Machine:
             total = like.new_empty(shares.length, dtype=torch.float32)
             for section, pieces in zip(shares.sections, cut, strict=True):
                 join(pieces, rows := total.new_empty(self.members * section.width))
-                _reduce_scatter(total.narrow(0, section.start, section.width), rows, group=self._group)
+                _reduce_scatter(total.narrow(0, section.start, section.width), rows, group=self.group)
             mean = total if like.dtype == total.dtype else like.new_empty(shares.length)
             torch.div(total, self.members, out=mean)
         return Share(mean, shares.offsets), self._stream.record()
@@ -116,10 +116,10 @@ class Machine:
             for section, pieces in zip(shares.sections, cut, strict=True):
                 # If a peer dies now, the gather is aborted, and the optimizer's step may be queued already.
                 rows = share.values.new_empty(self.members * section.width).zero_()
-                _all_gather(rows, share.values.narrow(0, section.start, section.width), group=self._group)
+                _all_gather(rows, share.values.narrow(0, section.start, section.width), group=self.group)
                 torch.split_with_sizes_copy(rows, section.counts, out=list(pieces))
         self._device.follow(self._stream.record())
 
     def close(self, failed: bool) -> None:
         """Unless the job has failed, NCCL waits for the machine's other ranks, however long they take."""
-        self._group.abort() if failed else self._group.shutdown()
+        self.group.abort() if failed else self.group.shutdown()

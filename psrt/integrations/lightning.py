@@ -8,8 +8,9 @@ from typing import Any
 
 import psrt.torch as ps
 from psrt import config
+from psrt.torch._adapters.model_steps import pace_of_model
 from psrt.torch._adoption import optimizers, watching
-from psrt.torch._codecs.choice import choose_for_model
+from psrt.torch._replica.choice import choose_for_model
 from psrt.torch._runtime import sessions
 
 __all__ = ["PsrtStrategy"]
@@ -46,6 +47,31 @@ class _PsrtEnvironment:
         return sessions.current().engine.config.machine
 
 
+class _Merging:
+    """Ends any local steps before the last validation and checkpoint, or else when training stops early."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return merging_callback, (vars(self)["package"],)
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
+        is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        if (is_last_epoch and trainer.is_last_batch) or 0 < trainer.max_steps <= trainer.global_step:
+            ps.finish(module)
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        if trainer.current_epoch + 1 == trainer.max_epochs:
+            ps.finish(module)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        ps.finish(module)
+
+
+def merging_callback(package: str) -> Any:
+    callback = _joined(_Merging, package, "callbacks", "Callback")()
+    callback.package = package
+    return callback
+
+
 def _blank(own: type, package: str) -> Any:
     strategy: Any = object.__new__(_joined(own, package, "strategies", "DDPStrategy"))
     strategy._package = package
@@ -55,8 +81,8 @@ def _blank(own: type, package: str) -> Any:
 class PsrtStrategy:
     """`DDPStrategy`, with all its arguments, whose gradients go through psrt. Checkpoints hold the codecs' state.
 
-    `compression` defaults to `PSRT_COMPRESSION`, and then to "auto". `package` is that of the Trainer, and is needed
-    only if the script has imported both.
+    `compression` defaults to `PSRT_COMPRESSION`, and then to "auto"; `pace` to `PSRT_PACE`, and then to lockstep.
+    `package` is that of the Trainer, and is needed only if the script has imported both.
     """
 
     _package: str
@@ -70,18 +96,22 @@ class PsrtStrategy:
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (self._own, self._package), vars(self)
 
-    def __init__(self, compression: Any = None, package: str | None = None, **kwargs: Any) -> None:
+    def __init__(self, compression: Any = None, package: str | None = None, pace: Any = None, **kwargs: Any) -> None:
         if compression is not None:
             choose_for_model(compression)  # fail before waiting for the other ranks
+        pace_of_model(pace)
         if config.parse(os.environ).describes_a_job:
             ps.init()
             environment = _joined(_PsrtEnvironment, self._package, "plugins.environments", "LightningEnvironment")
             kwargs.setdefault("cluster_environment", environment())
         super().__init__(**kwargs)
-        self.compression = compression
+        self.compression, self.pace = compression, pace
 
     def configure_ddp(self) -> None:
-        watching.adopt(self.model, self.compression)
+        watching.adopt(self.model, self.compression, self.pace)
+        callbacks = self.model.trainer.callbacks
+        if pace_of_model(self.pace) and not any(isinstance(callback, _Merging) for callback in callbacks):
+            callbacks.insert(0, merging_callback(self._package))
         super().configure_ddp()  # type: ignore[misc]
 
     def setup_optimizers(self, trainer: Any) -> None:

@@ -10,7 +10,7 @@ from psrt.planner.costs import RESOURCES, CostModel, Option
 from psrt.planner.goal import SAFE_CODECS, Goal
 from psrt.planner.plan import PlannedPace
 from psrt.planner.profile import Profile
-from psrt.worker.relaxed.schedule import cut
+from psrt.sync.schedule import cut
 
 _LONGEST_PERIOD, _MOST_FRAGMENTS = 4096, 16
 # Rounds are bursts. Beyond this share of the time they run into each other, and a full queue drops packets.

@@ -1,10 +1,14 @@
-"""A compression setting as users type it: `auto`, the path of a plan, or rules."""
+"""A compression setting and a pace, as users type them."""
 
 import os
+import re
+from typing import Any
 
 from psrt.compression.rules import parse_rules
+from psrt.errors import SetupError
 from psrt.planner.goal import is_auto, parse_goal
-from psrt.planner.plan import is_plan_path, load_plan
+from psrt.planner.plan import Plan, is_plan_path, load_plan
+from psrt.sync.policy import LocalSteps, Pace
 
 
 def check_setting(text: str, source: str = "PSRT_COMPRESSION") -> None:
@@ -15,3 +19,65 @@ def check_setting(text: str, source: str = "PSRT_COMPRESSION") -> None:
         parse_rules(text, source)
     elif os.path.exists(text):  # it may be on the workers' machines only
         load_plan(text)
+
+
+class AutoPace:
+    pass
+
+
+def read_pace(given: Any, source: str = "pace") -> Pace | Plan | AutoPace | None:
+    """None is lockstep. Local steps are written `8`, `8,fragments=4,delay=1`, or as in Python."""
+    if given is None or isinstance(given, Pace):
+        return given
+    text = os.fspath(given).strip() if isinstance(given, str | os.PathLike) else "?"
+    if isinstance(given, os.PathLike) or is_plan_path(text):
+        if (plan := load_plan(text)).pace is None:
+            raise SetupError(f'the plan {text} holds no pace: save it from a run with pace="auto"')
+        return plan
+    words = re.sub(r"^localsteps\((.*)\)$", r"\1", re.sub(r"[\s'\"]", "", text.lower()))
+    if words in ("auto", "lockstep", "none", ""):
+        return AutoPace() if words == "auto" else None
+    items = [item.partition("=") for item in re.sub(r"^(?=\d)", "steps=", words).rstrip(",").split(",")]
+    settings = {key: value for key, _, value in items}
+    if (
+        "steps" not in settings
+        or not settings.keys() <= LocalSteps.__dataclass_fields__.keys()
+        or len(settings) < len(items)
+    ):
+        raise TypeError(
+            f'{source} must be LocalSteps(steps), FirstK(k), Async(), "auto" or the path of a plan, but it is {given!r}'
+            if source == "pace"
+            else f"{source} is {given!r}, but must be auto, a plan, or a period: 8, or 8,fragments=4,delay=1"
+        )
+    return LocalSteps(**{key: _number(value) for key, value in settings.items()})
+
+
+def _number(text: str) -> Any:
+    """Anything else stays text, for `LocalSteps` to name."""
+    if text == "none":
+        return None
+    return (
+        int(text)
+        if re.fullmatch(r"-?\d{1,9}", text)
+        else float(text)
+        if re.fullmatch(r"\d*\.\d+|\d+\.", text)
+        else text
+    )
+
+
+def check_pace(text: str, source: str = "PSRT_PACE") -> None:
+    try:
+        if os.path.exists(text) or not is_plan_path(text):
+            check_pace_of_model(read_pace(text, source))
+    except ValueError as error:
+        raise SetupError(f"{source}={text!r}: {error}") from None
+    except TypeError as error:
+        raise SetupError(str(error)) from None
+
+
+def check_pace_of_model(pace: object) -> None:
+    if isinstance(pace, Pace) and (not isinstance(pace, LocalSteps) or pace.quorum):
+        raise SetupError(
+            f"under DDP and FSDP all ranks take the same number of steps, which {pace} does not keep to: "
+            "use LocalSteps without a quorum, or give the bare model's optimizer to DistributedOptimizer"
+        )

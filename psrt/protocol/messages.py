@@ -11,7 +11,8 @@ from psrt.protocol.succession import SuccessionMessage
 PROTOCOL_VERSION = _native.PROTOCOL_VERSION
 
 SERVER_RESIDUAL = " (server residual)"
-CODEC_STATE = "codec state"  # the label of what engines send without their programs
+# Who submits a tensor: the script, the engine alone, or a pace, whose engine may stand in for its script.
+BY_SCRIPT, BY_ENGINE, BY_PACE = range(3)
 
 
 class ShrinkingRanks(tuple[int, ...]):
@@ -27,7 +28,9 @@ class TensorSpec(NamedTuple):
     op: str
     codec: str = "none"
     ranks: tuple[int, ...] = ()  # who takes part, rising; empty for everyone
-    label: str = ""  # anything else to agree on, such as a broadcast's root
+    label: str = ""  # anything else to agree on, in words
+    root: int = -1  # of a broadcast
+    origin: int = BY_SCRIPT
 
     @property
     def owner(self) -> str:
@@ -167,6 +170,7 @@ class Stall(NamedTuple):
     seconds: float
     limit: float
     servers: tuple[int, ...]  # those that owe a result
+    origin: int = BY_SCRIPT
 
 
 class Waiting(NamedTuple):
@@ -195,6 +199,7 @@ class Leave(NamedTuple):
 
     submitted: tuple[RoundCount, ...]
     resumes: bool = False
+    lingers: bool = False  # its engine goes on pushing zeros in its paces' rounds
 
 
 class Goodbye(NamedTuple):

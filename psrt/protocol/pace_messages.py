@@ -1,62 +1,11 @@
-"""The part of the wire contract by which workers train out of lockstep. `name` is an optimizer's."""
+"""The part of the wire contract by which workers train out of lockstep. `name` is a synchronizer's."""
 
 from typing import NamedTuple
 
-WORKING, BLOCKED, FINISHED = "working", "blocked", "finished"
-JOINING, WAITING, PAUSED = "joining", "waiting", "paused"  # only with local steps
+# What a worker is doing. It is BLOCKED in a collective of the script's, and WAITING for one of these rounds.
+WORKING, JOINING, BLOCKED, WAITING, SURVEYING, REGROUPING, FINISHED = ACTIVITIES = range(7)
 
-# Workers and the scheduler
-
-
-class Ready(NamedTuple):
-    """A worker wants a turn."""
-
-    name: str
-    needed: int  # how many ready workers open a round
-    staleness: int
-    shared: bool  # whether the other workers take part in the round, too
-    settings: str  # the optimizer's hyperparameters
-
-
-class Overdue(NamedTuple):
-    """A worker is still waiting, for a turn or for the others to finish."""
-
-    name: str
-    seconds: float
-    limit: float
-    past_deadline: bool
-
-
-class Opened(NamedTuple):
-    name: str
-    contributors: tuple[int, ...]
-    settings: str
-
-
-class Hurry(NamedTuple):
-    """The receiver holds the others up until it has applied this many rounds."""
-
-    name: str
-    rounds: int
-
-
-class CaughtUp(NamedTuple):
-    name: str
-    rounds: int
-
-
-class Activity(NamedTuple):
-    name: str
-    activity: str
-
-
-class Closed(NamedTuple):
-    """Every worker has finished, and no round will open until they start again."""
-
-    name: str
-
-
-# Local steps. A worker pushes its rounds without asking, and the scheduler calls for those that it would hold up.
+# Workers and the scheduler. A worker pushes its rounds without asking, and is called for those that it would hold up.
 
 
 class Offered(NamedTuple):
@@ -69,15 +18,30 @@ class Offered(NamedTuple):
     quorum: int  # 0 for all
 
 
+class TurnWanted(NamedTuple):
+    """An asynchronous worker has a change to add."""
+
+    name: str
+    run: int
+    staleness: int
+
+
 class Standing(NamedTuple):
     """Why a worker is not stepping, or that it is again."""
 
     name: str
     run: int
-    activity: str
+    activity: int
     clock: int
-    seconds: float = 0.0  # for which it has rested without news
-    limit: float = 0.0
+
+
+class Overdue(NamedTuple):
+    """A worker is still waiting, for a turn or for the others to rest."""
+
+    name: str
+    run: int
+    seconds: float
+    limit: float
 
 
 class Called(NamedTuple):
@@ -90,16 +54,16 @@ class Called(NamedTuple):
     clock: int = 0  # of those that wait for it, if it has skipped steps
 
 
-class Met(NamedTuple):
-    """Ends a rest. `together` if all had paused or all had finished, so that no round follows."""
+class Resumed(NamedTuple):
+    """Grants a turn, or ends a rest. `together` if all rested alike, so that no round follows."""
 
     name: str
     together: bool
     whole: bool = True  # no member has left without resting
 
 
-class Arriving(NamedTuple):
-    """A newcomer waits to be admitted."""
+class Summoned(NamedTuple):
+    """A worker waits to enter or to leave."""
 
     name: str
 
@@ -156,7 +120,6 @@ class Weights(NamedTuple):
     added: tuple[Added, ...] | None = None
 
 
-TurnRequest = Ready | Overdue | CaughtUp | Activity
-StreamRequest = Offered | Standing
-TurnAnswer = Opened | Hurry | Closed | Called | Met | Arriving
-PaceMessage = TurnRequest | StreamRequest | TurnAnswer | Seed | Change | Weights
+PaceRequest = Offered | TurnWanted | Standing | Overdue
+PaceAnswer = Called | Resumed | Summoned
+PaceMessage = PaceRequest | PaceAnswer | Seed | Change | Weights

@@ -2,9 +2,9 @@
 
 from psrt.errors import PeerTimeoutError
 from psrt.log import listing
-from psrt.protocol.messages import CODEC_STATE, Leave, Stall
+from psrt.protocol.messages import BY_ENGINE, BY_PACE, Leave, Stall
+from psrt.sync.quorums import WARN_SECONDS
 
-WARN_SECONDS = 60.0
 _REPORT_LIFETIME_SECONDS = 5.0
 
 
@@ -16,17 +16,18 @@ class Lateness:
     def __init__(self, live: set[int]) -> None:
         self._live = live
         self._reports: dict[int, tuple[float, set[tuple[str, int]]]] = {}
-        self._leavers: dict[int, tuple[str, dict[str, int]]] = {}
+        self._leavers: dict[int, tuple[str, dict[str, int], bool]] = {}
         self._warned: dict[int, float] = {}
 
     def leave(self, rank: int, who: str, message: Leave) -> None:
-        self._leavers[rank] = who, {entry.name: entry.rounds for entry in message.submitted}
+        self._leavers[rank] = who, {entry.name: entry.rounds for entry in message.submitted}, message.lingers
 
     def awaited_leaver(self, rank: int, stalls: tuple[Stall, ...]) -> tuple[int, str] | None:
         """A rank that has left without submitting what this one awaits, and the words for it."""
-        for leaver, (who, rounds) in self._leavers.items():
+        for leaver, (who, rounds, lingers) in self._leavers.items():
             for stall in stalls if leaver in self._live else ():
-                takes_part = stall.label != CODEC_STATE and (not stall.ranks or leaver in stall.ranks)
+                needs_script = stall.origin != BY_ENGINE and not (lingers and stall.origin == BY_PACE)
+                takes_part = needs_script and (not stall.ranks or leaver in stall.ranks)
                 if takes_part and rounds.get(stall.name, 0) <= stall.round:
                     return leaver, f"{who} finished without submitting {_subject(stall)}, which rank {rank} awaits"
         return None
@@ -51,6 +52,7 @@ class Lateness:
         late = [other for other in stall.ranks or self._live if other in self._live and not waits_too(other)]
         waited = f"rank {rank} has waited {stall.seconds:.0f} s"
         if late:
-            return f"{waited} for {listing('rank', late)} to submit {_subject(stall)}"
+            task = "call step() or finish(), for" if stall.origin == BY_PACE else "submit"
+            return f"{waited} for {listing('rank', late)} to {task} {_subject(stall)}"
         source = f" from {listing('server', stall.servers)}" if stall.servers else ""
         return f"{waited} for the result of {_subject(stall)}{source}, though every rank has submitted it"

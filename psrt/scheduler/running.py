@@ -31,16 +31,15 @@ from psrt.protocol.messages import (
     WatchSends,
     is_counted,
 )
-from psrt.protocol.pace_messages import StreamRequest, TurnRequest
+from psrt.protocol.pace_messages import PaceRequest
 from psrt.scheduler.joining import Joining
 from psrt.scheduler.lateness import Lateness
 from psrt.scheduler.members import Member, Members
-from psrt.scheduler.quorum import Quorums
 from psrt.scheduler.registration import describe
 from psrt.scheduler.releases import Releases
 from psrt.scheduler.store import Store
-from psrt.scheduler.streams import Streams
 from psrt.scheduler.waitlist import Waitlist
+from psrt.sync.quorums import Quorums
 
 _MTU = "; the path passes small packets and drops large ones, so check the MTU of each link and tunnel on it"
 
@@ -55,7 +54,7 @@ class RunningJob:
     def _begin_generation(self) -> None:
         self.live = set(range(len(self.members.workers)))  # the ranks of the machines that are not absent
         self._lateness, self._joining = Lateness(self.live), Joining(self.live)
-        self._quorums, self._streams, self._releases = Quorums(self.live), Streams(self.live), Releases(self.live)
+        self._quorums, self._releases = Quorums(self.live), Releases(self.live)
         self._send_watchers: set[int] = set()
         self._at_barrier: dict[int, Barrier] = {}
         self._finished: set[int] = set()
@@ -112,10 +111,8 @@ class RunningJob:
         if isinstance(message, Leave):
             self._lateness.leave(member.rank, str(member), message)
             self._suspended.update([member.rank] if message.resumes else [])
-            return self.to_ranks(self._quorums.leave(member.rank) + self._streams.leave(member.rank))
-        if isinstance(message, StreamRequest):
-            return self.to_ranks(self._streams.handle(member.rank, message))
-        if isinstance(message, TurnRequest):
+            return self.to_ranks(self._quorums.leave(member.rank))
+        if isinstance(message, PaceRequest):
             return self.to_ranks(self._quorums.handle(member.rank, message))
         if isinstance(message, Goodbye):
             if message.epoch != self.members.epoch:
@@ -146,9 +143,8 @@ class RunningJob:
         return self._cut_off(member, message) if isinstance(message, Unreachable) else None
 
     def awaited_leaver(self, peer: bytes, waiting: Waiting) -> tuple[int, str] | None:
-        stalls = tuple(stall for stall in waiting.stalls if not self._quorums.covers(stall.name))
         member = self.members.by_peer.get(peer)
-        return self._lateness.awaited_leaver(member.rank, stalls) if member and member.machine >= 0 else None
+        return self._lateness.awaited_leaver(member.rank, waiting.stalls) if member and member.machine >= 0 else None
 
     def to_ranks(self, messages: Iterable[tuple[int, Message]]) -> list[Action]:
         return [Send(self.members.workers[rank].peer, message) for rank, message in messages if rank in self.live]
@@ -206,7 +202,7 @@ class RunningJob:
                 )
         actions += self._announce(f"{cause}; the other {left} workers go on, without any residuals that it held")
         lost = [sibling.rank for sibling in members.machines[member.machine]]
-        actions += self.to_ranks(self._quorums.lose(lost) + self._streams.lose(lost))
+        actions += self.to_ranks(self._quorums.lose(lost))
         return actions + self.to_ranks(self._joining.release()) + self._open_barrier()
 
     def add_server(self, peer: bytes, identity: Register) -> list[Action]:
@@ -252,7 +248,7 @@ class RunningJob:
         if not self.waitlist.identities:
             return []
         duplicates = self.waitlist.duplicates(self.holders(), now)
-        news = self.to_ranks(self._streams.tell_of_arrivals()) if self._ready_newcomers() else []
+        news = self.to_ranks(self._quorums.summon()) if self._ready_newcomers() else []
         return news + [action for duplicate in duplicates for action in self._turn_away(*duplicate)]
 
     def _turn_away(self, worker_id: int, error: PsrtError) -> list[Action]:

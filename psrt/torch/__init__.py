@@ -4,16 +4,16 @@ import sys
 
 from psrt import _exec
 from psrt.protocol.progress import CodecStats
+from psrt.sync.policy import Async, FirstK, LocalSteps
 from psrt.torch import compression, cross_barrier, elastic, ops, parallel
+from psrt.torch._adapters.ddp import register_hook
+from psrt.torch._adapters.model_steps import finish_all as finish
+from psrt.torch._adapters.paced_optimizer import DistributedOptimizer
 from psrt.torch._adoption import watching as _watching
 from psrt.torch._c10d.broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
-from psrt.torch._c10d.gathers import allgather, allgather_object
+from psrt.torch._c10d.gathers import allgather_object
 from psrt.torch._c10d.join import join
-from psrt.torch._c10d.sync_batch_norm import SyncBatchNorm
-from psrt.torch._ddp.hook import register_hook
-from psrt.torch._optim.optimizer import DistributedOptimizer
-from psrt.torch._relaxed.paces import Async, FirstK, LocalSteps
-from psrt.torch._runtime.lifecycle import (
+from psrt.torch._c10d.lifecycle import (
     barrier,
     get_pushpull_speed,
     init,
@@ -25,10 +25,12 @@ from psrt.torch._runtime.lifecycle import (
     size,
     stats,
     suspend,
-)
+)  # fmt: skip
+from psrt.torch._sync_batch_norm import SyncBatchNorm
 from psrt.torch.compression import Compression
 from psrt.torch.cross_barrier import CrossBarrier
 from psrt.torch.ops import (
+    allgather,
     byteps_push_pull,
     declare,
     poll,
@@ -41,14 +43,14 @@ from psrt.torch.ops import (
 from psrt.torch.parallel import DistributedDataParallel
 from psrt.worker.stats import Stats
 
-# Models and optimizers that version 0.1.0 pickled whole name these modules.
-for _old, _new in {
-    "_hook": "_ddp.hook",
-    "_paces": "_relaxed.paces",
-    "_sync_batch_norm": "_c10d.sync_batch_norm",
-    "_wrapping": "_optim.wrapping",
+# Models and optimizers that earlier releases pickled whole name these modules.
+for _new, _olds in {
+    "psrt.sync.policy": "_paces _relaxed _relaxed.paces",
+    "psrt.torch._adapters.ddp": "_hook _ddp _ddp.hook",
+    "psrt.torch._adapters.wrapping": "_wrapping _optim _optim.wrapping",
+    "psrt.torch._sync_batch_norm": "_c10d.sync_batch_norm",
 }.items():
-    sys.modules[f"{__name__}.{_old}"] = sys.modules[f"{__name__}.{_new}"]
+    sys.modules.update({f"{__name__}.{_old}": sys.modules[_new] for _old in _olds.split()})
 
 if _exec.is_active():
     _watching.adopt_all()
@@ -75,6 +77,7 @@ __all__ = [
     "cross_barrier",
     "declare",
     "elastic",
+    "finish",
     "get_pushpull_speed",
     "init",
     "join",

@@ -8,15 +8,17 @@ import torch
 
 from psrt.errors import PsrtError
 from psrt.torch import _compat
+from psrt.torch._adapters.model_steps import refuse_async
+from psrt.torch._adapters.optimizer import Distributed, distribute
+from psrt.torch._adapters.wrapping import NamedParameters, OptimizerType
+from psrt.torch._autograd import pending_parameter as pending
+from psrt.torch._autograd.averager import Averager
+from psrt.torch._autograd.outbox import Means, arrived
 from psrt.torch._c10d.broadcasts import broadcast_object, broadcast_optimizer_state, broadcast_parameters
-from psrt.torch._gradients.digests import digests
-from psrt.torch._optim import pending_parameter as pending
-from psrt.torch._optim.averager import Averager, in_layout_of
-from psrt.torch._optim.optimizer import Distributed, distribute
-from psrt.torch._optim.outbox import Means, arrived
-from psrt.torch._optim.wrapping import NamedParameters, OptimizerType
-from psrt.torch._relaxed.paces import refuse_async
-from psrt.torch._runtime.lifecycle import init, local_rank, local_size, rank, shutdown, size
+from psrt.torch._c10d.lifecycle import init, local_rank, local_size, rank, shutdown, size
+from psrt.torch._patches.callers import is_priming_optimizer
+from psrt.torch._replica.digests import digests
+from psrt.torch._runtime.buffers import in_layout_of
 from psrt.torch.compression import Compression
 
 __all__ = [
@@ -53,14 +55,14 @@ class _Crossing(Distributed):
         self._update_all()
         self._unstepped, self._as_stored = means, {}
         if not means:
-            return self._gradients.end_step()
+            return self._averager.lockstep.end_step()
         if not all(map(pending.can_watch, means)):
             return self._store_gradients()
         for parameter in means:
             pending.watch(parameter, self._on_use)
 
     def _on_use(self, parameter: torch.Tensor, of_gradient: bool) -> None:
-        if self._gradients.group.engine.failed and not of_gradient:
+        if self._averager.table.engine.failed and not of_gradient:
             self._update_what_arrived()
         elif self._unstepped:
             # Clipping, a loss scaler or another forward pass needs the gradients now, as the plain wrapper has them.
@@ -78,7 +80,7 @@ class _Crossing(Distributed):
             self._as_stored = dict(zip(means, digests([parameter.grad for parameter in means]), strict=True))
 
     def _is_blank_beside(self, averaged: Container[torch.Tensor]) -> bool:
-        others = (parameter.grad for parameter in self._gradients.names if parameter not in averaged)
+        others = (parameter.grad for parameter in self._averager.table.names if parameter not in averaged)
         return not any(gradient is not None and gradient.any() for gradient in others)
 
     def _check_untouched(self) -> None:
@@ -104,7 +106,7 @@ class _Crossing(Distributed):
             self._make_final(in_step=False)
 
     def _distributed_step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        if _compat.is_priming_optimizer():
+        if is_priming_optimizer():
             return self._plain_step(closure, *args, **kwargs)
         if closure is None and not self._skips_synchronize:
             self._exchange_the_rest()
@@ -168,12 +170,14 @@ class _Crossing(Distributed):
             for parameter, gradient in current.items():
                 parameter.grad = gradient
         if not self._owed:
-            self._averager.gradients.end_step()
+            self._averager.lockstep.end_step()
 
     def _warn_of_lost_step(self) -> None:
         if not self._has_lost_step:
             self._has_lost_step = True
-            self._gradients.log("some gradients of the last step never arrived, so their parameters are a step behind")
+            self._averager.table.log(
+                "some gradients of the last step never arrived, so their parameters are a step behind"
+            )
 
     def _step_only(self, parameters: Iterable[torch.Tensor]) -> None:
         subsets: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
@@ -197,7 +201,7 @@ class _Crossing(Distributed):
             groups[index].update({k: v for k, v in subset.items() if k != "params" and v is not settings.get(k)})
 
     def state_dict(self) -> Any:
-        self._update_what_arrived() if self._gradients.group.engine.failed else self._update_all()
+        self._update_what_arrived() if self._averager.table.engine.failed else self._update_all()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: Any) -> None:

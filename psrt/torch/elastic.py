@@ -5,7 +5,7 @@ import contextlib
 import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,16 +13,20 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from psrt.errors import PeerLostError, PsrtError, SetupError
 from psrt.log import logger
+from psrt.protocol.pace_messages import REGROUPING
+from psrt.torch._adapters.ddp import refuse_newcomer
+from psrt.torch._adapters.paced_optimizer import Paced
+from psrt.torch._c10d import lifecycle
 from psrt.torch._c10d.broadcasts import copy_object, start_copy
 from psrt.torch._c10d.collectives import Group
 from psrt.torch._c10d.gathers import allgather_object
-from psrt.torch._ddp.hook import refuse_newcomer
 from psrt.torch._elastic import models, notice, wrappers
 from psrt.torch._elastic.sampler import Sampler
-from psrt.torch._relaxed import welcome
-from psrt.torch._relaxed.local_steps import REGROUP, LocalStepsPacer
-from psrt.torch._relaxed.paced_optimizer import Paced
-from psrt.torch._runtime import lifecycle, residents, sessions
+from psrt.torch._paces import welcome
+from psrt.torch._paces.local_steps import LocalStepsPacer
+from psrt.torch._paces.outer_weights import own_part
+from psrt.torch._runtime import residents, sessions
+from psrt.torch._synchronizer.synchronizer import Synchronizer
 from psrt.torch.parallel import DistributedDataParallel
 
 __all__ = ["Sampler", "State", "leave_soon", "machine_mesh"]
@@ -104,38 +108,34 @@ class State:
         steps it waits for the other ranks only when there is such a change to make.
         """
         session = sessions.current()
-        for paced in session.running_paces:
-            if paced._has_free_rounds:
-                paced._check_between_runs("sync()")
+        for owner in session.running_paces:
+            if not owner.local_steps:
+                owner.check_between_runs("sync()")
         if session.engine.size > 1 and not self._has_synced:
-            for paced in _streaming():
-                paced.finish()
-        pacers = list(map(_pacer_of, _streaming()))
+            for owner in _running():
+                owner.finish()
+        if session.engine.waitlisted or not ((pacers := _pacers()) and self._has_synced):
+            return self._meet()
         for pacer in pacers:
             pacer.may_regroup = True
-        if session.engine.waitlisted or not (pacers and self._has_synced):
-            return self._meet()
-        if not any(pacer.is_due(REGROUP) for pacer in pacers):
+        if any(pacer.in_lockstep for pacer in pacers) or not any(pacer.is_regroup_due for pacer in pacers):
             return False
         with contextlib.ExitStack() as pause:
             for pacer in pacers:
-                pause.enter_context(pacer.at_work())
-                pacer.begin_pause()
+                pause.enter_context(pacer.driver.held())
+                pacer.is_regroup_due = False
+                pacer.driver.begin_rest(REGROUPING)
             have_met = [pacer.end_pause() for pacer in pacers]
-            if not all(have_met):
-                return False
-            for pacer in pacers:
-                pacer.wishes.pop(REGROUP, None)
-            return self._meet()
+            return all(have_met) and self._meet()
 
     def _meet(self) -> bool:
         engine = sessions.current().engine
         if engine.waitlisted:  # for the first time, or after it suspended alone
             self._check_admissible()
             self._is_newcomer, self._has_synced = True, False
-            for paced in _streaming():
-                _pacer_of(paced).stop()
-                sessions.current().running_paces.discard(paced)
+            for owner, pacer in zip(_running(), _pacers(), strict=True):
+                pacer.stop()
+                owner.leave_run()
         regrouped = _cross_boundary()
         if engine.generation == self._generation:
             return False
@@ -151,9 +151,9 @@ class State:
             if not (regrouped := _cross_boundary()):  # nobody died meanwhile, so all have the state
                 break
         self._generation = engine.generation
-        for paced in _streaming():
-            paced._generation = engine.generation
-            _pacer_of(paced).prepare()
+        for owner, pacer in zip(_running(), _pacers(), strict=True):
+            owner.enter_run()
+            pacer.prepare()
         if go_on:
             go_on()
         for member in self._members().values():
@@ -175,11 +175,11 @@ class State:
         """In a run of local steps it returns the rest, which the others need not wait for."""
         session = sessions.current()
         engine = session.engine
-        if any(gradients.shard for gradients in session.wrappers.values()):
+        if any(owner.table.shard for owner in session.wrappers.values()):
             gc.collect()  # or a dropped model would count on some ranks only
         # A shard comes from a rank that holds it.
-        shards = sorted({g.shard + g.group.series for g in session.wrappers.values() if g.shard})
-        clocks = [_pacer_of(paced).stream.clock for paced in _streaming()] if self._has_synced else []
+        shards = sorted({s.table.shard + s.table.group.series for s in session.wrappers.values() if s.table.shard})
+        clocks = [pacer.driver.rounds.clock for pacer in _pacers()] if self._has_synced else []
         dealt = {name: (sampler.epoch, sampler.position) for name, sampler in self._samplers().items()}
         marks = {} if self._has_synced or engine.size == 1 else models.marks_of(self._members())
         own = _Place(self._has_synced, self._is_newcomer, shards, clocks, dealt, marks)
@@ -187,6 +187,10 @@ class State:
         first = next((place for place in places if place.has_synced), places[0])
         if first.is_newcomer and not first.has_synced:
             raise PsrtError("every worker that had the training state has died: restart from a checkpoint")
+        if self._has_synced:
+            growth = len(places) / sum(place.has_synced for place in places)
+            for owner in list(session.wrappers.values()):
+                owner.after_growing(growth)
         if clocks:
             self._catch_up([place for place in places if place.has_synced])
         alike = {rank: place for rank, place in enumerate(places) if place.shards == shards}
@@ -206,21 +210,20 @@ class State:
 
     def _catch_up(self, places: list["_Place"]) -> None:
         """Out of lockstep ranks have come differently far, and dealing starts again after the furthest."""
-        for index, paced in enumerate(_streaming()):
-            pacer = _pacer_of(paced)
-            pacer.stream.clock, pacer.missed_steps = max(place.clocks[index] for place in places), 0
+        for index, pacer in enumerate(_pacers()):
+            pacer.driver.rounds.clock, pacer.missed_steps = max(place.clocks[index] for place in places), 0
         for name, sampler in self._samplers().items():
             sampler.epoch, sampler.position = max(place.dealt.get(name, (0, 0)) for place in places)
         self._batches_to_skip = 0
 
     def _share_all(self, group: Group, root: int, marks: list[models.Marks]) -> None:
-        held = {prefix: gradients.settled() for prefix, gradients in sessions.current().wrappers.items()}
+        held = _settled()
 
         def of_root() -> tuple[dict[str, Any], dict[str, Any]]:
             models.leave_out(state := self.state_dict(), self._members(), marks, ())
-            return state, {prefix: wrappers.kept_by(gradients, True) for prefix, gradients in held.items()}
+            return state, {prefix: wrappers.kept_by(owner, True) for prefix, owner in held.items()}
 
-        parameters = (parameter for gradients in held.values() for parameter in gradients.names)
+        parameters = (parameter for owner in held.values() for parameter in owner.table.names)
         members, kept = copy_object(of_root, group, root, f"sync() for {group.tag}", parameters)
         if group.engine.rank != root:
             models.fill_in(members, self._members())
@@ -229,14 +232,13 @@ class State:
                 wrappers.adopt(held[prefix], kept[prefix])
 
     def _share_position(self, group: Group, root: int, marks: list[models.Marks]) -> Callable[[], None]:
-        session = sessions.current()
-        held = {prefix: gradients.settled() for prefix, gradients in session.wrappers.items()}
+        held = _settled()
 
         def of_root() -> tuple[dict[str, Any], dict[str, Any]]:
-            positions = {paced._gradients.prefix: welcome.position_of(_pacer_of(paced)) for paced in _streaming()}
+            positions = {pacer.table.prefix: welcome.position_of(pacer) for pacer in _pacers()}
             return positions, {prefix: wrappers.kept_by(g, prefix not in positions) for prefix, g in held.items()}
 
-        parameters = [parameter for gradients in held.values() for parameter in gradients.names]
+        parameters = [parameter for owner in held.values() for parameter in owner.table.names]
         positions, kept = copy_object(of_root, group, root, f"sync() for {group.tag}", parameters)
 
         def go_on() -> None:
@@ -244,23 +246,23 @@ class State:
                 for prefix in kept.keys() & held.keys():
                     wrappers.adopt(held[prefix], kept[prefix])
                 for prefix, position in positions.items():
-                    if prefix not in session.paces:
-                        raise SetupError(
-                            f"the job trains {prefix} with {position['pace']}, and this worker has no pace"
-                        )
-                    session.paces[prefix]._enter_run(position)
+                    welcome.take_position(held[prefix].pacer if prefix in held else None, position)
+                    held[prefix].enter_run()
+                    held[prefix].loaded = None
             self._share_weights(group, root, marks, parameters)
 
         return go_on
 
     def _share_weights(self, group: Group, root: int, marks: list[models.Marks], own: list[torch.Tensor]) -> None:
-        streaming = _streaming()
-        pacers = list(map(_pacer_of, streaming))
+        pacers = _pacers()
+        paced = [optimizer for pacer in pacers for optimizer in pacer.alive_optimizers()]
 
         def of_root() -> tuple[dict[str, Any], list[dict[str, Any]]]:
-            members = {name: m for name, m in self._members().items() if not any(m is paced for paced in streaming)}
+            members = {name: m for name, m in self._members().items() if not any(m is each for each in paced)}
             state = {name: m.state_dict() if hasattr(m, "state_dict") else m for name, m in members.items()}
-            models.leave_out(state, members, marks, {a for pacer in pacers for a in welcome.addresses_of(pacer)})
+            models.leave_out(
+                state, members, marks, {own_part(p).data_ptr() for pacer in pacers for p in pacer.parameters}
+            )
             return state, list(map(welcome.weights_of, pacers))
 
         try:
@@ -274,7 +276,6 @@ class State:
             models.fill_in(members, self._members())
             self.load_state_dict(members)
             for pacer, its_weights in zip(pacers, weights, strict=True):
-                pacer.may_regroup = True
                 welcome.take_weights(pacer, its_weights)
             self._has_synced = True
 
@@ -283,7 +284,12 @@ class State:
         samplers = list(self._samplers().values())
         if len(samplers) != 1:
             raise ValueError(f"batches() needs a State with one elastic.Sampler, not {len(samplers)}")
-        if any(isinstance(member, Paced) and member._has_free_rounds for member in self._members().values()):
+        if any(
+            isinstance(member, Paced)
+            and not member._synchronizer.local_steps
+            and member._synchronizer.table.engine.has_scheduler
+            for member in self._members().values()
+        ):
             raise SetupError(
                 "batches() keeps all ranks in lockstep, which FirstK and Async leave: "
                 "call finish() and then sync() where newcomers may enter"
@@ -291,7 +297,7 @@ class State:
         sampler, remaining = samplers[0], None
         while True:
             self._skip_missed(sampler, remaining)
-            epoch = sampler.epoch if self._has_synced and _streaming() else None
+            epoch = sampler.epoch if self._has_synced and _running() else None
             if self.sync() or remaining is None:
                 if epoch not in (None, sampler.epoch):  # the others had begun the next one
                     return
@@ -311,9 +317,8 @@ class State:
 
     def _skip_missed(self, sampler: Sampler, remaining: Iterator[Any] | None) -> None:
         """A rank that the job has left behind drops the batches of the steps that it missed."""
-        for paced in _streaming()[:1]:
-            pacer = _pacer_of(paced)
-            self._batches_to_skip += pacer.missed_steps * paced.backward_passes_per_step
+        for owner, pacer in zip(_running()[:1], _pacers(), strict=False):
+            self._batches_to_skip += pacer.missed_steps * owner.averager.passes_per_step
             pacer.missed_steps = 0
         count = min(self._batches_to_skip, len(sampler))
         self._batches_to_skip -= count
@@ -330,11 +335,17 @@ def _cross_boundary() -> bool:
     return regrouped
 
 
-def _streaming() -> list[Paced]:
-    """The optimizers that are in a run of local steps, in the order that all ranks share."""
-    running = (paced for paced in sessions.current().running_paces if isinstance(paced._pacer, LocalStepsPacer))
-    return sorted(running, key=lambda paced: paced._gradients.holders_prefix)
+def _settled() -> dict[str, Synchronizer]:
+    for owner in (held := dict(sessions.current().wrappers)).values():
+        owner.lockstep.settle()
+    return held
 
 
-def _pacer_of(paced: Paced) -> LocalStepsPacer:
-    return cast(LocalStepsPacer, paced._pacer)
+def _running() -> list[Synchronizer]:
+    """Those that are in a run of local steps, in the order that all ranks share."""
+    running = (owner for owner in sessions.current().running_paces if owner.local_steps)
+    return sorted(running, key=lambda owner: owner.table.holders_prefix)
+
+
+def _pacers() -> list[LocalStepsPacer]:
+    return [owner.local_steps for owner in _running() if owner.local_steps]

@@ -8,12 +8,12 @@ import torch.distributed as dist
 
 from psrt.compression.rules import applied_spec
 from psrt.torch._c10d.backend import group_of
-from psrt.torch._c10d.collectives import Plan
+from psrt.torch._c10d.collectives import Collective, Group
 from psrt.torch._c10d.handle import Handle
-from psrt.torch._codecs.choice import choose
+from psrt.torch._c10d.lifecycle import init, local_rank, local_size, rank, resume, shutdown, size, suspend
+from psrt.torch._replica.choice import choose
 from psrt.torch._runtime import sessions
 from psrt.torch._runtime.buffers import check_dense, dtype_name
-from psrt.torch._runtime.lifecycle import init, local_rank, local_size, rank, resume, shutdown, size, suspend
 from psrt.torch.compression import Compression
 
 __all__ = [
@@ -57,7 +57,7 @@ def _start(
     source, context = choice.compressor.compress(tensor.detach()) if choice.compressor else (tensor, None)
     target = torch.empty_like(source, memory_format=torch.contiguous_format) if choice.compressor else out
     group = group_of(process_group)
-    plans = [
+    collectives = [
         group.reduce(
             session.next_name(f"unnamed push_pull{group.series}") if name is None else name + group.series,
             source,
@@ -73,8 +73,8 @@ def _start(
         )
     ]
     if choice.compressor:
-        plans.append(Plan([], lambda: out.detach().copy_(choice.compressor.decompress(target, context))))
-    return group.start(plans, out)
+        collectives.append(Collective([], lambda: out.detach().copy_(choice.compressor.decompress(target, context))))
+    return group.start(collectives, out)
 
 
 def declare(name: str) -> None:
@@ -193,3 +193,24 @@ def _checked(handle: object) -> Handle[torch.Tensor]:
     if not isinstance(handle, Handle):
         raise TypeError(f"expected the handle that an asynchronous call returned, not {type(handle).__name__}")
     return handle
+
+
+class _AllGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, name: str | None) -> torch.Tensor:
+        session = sessions.current()
+        group = Group.everyone(session.engine)
+        joined, counts = group.gather_uneven(name or session.next_name("unnamed allgather"), tensor)
+        ctx.rows = slice(sum(counts[: group.position]), sum(counts[: group.position + 1]))
+        ctx.name = name and f"{name} (gradient)"
+        return joined
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return push_pull(gradient, average=False, name=ctx.name)[ctx.rows], None
+
+
+def allgather(tensor: torch.Tensor, name: str | None = None) -> torch.Tensor:
+    """Every rank's tensor, joined along the first dimension, whose length may differ. Differentiable."""
+    joined: torch.Tensor = _AllGather.apply(tensor if check_dense(tensor).dim() else tensor[None], name)
+    return joined

@@ -16,8 +16,8 @@ from psrt.worker.event_loop import EventLoop
 from psrt.worker.membership import LastJob, Membership
 from psrt.worker.observer import Observer
 from psrt.worker.operation import Operation, Request
+from psrt.worker.pacing import Pacing
 from psrt.worker.registry import BARRIER, JOIN
-from psrt.worker.relaxed.pacing import Pacing
 from psrt.worker.releases import Releases
 from psrt.worker.runner import Runner
 from psrt.worker.sends import Sends

@@ -32,12 +32,12 @@ from psrt.protocol.messages import (
     Waiting,
     WatchSends,
 )
-from psrt.protocol.pace_messages import TurnAnswer
+from psrt.protocol.pace_messages import PaceAnswer
 from psrt.protocol.placement import shares_in
 from psrt.worker.membership import Membership
 from psrt.worker.observer import Observer
+from psrt.worker.pacing import Pacing
 from psrt.worker.registry import BARRIER, JOIN
-from psrt.worker.relaxed.pacing import Pacing
 from psrt.worker.releases import Releases
 from psrt.worker.sends import Sends
 from psrt.worker.state_export import answer
@@ -83,10 +83,10 @@ class EventLoop:
 
     def leave(self, resumes: bool) -> None:
         """Ends the loop once every submitted operation has its result, here and on every other machine."""
-        if not self._leaving:
+        if not (self._leaving or self._pacing.has_unsent):
             self._leaving = self._pacing.leaving = True
             submitted = itertools.starmap(RoundCount, self._native.submitted(_NAMES_REPORTED_ON_LEAVING))
-            self.control.send(Leave(tuple(submitted), resumes))
+            self.control.send(Leave(tuple(submitted), resumes, self._pacing.lingers))
             self._native.confirm()
 
     def close(self, error: PsrtError | None) -> None:
@@ -160,11 +160,9 @@ class EventLoop:
     def _keep_pace(self) -> None:
         pacing = self._pacing
         pacing.on_time(time.monotonic())
-        if pacing.operations:
-            self.core.submit(pacing.operations)
         for server, message, payload in pacing.outgoing:
             self._membership.io.send_to_server(server, wire.pack(message), payload)
-        pacing.operations, pacing.outgoing = [], []
+        pacing.outgoing = []
 
     def _has_finished(self) -> bool:
         return not self._native.under_way and self._native.settled
@@ -183,7 +181,7 @@ class EventLoop:
             self._native.release(BARRIER.name)
         elif isinstance(message, Roster):
             self._follow(message)
-        elif isinstance(message, TurnAnswer):
+        elif isinstance(message, PaceAnswer):
             self._pacing.on_answer(message)
         elif isinstance(message, Join):
             self._native.collect_demands(True)
@@ -235,6 +233,6 @@ class EventLoop:
             time.monotonic(), self._config.timeout, *age, _MAX_STALLS_REPORTED
         ):
             tensor, servers = wire.unpack_tensor(packed), tuple(self.roster.servers[index].number for index in awaited)
-            stalls.append(Stall(tensor.name, round, tensor.label, tensor.ranks, seconds, limit, servers))
+            stalls.append(Stall(tensor.name, round, tensor.label, tensor.ranks, seconds, limit, servers, tensor.origin))
         if stalls:
             self.control.send(Waiting(tuple(stalls)))

@@ -4,7 +4,7 @@ import collections
 
 from psrt.compression.state import StateStore
 from psrt.protocol.messages import Release
-from psrt.worker.relaxed.pacing import Pacing
+from psrt.worker.pacing import Pacing
 
 
 class Releases:

@@ -7,7 +7,7 @@ import numpy as np
 from psrt._native import WorkerCore
 from psrt.compression.arrays import Floats, bytes_of, encoded
 from psrt.compression.state import StateStore
-from psrt.protocol.messages import CODEC_STATE, StatePart, StateRequest, TensorSpec
+from psrt.protocol.messages import BY_ENGINE, StatePart, StateRequest, TensorSpec
 from psrt.worker.operation import Operation
 
 
@@ -18,7 +18,7 @@ def _values(states: StateStore, part: StatePart) -> Floats:
 
 def _copy(part: StatePart, holder: int, collector: int, source: Floats | None, target: Floats | None) -> Operation:
     name, ranks = f"{part.name} ({part.slot} of rank {holder} for rank {collector})", tuple(sorted((holder, collector)))
-    tensor = TensorSpec(name, "bytes", (4 * (part.end - part.start),), "copy", ranks=ranks, label=CODEC_STATE)
+    tensor = TensorSpec(name, "bytes", (4 * (part.end - part.start),), "copy", ranks=ranks, origin=BY_ENGINE)
     operation = Operation(tensor, *(None if values is None else bytes_of(values) for values in (source, target)))
     # At a step boundary, what is left of an export is for a collector that has died, or that has all it wanted.
     operation.ticket.disposable = True

@@ -22,7 +22,7 @@ def zero_contributions(message: Demands, rank: int, core: WorkerCore) -> Iterato
 
 
 def _zero_contribution(tensor: TensorSpec, demand: Demand, rank: int) -> Operation:
-    if tensor.label.startswith(f"a copy from rank {rank} "):
+    if tensor.root == rank:
         raise PsrtError(f"rank {rank} has called join(), so it cannot be the root of {tensor.name!r}")
     layout = layout_for(tensor)
     if tensor.op != "mean" and not (layout.codec.per_rank or layout.codec.values["clip"]):

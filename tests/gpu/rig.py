@@ -8,8 +8,8 @@ import os
 
 import torch
 
-from psrt.torch._auto import gpu_probes
 from psrt.torch._runtime import residents
+from psrt.torch._tuning import gpu_probes
 
 
 class RealRig:

@@ -19,8 +19,8 @@ from torch.distributed.fsdp import fully_shard
 import psrt.torch as ps
 from psrt.torch import elastic
 from psrt.torch._adoption import optimizers, watching
-from psrt.torch._codecs.control import HookControl
-from psrt.torch._gradients.gradients import owner_of
+from psrt.torch._synchronizer.control import HookControl
+from psrt.torch._synchronizer.synchronizer import owner_of
 
 FOUNDERS, VICTIM, SHORT, NEWCOMER = (0, 1, 2), 1, 2, 3  # machines
 OVERFLOW, SAVED, REPLAYED, SERVER_DEATH, WORKER_DEATH, REGROUPING, JOIN, LAST = 2, 4, 6, 7, 8, 10, 12, 14  # steps

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from psrt import _native
-from psrt.torch._gradients import digests
+from psrt.torch._replica import digests
 
 
 @pytest.mark.parametrize("length", [1, 3, 4, 63, 1001, 70_002])

@@ -10,8 +10,8 @@ from psrt.compression.state import StateStore
 from psrt.protocol.messages import TensorSpec
 from psrt.protocol.pace_messages import Weights
 from psrt.server.held_weights import HeldWeights
-from psrt.worker.relaxed import weight_copy
-from psrt.worker.relaxed.weight_copy import WeightCopy
+from psrt.worker import weight_copy
+from psrt.worker.weight_copy import WeightCopy
 
 SHAPES = [(3,), (0, 4), (70, 130), (5, 5)]
 LENGTH = sum(map(np.prod, SHAPES))

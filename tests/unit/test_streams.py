@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from psrt import PeerTimeoutError
 from psrt.protocol.pace_messages import BLOCKED, FINISHED, JOINING, PAUSED, WAITING, Called, Met, Offered, Standing
-from psrt.scheduler.streams import Streams
-from psrt.worker.relaxed.schedule import Schedule, cut
+from psrt.sync.quorums import Streams
+from psrt.sync.schedule import Schedule, cut
 
 NAME = "optimizer 0"
 

@@ -11,17 +11,20 @@ from typing import Any, cast
 
 from psrt import _exec, config
 from psrt.errors import SetupError
-from psrt.planner.setting import check_setting
+from psrt.planner.setting import check_pace, check_setting
 
 # A fresh interpreter has imported nothing that reads a variable before the script can set it.
 _PROGRAM = "import sys; sys.path[:] = filter(None, sys.path); from psrt_autoload.script import main; main()"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "psrt exec [--compression SPEC] (SCRIPT | -m MODULE) [ARGS...]"
+    parser.usage = "psrt exec [--compression SPEC] [--pace PACE] (SCRIPT | -m MODULE) [ARGS...]"
     parser.epilog = "Put it after your launcher, as in `torchrun --nnodes 2 ... -m psrt exec train.py`."
     parser.add_argument(
         "--compression", metavar="SPEC", help="a codec, rules, a plan or auto (PSRT_COMPRESSION, or else auto)"
+    )
+    parser.add_argument(
+        "--pace", help="local steps between machines: auto, a period such as 8, or a plan (PSRT_PACE, or else lockstep)"
     )
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
@@ -60,6 +63,8 @@ def run(options: argparse.Namespace) -> int:
         check_setting(options.compression, "--compression")
     compression = options.compression or (settings.compression if "PSRT_COMPRESSION" in settings.given else "auto")
     check_setting(compression)
+    check_pace(pace := options.pace or settings.pace, "--pace" if options.pace else "PSRT_PACE")
+    os.environ.update({"PSRT_PACE": pace} if options.pace else {})
     os.environ.update({"PSRT_COMPRESSION": compression, _exec.VARIABLE: "1"})
     flags = cast(Any, subprocess)._args_from_interpreter_flags() + ["-u"] * getattr(sys.stdout, "write_through", False)
     stage = "module" if options.module else "script", "join" if settings.describes_a_job else "host"

@@ -14,10 +14,11 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from psrt.torch import _compat
+from psrt.torch._adapters import ddp as hook
 from psrt.torch._adoption import models, optimizers, presence
 from psrt.torch._c10d.backend import group_of
-from psrt.torch._ddp import hook
-from psrt.torch._gradients.copies import same_everywhere
+from psrt.torch._patches import ddp_broadcast, ddp_comm_hooks, ddp_forward
+from psrt.torch._replica.copies import same_everywhere
 from psrt.torch._runtime import sessions
 
 Hook = Callable[[Any, dist.GradBucket], torch.futures.Future[torch.Tensor]]
@@ -34,12 +35,11 @@ class _Adopted:
 
     def attach(self, model: DistributedDataParallel) -> None:
         group = model.process_group
-        reduced = (item for item in model.module.named_parameters() if item[0] not in model.parameters_to_ignore)
         # Calls are in one order only within a group.
         series = "" if group is dist.group.WORLD else f" in group {group.group_name}"
-        self.state.gradients = hook.gradients_of(model, models.choice_for(model, reduced), model.module, series)
+        self.state.synchronizer = hook.synchronizer_of(model, *models.settings_for(model), model.module, series)
         hook.start(self.state)
-        models.announce(self.state.gradients, self._name, model.module, group)
+        models.announce(self.state.synchronizer, self._name, model.module, group)
 
     def _send_first(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         model = self._model()
@@ -92,8 +92,10 @@ def _takes_late_hook(model: DistributedDataParallel, state: Any, own: Hook) -> b
     """DDP takes one hook, and has psrt's by now, which passes the buckets on."""
     if (adopted := _hooked.pop(model, None)) is None:
         return False
+    if adopted.state.synchronizer and adopted.state.synchronizer.model_steps:
+        adopted.state.synchronizer.model_steps.finish()
     adopted.leave_alone(model, _own_hook(getattr(own, "__qualname__", repr(own))))
-    adopted.send, adopted.state.gradients = functools.partial(own, state), None
+    adopted.send, adopted.state.synchronizer = functools.partial(own, state), None
     return True
 
 
@@ -110,6 +112,6 @@ def _equal_already(module: torch.nn.Module, tensors: dict[str, torch.Tensor], gr
 
 
 def watch() -> None:
-    _compat.when_ddp_trains(_on_training)
-    _compat.before_ddp_broadcasts_weights(_equal_already)
-    _compat.divert_comm_hooks(_takes_late_hook)
+    ddp_forward.when_training(_on_training)
+    ddp_broadcast.leave_out(_equal_already)
+    ddp_comm_hooks.divert(_takes_late_hook)

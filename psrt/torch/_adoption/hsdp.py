@@ -7,11 +7,14 @@ import torch
 import torch.distributed as dist
 
 from psrt.torch import _compat
+from psrt.torch._adapters import fsdp
+from psrt.torch._adapters.model_steps import pace_of_model
 from psrt.torch._adoption import models, optimizers
+from psrt.torch._autograd.shard_hooks import watch_fsdp
+from psrt.torch._c10d import replicas
 from psrt.torch._compat import FsdpGroup
-from psrt.torch._optim.averager import watch_fsdp
+from psrt.torch._patches import fsdp_forward, fsdp_reduction
 from psrt.torch._runtime import sessions
-from psrt.torch._sharded import fsdp, replicas
 from psrt_autoload.imports import when_imported
 
 _NO_REPLICAS = 'its mesh has no replicate dimension. Use ("replicate", "shard"), of shape (machines, ranks on each)'
@@ -20,13 +23,10 @@ _NO_REPLICAS = 'its mesh has no replicate dimension. Use ("replicate", "shard"),
 _roots: "weakref.WeakKeyDictionary[object, weakref.ref[torch.nn.Module]]" = weakref.WeakKeyDictionary()
 
 
-def _on_forward(root: torch.nn.Module | None) -> None:
-    """`root` is given in its first forward pass."""
-    if root is not None and models.is_new(root):
+def _on_forward(root: torch.nn.Module) -> None:
+    if models.is_new(root):
         groups = _compat.fsdp_groups(root)
-        fsdp.refuse_sparse(
-            root, {parameter for group in groups for parameter in group.parameters}
-        )  # FSDP would fail later
+        fsdp.refuse_sparse(root, {p for group in groups for p in group.parameters})  # FSDP would fail later
         _roots.update({group.key: weakref.ref(root) for group in groups})
     optimizers.before_pass()
 
@@ -72,9 +72,9 @@ def _before_reducing(first: FsdpGroup) -> None:
     named, among = _compat.fsdp_names(root, carried), _compat.ranks_of(carried[0].replicas)
     if objection := models.objection_to_job() or _objection_to_layout(named, among):
         return models.leave_alone(name, objection, is_speaker)
-    torchs_group, choice = carried[0].replicas, models.choice_for(root, named.items())
-    gradients = fsdp.take_over(root, carried, named, replicas.shard_in_mesh(named, among), choice)
-    models.announce(gradients, name, root, torchs_group)
+    torchs_group, (choice, pace) = carried[0].replicas, models.settings_for(root)
+    owner = fsdp.take_over(root, carried, named, replicas.shard_in_mesh(named, among), choice, pace_of_model(pace))
+    models.announce(owner, name, root, torchs_group)
     for objection, count in Counter(filter(None, objections)).items():
         layer = groups[objections.index(objection)].name
         models.leave_alone(f"{layer!r}{f' and {count - 1} more' * (count > 1)} of {name}", objection, is_speaker)
@@ -83,7 +83,7 @@ def _before_reducing(first: FsdpGroup) -> None:
 def watch() -> None:
     def patch(_: object) -> None:
         watch_fsdp()
-        _compat.before_fsdp_forward(_on_forward)
-        _compat.before_fsdp_reduces(_before_reducing)  # the last to be added runs first
+        fsdp_forward.before_forward(_on_forward)
+        fsdp_reduction.before_reducing(_before_reducing)
 
     when_imported(_compat.FSDP_STATE_MODULE, patch)

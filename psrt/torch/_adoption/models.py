@@ -14,17 +14,18 @@ from psrt.tables import size
 from psrt.torch import _compat
 from psrt.torch._adoption import optimizers
 from psrt.torch._adoption.report import REPORT
-from psrt.torch._codecs import carried_state
-from psrt.torch._codecs.choice import Choice, choose_for_gradients, choose_for_model
-from psrt.torch._gradients.gradients import Gradients, owner_of
-from psrt.torch._optim.averager import forget_dropped_ddp
+from psrt.torch._autograd.hooks import forget_dropped_ddp
+from psrt.torch._replica.choice import Choice, choose_for_gradients, choose_for_model
+from psrt.torch._replica.table import Table
 from psrt.torch._runtime import sessions
+from psrt.torch._synchronizer import carried_state
+from psrt.torch._synchronizer.synchronizer import Synchronizer, owner_of
 
 BACKENDS_WITHOUT_A_STORE = "fake", "mpi"
 
-wanted: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()  # with the compression
+wanted: "weakref.WeakKeyDictionary[torch.nn.Module, tuple[Any, Any]]" = weakref.WeakKeyDictionary()  # codec, pace
 _seen: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
-_adopted: "weakref.WeakSet[Gradients]" = weakref.WeakSet()
+_adopted: "weakref.WeakSet[Synchronizer]" = weakref.WeakSet()
 
 
 def was_found(model: torch.nn.Module) -> bool:
@@ -48,13 +49,13 @@ def is_new(model: torch.nn.Module) -> bool:
 def is_free(model: torch.nn.Module, parameters: Iterable[torch.Tensor]) -> bool:
     """A new wrapper takes over from one that was adopted, but not from one that the script has set up itself."""
     forget_dropped_ddp(trained := [parameter for parameter in parameters if parameter.requires_grad])
-    kinds = {owner.kind for owner in map(owner_of, trained) if owner and owner not in _adopted}
-    if "optimizer" in kinds and any(module in wanted for module in model.modules()):
+    are_models = {owner.table.is_model for owner in map(owner_of, trained) if owner and owner not in _adopted}
+    if False in are_models and any(module in wanted for module in model.modules()):
         raise SetupError(
-            "psrt's callback or strategy averages gradients in lockstep, so it cannot train with DistributedOptimizer: "
+            "psrt's callback or strategy averages the gradients, so it cannot train with DistributedOptimizer: "
             "use one of the two"
         )
-    return bool(trained) and not kinds
+    return bool(trained) and not are_models
 
 
 def objection_to_job() -> str:
@@ -76,11 +77,10 @@ def objection_to_parameters(parameters: Iterable[torch.Tensor]) -> str:
     return ""
 
 
-def choice_for(model: torch.nn.Module, named_parameters: Iterable[tuple[str, torch.Tensor]]) -> Choice:
-    compression = next((wanted[module] for module in model.modules() if module in wanted), None)
-    if compression is None and "PSRT_COMPRESSION" not in sessions.current().engine.config.given:
-        return choose_for_model("auto")
-    return choose_for_gradients(compression).fitted_to(named_parameters)
+def settings_for(model: torch.nn.Module) -> tuple[Choice, Any]:
+    compression, pace = next((wanted[module] for module in model.modules() if module in wanted), (None, None))
+    is_unset = compression is None and "PSRT_COMPRESSION" not in sessions.current().engine.config.given
+    return choose_for_model("auto") if is_unset else choose_for_gradients(compression), pace
 
 
 def leave_alone(name: str, reason: str, is_speaker: bool) -> None:
@@ -88,24 +88,24 @@ def leave_alone(name: str, reason: str, is_speaker: bool) -> None:
         logger.warning("not attached to %s, so its gradients travel as without psrt: %s", name, reason)
 
 
-def announce(gradients: Gradients, name: str, module: torch.nn.Module, group: dist.ProcessGroup) -> None:
+def announce(owner: Synchronizer, name: str, module: torch.nn.Module, group: dist.ProcessGroup) -> None:
     """`group` is the one that would have averaged them."""
-    trained = [parameter for parameter in gradients.names if parameter.requires_grad]
+    table, trained = owner.table, owner.table.trained()
     dense = size(sum(parameter.numel() * parameter.element_size() for parameter in trained))
-    ranks = len(gradients.holders.members)
-    gradients.log(f"attached to {name}: {len(trained)} trained tensors, {dense}, on {ranks} ranks")
+    ranks = len(table.holders.members)
+    table.announce(f"attached to {name}: {len(trained)} trained tensors, {dense}, on {ranks} ranks")
     carried_state.stop_carrying(module)  # the optimizer's dictionary does, so that files of weights stay as they were
-    _adopted.add(gradients)
-    sessions.current().ends_with_the_others |= ranks == gradients.group.engine.size
+    _adopted.add(owner)
+    sessions.current().ends_with_the_others |= ranks == table.engine.size
     torchs_group = weakref.ref(group)
-    gradients.after_step += [REPORT.follow(), lambda stepped: _take_timeout(stepped, torchs_group())]
-    _take_timeout(gradients, group)
-    optimizers.follow(gradients)
+    owner.after_steps += [REPORT.follow(), lambda stepped: _take_timeout(stepped.table, torchs_group())]
+    _take_timeout(table, group)
+    optimizers.follow(owner)
 
 
-def _take_timeout(gradients: Gradients, torchs_group: dist.ProcessGroup | None) -> None:
+def _take_timeout(table: Table, torchs_group: dist.ProcessGroup | None) -> None:
     """At every step, since a script may allow the first one longer, or a checkpoint."""
-    if torchs_group is not None and "PSRT_TIMEOUT" not in gradients.group.engine.config.given:
-        siblings = [gradients.sharding.siblings] if gradients.sharding else []
-        for group in (gradients.group, gradients.holders, *siblings):
+    if torchs_group is not None and "PSRT_TIMEOUT" not in table.engine.config.given:
+        siblings = [table.sharding.siblings] if table.sharding else []
+        for group in (table.group, table.holders, *siblings):
             group.timeout = _compat.timeout_of(torchs_group) or group.timeout

@@ -1,11 +1,13 @@
 """What rank 0 says of a script that does not mention psrt: that it found nothing, or what it measured."""
 
 import collections
+import math
 import os
 import statistics
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -16,11 +18,14 @@ from psrt.log import logger
 from psrt.protocol.progress import CodecStats
 from psrt.tables import duration, size
 from psrt.torch import _compat
-from psrt.torch._gradients.gradients import Gradients
+from psrt.torch._patches.callers import is_priming_optimizer
 from psrt.torch._runtime import sessions
+from psrt.torch._synchronizer.synchronizer import Synchronizer
 from psrt.transport.traffic import bytes_to_other_hosts
 
 _STEPS_KEPT, _MODELS_LISTED = 1000, 3
+_LOSSY, _EXACT, _LOCAL = "with compression", "without compression", "in local steps"
+_STEPS_BEFORE_ADVICE, _WAITS_TOO_LONG = 20, 0.7
 
 
 def _passes(count: int) -> str:
@@ -32,25 +37,50 @@ class _Steps:
 
     def __init__(self) -> None:
         self.count, self.prefix, self._last, self._by_stock = 0, "", 0.0, 0
-        self._seconds = {is_lossy: collections.deque[float](maxlen=_STEPS_KEPT) for is_lossy in (True, False)}
+        self._seconds = {words: collections.deque[float](maxlen=_STEPS_KEPT) for words in (_LOSSY, _EXACT, _LOCAL)}
+        self._local_steps, self._waited, self._owner = 0, 0.0, cast(Callable[[], Synchronizer | None], lambda: None)
 
-    def add(self, gradients: Gradients) -> None:
-        now = time.monotonic()
+    def add(self, owner: Synchronizer) -> None:
+        now, is_local, waited = time.monotonic(), not owner.in_lockstep, owner.table.engine.meter.wait_seconds
         if self.count > 1:  # DDP rebuilds its buckets in the second
-            self._seconds[gradients.was_lossy].append(now - self._last)
-        self.count, self.prefix, self._last = self.count + 1, gradients.holders_prefix, now
-        self._by_stock = gradients.stock_steps
+            self._seconds[_LOCAL if is_local else _LOSSY if owner.lockstep.was_lossy else _EXACT].append(
+                now - self._last
+            )
+        self.count, self.prefix, self._last = self.count + 1, owner.table.holders_prefix, now
+        self._by_stock, self._local_steps, self._owner = (
+            owner.lockstep.stock_steps,
+            self._local_steps + is_local,
+            weakref.ref(owner),
+        )
+        if self.count == 2:
+            self._waited = waited
+        elif self.count == _STEPS_BEFORE_ADVICE and not (owner.pacer or owner.auto) and owner.table.crosses_servers:
+            self._advise(owner, (waited - self._waited) / sum(self._seconds[_LOSSY] or [math.inf]))
+
+    def _advise(self, owner: Synchronizer, waiting: float) -> None:
+        if waiting > _WAITS_TOO_LONG:
+            owner.table.announce(
+                f"steps wait {waiting:.0%} of their time, so local steps may be sooner: try --pace auto"
+            )
+
+    def warnings(self) -> Iterator[str]:
+        pacer = (owner := self._owner()) and owner.is_running and not owner.in_lockstep and owner.local_steps
+        if pacer and pacer.work_in(pacer.parameters):
+            yield (
+                f"up to {pacer.work_in(pacer.parameters)} last steps of {self.prefix} came after its last round, so "
+                "its weights lack them: to keep them, call psrt.torch.finish(model) before the last save"
+            )
 
     def __str__(self) -> str:
-        words = {True: "with compression", False: "without compression"}
         medians = [
-            f"{duration(statistics.median(seconds))} {words[is_lossy]}"
-            for is_lossy, seconds in self._seconds.items()
-            if seconds
+            f"{duration(statistics.median(seconds))} {words}" for words, seconds in self._seconds.items() if seconds
         ]
         timing = f"; median step {', '.join(medians)}" if medians else ""
         by_stock = f", {self._by_stock} of them by the script's own all-reduce" * bool(self._by_stock)
-        return f"{self.prefix} exchanged gradients in {_passes(self.count)}{by_stock}{timing}"
+        local = f"took {self._local_steps} local steps, and " * bool(self._local_steps)
+        return (
+            f"{self.prefix} {local}exchanged gradients in {_passes(self.count - self._local_steps)}{by_stock}{timing}"
+        )
 
 
 class _Report:
@@ -73,7 +103,7 @@ class _Report:
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         """So that a long run does not hear it only at its end. Not before the step, whose closure may run the model."""
-        if self._has_spoken_of_models or _compat.is_priming_optimizer():
+        if self._has_spoken_of_models or is_priming_optimizer():
             return
         self.note_model()
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -81,12 +111,12 @@ class _Report:
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
             _exec.say_nothing_was_found(any(map(_compat.is_of_fsdp1, parameters)), ranks > 1)
 
-    def follow(self) -> Callable[[Gradients], None]:
+    def follow(self) -> Callable[[Synchronizer], None]:
         self._models.append(steps := _Steps())
 
-        def add(gradients: Gradients) -> None:
-            steps.add(gradients)
-            self._codecs |= gradients.group.engine.meter.codecs
+        def add(owner: Synchronizer) -> None:
+            steps.add(owner)
+            self._codecs |= owner.table.engine.meter.codecs
 
         return add
 
@@ -102,6 +132,7 @@ class _Report:
         stats, roster = engine.stats, engine.observer.roster
         busiest = sorted(self._models, key=lambda steps: -steps.count)
         yield from map(str, busiest[:_MODELS_LISTED])
+        yield from (warning for steps in busiest for warning in steps.warnings())
         if rest := busiest[_MODELS_LISTED:]:
             passes = _passes(sum(steps.count for steps in rest))
             yield f"{len(rest)} more model{'s' * (len(rest) != 1)} exchanged gradients in {passes}"

@@ -1,6 +1,7 @@
 """Watches for a script's process group, and from then on for its models."""
 
 import functools
+import importlib
 import os
 import weakref
 from typing import Any
@@ -10,20 +11,24 @@ import torch.distributed as dist
 
 from psrt import _exec, config
 from psrt.torch import _compat
+from psrt.torch._adapters.model_steps import pace_of_model
 from psrt.torch._adoption import ddp, hsdp, models, optimizers, presence
 from psrt.torch._adoption.report import REPORT
-from psrt.torch._codecs import distributed_checkpoints
+from psrt.torch._patches import default_group
 from psrt.torch._runtime import sessions
 from psrt.torch._runtime.meeting import Meeting
+from psrt.torch._synchronizer import distributed_checkpoints
 from psrt.worker import early
 from psrt_autoload import OUTCOMES
+from psrt_autoload.imports import when_imported
 
 _groups_seen: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 
 
-def adopt(model: torch.nn.Module, compression: Any) -> None:
+def adopt(model: torch.nn.Module, compression: Any, pace: Any = None) -> None:
     """Once it has been wrapped or sharded, and trains. Every rank calls it, after `init_process_group`."""
-    models.wanted[model] = compression
+    pace_of_model(pace)
+    models.wanted[model] = compression, pace
     _on_process_group()
 
 
@@ -32,9 +37,15 @@ def adopt_all() -> None:
     """Before the script has made a model."""
     optimizers.watch_construction()
     REPORT.watch_steps()
-    _compat.after_default_group_starts(_on_process_group)
+    if os.environ.get("PSRT_PACE"):
+        when_imported("transformers.trainer", _merge_at_trainers_end)
+    default_group.after_start(_on_process_group)
     if dist.is_initialized():
         _on_process_group()
+
+
+def _merge_at_trainers_end(trainer_module: Any) -> None:
+    trainer_module.DEFAULT_CALLBACKS.append(importlib.import_module("psrt.torch._adapters.trainer").MergingCallback)
 
 
 def _on_process_group() -> None:
@@ -61,7 +72,7 @@ def _watch_models() -> None:
     hsdp.watch()
     optimizers.watch_scalers()
     distributed_checkpoints.install()
-    _compat.before_default_group_ends(_finish)
+    default_group.before_end(_finish)
 
 
 def _finish() -> None:

@@ -1,7 +1,7 @@
 """Makes psrt known to torch.distributed."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
@@ -11,10 +11,9 @@ from psrt.errors import SetupError
 from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Group
 from psrt.torch._c10d.process_group import BACKEND, ProcessGroup
+from psrt.torch._patches import env_rendezvous
 from psrt.torch._runtime import sessions
 from psrt.torch._runtime.meeting import Meeting
-
-_torch_env_rendezvous = _compat.rendezvous_handlers["env"]
 
 
 def _check_same_ranks(session: sessions.Session, rank: int, size: int) -> None:
@@ -56,12 +55,12 @@ def _create(options: Any, backend_options: object) -> ProcessGroup:
     return ProcessGroup(options.group_id, members or range(options.group_size), timeout)
 
 
-def _env_rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
+def _env_rendezvous(torchs: Callable[..., Any], url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
     """torch's own, except where that would fail for want of variables that psrt's launchers have no need of."""
     given = parse_qs(urlparse(url).query)
     needed = [name for name in ("RANK", "WORLD_SIZE") if name.lower() not in given] + ["MASTER_ADDR", "MASTER_PORT"]
     if all(map(os.environ.get, needed)):
-        yield from _torch_env_rendezvous(url, **options)
+        yield from torchs(url, **options)
         return
     session = sessions.start()
     rank, size = session.engine.rank, session.engine.size
@@ -71,6 +70,4 @@ def _env_rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int,
 
 
 dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
-_compat.rendezvous_handlers["env"] = _env_rendezvous
-_compat.let_reducers_read_python_work()
-_compat.let_psrt_groups_answer()
+env_rendezvous.install(_env_rendezvous)  # a script may go from the import straight to init_process_group

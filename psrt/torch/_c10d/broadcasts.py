@@ -13,8 +13,8 @@ from psrt.errors import SetupError
 from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Group
 from psrt.torch._c10d.handle import Handle
+from psrt.torch._c10d.replicas import find_shard
 from psrt.torch._runtime import sessions
-from psrt.torch._sharded.replicas import find_shard
 
 _AFTER_EVERYTHING = -(1 << 62)
 

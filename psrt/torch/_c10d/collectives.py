@@ -26,7 +26,7 @@ def _floor_divided(sums: torch.Tensor, count: int) -> torch.Tensor:
     return sums
 
 
-class Plan(NamedTuple):
+class Collective(NamedTuple):
     operations: Sequence[Request]
     deliver: Callable[[], object]
 
@@ -69,13 +69,13 @@ class Group:
         """What its wrappers are numbered under, and what their names end with."""
         return f" of {self.tag}" if self.ranks else ""
 
-    def start(self, plans: Sequence[Plan], result: T, submit: Submit | None = None) -> Handle[T]:
+    def start(self, collectives: Sequence[Collective], result: T, submit: Submit | None = None) -> Handle[T]:
         def finish() -> T:
-            for plan in plans:
-                plan.deliver()
+            for collective in collectives:
+                collective.deliver()
             return result
 
-        operations = [operation for plan in plans for operation in plan.operations]
+        operations = [operation for collective in collectives for operation in collective.operations]
         for operation in operations:
             operation.ticket.timeout = self.timeout or 0.0
         return Handle(self.engine, operations, finish, submit)
@@ -91,19 +91,19 @@ class Group:
         priority: int = 0,
         label: str = "",
         rows: slice | None = None,
-    ) -> Plan:
+    ) -> Collective:
         """`out` gets the result, or its `rows` of the first dimension. A rank that passes None gets nothing."""
         whole_sum = op in ("sum", "mean") and rows is None
         if whole_sum and out is not None and (resident := residents.resident(self.engine, tensor, out, {codec})):
             described = TensorSpec(name, dtype_name(tensor), tuple(tensor.shape), op, codec, self.ranks, label)
-            return Plan([Operation(described, None, None, resident=resident, priority=priority)], lambda: None)
+            return Collective([Operation(described, None, None, resident=resident, priority=priority)], lambda: None)
         source = on_host(tensor)
         floors = op == "mean" and not (source.is_floating_point() or source.is_complex())
         if out is tensor and rows is None and not floors:  # the commonest call, whose latency counts
             described = TensorSpec(name, dtype_name(source), tuple(source.shape), op, codec, self.ranks, label)
             memory = bytes_of(source)
             operation = Operation(described, memory, memory, priority=priority)
-            return Plan([operation], (lambda: None) if source is tensor else lambda: write_back(source, tensor))
+            return Collective([operation], (lambda: None) if source is tensor else lambda: write_back(source, tensor))
         if floors:  # summed wide, so that the mean of small integers does not wrap
             op, label = "sum", f"{label} mean of {dtype_name(source)}".strip()
             source = source if source.dtype == torch.uint64 else source.to(torch.int64)
@@ -135,7 +135,7 @@ class Group:
                 result = target if rows is None else target[rows]
                 write_back(_floor_divided(result, len(self.members)) if floors else result, out)
 
-        return Plan([operation], deliver)
+        return Collective([operation], deliver)
 
     def vote(self, name: str, numbers: Sequence[int], op: str = "max", label: str = "") -> Handle[list[int]]:
         """For decisions that all ranks must make alike. It overtakes gradients."""
@@ -158,21 +158,24 @@ class Group:
         gives: tuple[int, int] | None = None,
         ranks: tuple[int, ...] | None = None,
         priority: int = 0,
+        root: int = -1,
     ) -> Operation:
-        tensor = TensorSpec(name, "bytes", (length,), "copy", ranks=self.ranks if ranks is None else ranks, label=label)
+        tensor = TensorSpec(
+            name, "bytes", (length,), "copy", "none", self.ranks if ranks is None else ranks, label, root
+        )
         source_bytes, target_bytes = (None if values is None else bytes_of(values) for values in (source, target))
         return Operation(tensor, source_bytes, target_bytes, gives=gives, priority=priority)
 
-    def broadcast(self, name: str, tensor: torch.Tensor, root: int, any_shape: bool = False, priority: int = 0) -> Plan:
+    def broadcast(
+        self, name: str, tensor: torch.Tensor, root: int, any_shape: bool = False, priority: int = 0
+    ) -> Collective:
         """In place. `root` is a rank of the job."""
         host = on_host(tensor)
         shape = [host.numel()] if any_shape else list(host.shape)
         label = f"a copy from rank {root} of {dtype_name(host)} with shape {shape}"
-        if root == self.engine.rank:
-            return Plan([self._copy(name, label, host.nbytes, host, None, priority=priority)], lambda: None)
-        return Plan(
-            [self._copy(name, label, host.nbytes, None, host, priority=priority)], lambda: write_back(host, tensor)
-        )
+        source, target = (host, None) if root == self.engine.rank else (None, host)
+        operation = self._copy(name, label, host.nbytes, source, target, priority=priority, root=root)
+        return Collective([operation], lambda: None if target is None else write_back(host, tensor))
 
     def gather(
         self,
@@ -181,7 +184,7 @@ class Group:
         outputs: Sequence[torch.Tensor] | None,
         lengths: Sequence[int] | None = None,
         needs_all: bool = True,
-    ) -> Plan:
+    ) -> Collective:
         """Each member's elements, `lengths` of them, into its output. A rank that passes None gets nothing.
 
         Unless it `needs_all`, a rank that dies leaves zeros.
@@ -206,9 +209,9 @@ class Group:
             for out, (first, last) in zip(outputs or (), itertools.pairwise(offsets), strict=False):
                 write_back(joined[first:last], out)
 
-        return Plan([operation], deliver)
+        return Collective([operation], deliver)
 
-    def transfer(self, name: str, tensor: torch.Tensor, sender: int, receiver: int) -> Plan:
+    def transfer(self, name: str, tensor: torch.Tensor, sender: int, receiver: int) -> Collective:
         """From one rank of the job to another, both of which call this."""
         pair = Group(self.engine, (sender, receiver))
         return pair.broadcast(f"{name} from {sender} to {receiver}", tensor, sender, any_shape=True)

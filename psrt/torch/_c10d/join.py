@@ -13,9 +13,9 @@ def join(device: int = -1) -> int:
     """
     session = sessions.current()
     if session.running_paces:
-        raise PsrtError("a pace needs no join(): call optimizer.finish() on every rank, however many steps it took")
-    for gradients in [gradients for gradients in session.wrappers.values() if gradients.shard]:
-        gradients.settled()  # its last step counts only once the other shards have answered
+        raise PsrtError("a pace needs no join(): call finish() on every rank, however many steps it took")
+    for synchronizer in [each for each in session.wrappers.values() if each.table.shard]:
+        synchronizer.lockstep.settle()  # its last step counts only once the other shards have answered
     last = session.engine.join()
     # Calls that match by order, and codecs' step counts, went on without the ranks that had joined.
     for counters, kept_steps in allgather_object((session.counters, session.kept_steps.by_name()), "join() counters"):

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from psrt.torch import _compat
-from psrt.torch._c10d.collectives import Group, Plan
+from psrt.torch._c10d.collectives import Collective, Group
 from psrt.torch._c10d.monitored_barrier import monitored_barrier
 from psrt.torch._c10d.work import ReceiveFromAny, Work
+from psrt.torch._patches import group_methods, reducer_work
 from psrt.torch._runtime import call_order, sessions
 from psrt.torch._runtime.buffers import on_host
 
@@ -86,6 +87,8 @@ class ProcessGroup(_compat.ProcessGroup):
     """Calls match by their order within the group, as in every torch backend."""
 
     def __init__(self, group_id: str, members: Sequence[int], timeout: float | None = None) -> None:
+        reducer_work.make_native()
+        group_methods.ask_psrt_groups()
         self.session = sessions.start()
         self.group = Group(self.session.engine, tuple(members), timeout)
         super().__init__(self.group.position, len(members))  # type: ignore[call-arg]
@@ -112,23 +115,23 @@ class ProcessGroup(_compat.ProcessGroup):
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self.group.timeout = timeout.total_seconds()
 
-    def _start(self, plans: Sequence[Plan], outputs: Tensors) -> Work:
-        return Work(self.group.start(plans, list(outputs)))
+    def _start(self, collectives: Sequence[Collective], outputs: Tensors) -> Work:
+        return Work(self.group.start(collectives, list(outputs)))
 
     @_collective("all_reduce")
     def allreduce(self, call: _Call, tensors: Any, opts: Any = None, op: Any = None) -> Work:
-        plans, tensors = [], _listed(tensors)
+        collectives, tensors = [], _listed(tensors)
         for tensor in tensors:
             reduction, own = _reduction(op or opts, tensor)
             if tensor.layout == torch.strided:
-                plans.append(self.group.reduce(call.next_name(), own, tensor, reduction))
+                collectives.append(self.group.reduce(call.next_name(), own, tensor, reduction))
             elif reduction in ("sum", "mean"):
                 total, ranks = self.group.sum_sparse(call.next_name(), own)
                 with torch.no_grad():
                     tensor.copy_(total / ranks if reduction == "mean" else total)
             else:
                 raise NotImplementedError(f"the psrt backend cannot take the {reduction} of sparse tensors")
-        return self._start(plans, tensors)
+        return self._start(collectives, tensors)
 
     allreduce_coalesced = allreduce
 
@@ -143,8 +146,10 @@ class ProcessGroup(_compat.ProcessGroup):
     @_collective("broadcast")
     def broadcast(self, call: _Call, tensors: Any, opts: Any = 0) -> Work:
         root = self.group.members[getattr(opts, "rootRank", opts)]
-        plans = [self.group.broadcast(call.next_name(), tensor, root, any_shape=True) for tensor in _listed(tensors)]
-        return self._start(plans, _listed(tensors))
+        collectives = [
+            self.group.broadcast(call.next_name(), tensor, root, any_shape=True) for tensor in _listed(tensors)
+        ]
+        return self._start(collectives, _listed(tensors))
 
     @_collective("all_gather")
     def allgather(self, call: _Call, outputs: Any, tensors: Any, opts: Any = None) -> Work:
@@ -157,19 +162,19 @@ class ProcessGroup(_compat.ProcessGroup):
 
     @_collective("all_gather")
     def allgather_coalesced(self, call: _Call, outputs: Any, tensors: Tensors, opts: Any = None) -> Work:
-        plans = [
+        collectives = [
             self.group.gather(call.next_name(), tensor, [of_rank[index] for of_rank in outputs])
             for index, tensor in enumerate(tensors)
         ]
-        return self._start(plans, [out for of_rank in outputs for out in of_rank])
+        return self._start(collectives, [out for of_rank in outputs for out in of_rank])
 
     @_collective("all_gather")
     def all_gather_single_coalesced(self, call: _Call, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
-        plans = []
+        collectives = []
         for out, tensor in zip(outputs, tensors, strict=True):
             parts = self._parts_of(out, tensor, "all_gather_into_tensor")
-            plans.append(self.group.gather(call.next_name(), tensor, parts))
-        return self._start(plans, outputs)
+            collectives.append(self.group.gather(call.next_name(), tensor, parts))
+        return self._start(collectives, outputs)
 
     def all_gather_single(self, out: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([out], [tensor])
@@ -194,17 +199,17 @@ class ProcessGroup(_compat.ProcessGroup):
 
     @_collective("reduce_scatter")
     def reduce_scatter_single_coalesced(self, call: _Call, outputs: Tensors, wholes: Tensors, opts: Any = None) -> Work:
-        plans = []
+        collectives = []
         for out, whole in zip(outputs, wholes, strict=True):
             self._check_whole(whole, out, "reduce_scatter_tensor")
             rows = slice(self.rank() * out.numel(), (self.rank() + 1) * out.numel())
-            plans.append(self._reduce_scatter(call, out, on_host(whole).view(-1), rows, opts))
-        return self._start(plans, outputs)
+            collectives.append(self._reduce_scatter(call, out, on_host(whole).view(-1), rows, opts))
+        return self._start(collectives, outputs)
 
     def reduce_scatter_single(self, out: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([out], [tensor], opts)
 
-    def _reduce_scatter(self, call: _Call, out: torch.Tensor, flat: torch.Tensor, rows: slice, opts: Any) -> Plan:
+    def _reduce_scatter(self, call: _Call, out: torch.Tensor, flat: torch.Tensor, rows: slice, opts: Any) -> Collective:
         reduction, own = _reduction(opts, flat)
         return self.group.reduce(call.next_name(), own, out, reduction, label="scattered", rows=rows)
 
@@ -225,11 +230,13 @@ class ProcessGroup(_compat.ProcessGroup):
         if self.rank() in sent:
             kept = received[self.rank()].detach()
             kept.copy_(sent[self.rank()].detach().reshape(kept.shape))
-        plans = [self.group.transfer(name, part, own, members[to]) for to, part in sent.items() if to != self.rank()]
-        plans += [
+        collectives = [
+            self.group.transfer(name, part, own, members[to]) for to, part in sent.items() if to != self.rank()
+        ]
+        collectives += [
             self.group.transfer(name, part, members[by], own) for by, part in received.items() if by != self.rank()
         ]
-        return self._start(plans, list(received.values()))
+        return self._start(collectives, list(received.values()))
 
     @_collective("scatter")
     def scatter(self, call: _Call, outputs: Tensors, inputs: Any, opts: Any) -> Work:
@@ -266,9 +273,9 @@ class ProcessGroup(_compat.ProcessGroup):
     @_collective("recv")
     def recv(self, call: _Call, tensors: Tensors, source: int, tag: int = 0) -> Work:
         engine, channel, sender = self.group.engine, self._channel(tag), self._other(source)
-        plan = self.group.transfer(channel, tensors[0], sender, engine.rank)
+        collective = self.group.transfer(channel, tensors[0], sender, engine.rank)
         engine.sends.count_receive(channel, sender)
-        return Work(self.group.start([plan], list(tensors)), source)
+        return Work(self.group.start([collective], list(tensors)), source)
 
     @_collective("recvAnySource")
     def recv_anysource(self, call: _Call, tensors: Tensors, tag: int) -> Work:

@@ -11,7 +11,7 @@ import torch
 
 from psrt.errors import PeerLostError, PeerTimeoutError
 from psrt.torch import _compat
-from psrt.torch._c10d.collectives import Group, Plan
+from psrt.torch._c10d.collectives import Collective, Group
 from psrt.torch._c10d.handle import Handle, on_callback_thread
 from psrt.torch._runtime.buffers import on_host, write_back
 from psrt.torch._runtime.call_order import Cause
@@ -73,9 +73,9 @@ class ReceiveFromAny(Work):
             return self._started.set_exception(PeerLostError(f"no rank is left to send on {self._channel!r}"))
         group, host = self._group, self._host
         group.engine.sends.count_receive(self._channel, rank)
-        plans = [group.transfer(self._channel, host, rank, group.engine.rank)]
-        plans.append(Plan([], lambda: write_back(host, self._tensor)))
-        self._handle, self._sender = group.start(plans, [self._tensor]), group.members.index(rank)
+        collectives = [group.transfer(self._channel, host, rank, group.engine.rank)]
+        collectives.append(Collective([], lambda: write_back(host, self._tensor)))
+        self._handle, self._sender = group.start(collectives, [self._tensor]), group.members.index(rank)
         self._started.set_result(None)
 
     def _await_start(self, seconds: float | None) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from psrt.torch import _compat
-from psrt.torch._gradients.copies import fingerprints
-from psrt.torch._gradients.digests import is_digestible
+from psrt.torch._replica.copies import fingerprints
+from psrt.torch._replica.digests import is_digestible
 
 Marks = dict[tuple[str, str], tuple[Any, ...]]  # by member and key
 

@@ -19,7 +19,7 @@ def leave_on_sigterm() -> None:
     engine = session.engine
 
     def on_sigterm(*_: object) -> None:
-        has_boundaries = not any(paced._has_free_rounds for paced in session.running_paces)
+        has_boundaries = all(owner.local_steps for owner in session.running_paces)
         if os.getpid() != pid or not (engine.is_running and has_boundaries):
             if not engine.has_left:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)

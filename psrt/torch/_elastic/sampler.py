@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from psrt.torch._runtime import lifecycle
+from psrt.torch._c10d import lifecycle
 
 
 class Sampler(torch.utils.data.Sampler[list[int]]):

@@ -3,6 +3,7 @@
 import torch
 
 from psrt import _native
+from psrt.torch import _compat
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -51,3 +52,12 @@ def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_contiguous():
         return tensor
     return tensor.detach().permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+def in_layout_of(parameter: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
+    """Fused optimizers need a gradient to have its parameter's strides."""
+    if mean.is_sparse or (parameter.is_contiguous() and not _compat.is_dtensor(parameter)):
+        return mean
+    gradient = torch.empty_like(parameter)
+    _compat.local_part(gradient).copy_(mean)
+    return gradient

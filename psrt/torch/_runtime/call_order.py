@@ -12,7 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from psrt.torch import _compat
+from psrt.torch._patches import future_callbacks
+from psrt.torch._patches.callers import is_checkpoint_thread
 
 # Names come round again, so that no table grows with the length of the run.
 _NAMES_PER_SEQUENCE = 128
@@ -65,13 +66,14 @@ def next_call(sequence: str, ranks: tuple[int, ...], next_number: Callable[[str]
         number, effects[sequence] = effects[sequence], effects[sequence] + 1
         sequence = f"after {cause}, {sequence}"
     else:
-        if _compat.is_checkpoint_thread():
+        if is_checkpoint_thread():
             sequence = f"a checkpoint's {sequence}"
         number = next_number(sequence)
     return f"{sequence} #{number % _NAMES_PER_SEQUENCE}", Cause(sequence, number, ranks)
 
 
 def trace(future: Any, cause: Cause) -> None:
+    future_callbacks.intercept(_add_callback)
     _of_future[future] = _Callbacks(cause)
 
 
@@ -97,6 +99,3 @@ def _add_callback(future: Any, callback: Callable[[Any], Any], add: Callable[[Ca
     if (chained := add(run)) is not None:
         trace(chained, cause)
     return chained
-
-
-_compat.intercept_callbacks(_add_callback)

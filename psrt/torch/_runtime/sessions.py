@@ -20,7 +20,7 @@ import psrt_autoload
 from psrt import config, log
 from psrt.errors import PsrtError, SetupError
 from psrt.foreign_launchers import detect
-from psrt.planner.setting import check_setting
+from psrt.planner.setting import check_pace, check_setting
 from psrt.protocol.messages import Patience
 from psrt.service_process import ServiceProcess
 from psrt.torch import _compat
@@ -40,6 +40,7 @@ _LAST_START_SECONDS = 15.0  # for which an exit waits for a start that is under 
 def _checked_settings() -> config.Config:
     settings = config.for_worker()
     check_setting(settings.compression)
+    check_pace(settings.pace)
     log.configure(settings.log_level)
     return settings
 
@@ -63,13 +64,14 @@ class Session:
         self.ends_with_the_others = False  # so no rank trains on once this one has finished
         self._lock = threading.RLock()  # a signal's handler may save a checkpoint
         self.counters: Counter[str] = Counter()
+        self.wrapper_counts: Counter[str] = Counter()  # these outlast a renumbering of the ranks
         self.kept_steps = KeptSteps()
-        self.wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # their Gradients
+        self.wrappers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # synchronizers
         self.has_wrapped = bool(scripts_timeout)
+        self.size_when_suspended = self.engine.size
         self.calls_in_a_group = 0  # of push_pull_group_sync_inplace
         # The others' rounds need a rank until it has called finish(), even if its script has dropped the optimizer.
         self.running_paces: set[Any] = set()
-        self.paces: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # running or not, by prefix
         self._stores: list[dist.Store] = []  # torch holds no reference to a store that is written in Python
         self.speed_reading = time.time(), 0
 
@@ -117,6 +119,10 @@ class Session:
             self._warn_of_unused_variables()
         return number
 
+    def next_wrapper(self, series: str) -> int:
+        self.wrapper_counts[series] += 1
+        return self.wrapper_counts[series] - 1
+
     def next_name(self, sequence: str) -> str:
         """For a call of all ranks."""
         return call_order.next_call(sequence, (), self.next_number)[0]
@@ -126,17 +132,13 @@ class Session:
         if self.has_wrapped or self.engine.rank or psrt_autoload.is_active():
             return
         given, self.has_wrapped = self.engine.config.given, True
-        for name in sorted(given & {"PSRT_COMPRESSION", "PSRT_PLAN_DIR", "BYTEPS_ENABLE_ASYNC"}):
-            if getattr(self.engine.config, config.VARIABLES[name].name) not in ("none", False):
+        for name in sorted(given & {"PSRT_COMPRESSION", "PSRT_PACE", "PSRT_PLAN_DIR", "BYTEPS_ENABLE_ASYNC"}):
+            if getattr(self.engine.config, config.VARIABLES[name].name) not in ("none", "lockstep", False):
                 log.logger.warning(
                     "%s is unused so far: it applies to psrt's DistributedDataParallel, DistributedOptimizer and "
                     "register_hook, and this script has called none of them",
                     name,
                 )
-
-    def restart_sequences(self) -> None:
-        """Wrappers keep their numbers, which their ranks' tuple introduces."""
-        self.counters = Counter({key: count for key, count in self.counters.items() if key.startswith("(")})
 
     def _store_prefix(self) -> str:
         return f"{self.engine.generation}.{self.next_number('store')}"

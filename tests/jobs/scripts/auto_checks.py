@@ -23,8 +23,8 @@ import psrt.torch as ps
 from psrt import SetupError
 from psrt.planner.plan import load_plan
 from psrt.planner.profile import load_profile
-from psrt.torch._auto import contest, replanning, survey
 from psrt.torch._runtime import sessions
+from psrt.torch._tuning import auto, contest, survey
 
 ps.init()
 RANK, FOLDER, WIDTH = ps.rank(), Path(sys.argv[1]), 256
@@ -104,7 +104,7 @@ def check_auto_leaves_a_fast_link_alone():
 @contextlib.contextmanager
 def impatience():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(replanning, "_PATIENCE", 0), patch.setattr(replanning, "_PATIENCE_AFTER_DRIFT", 0)
+        patch.setattr(auto, "_PATIENCE", 0), patch.setattr(auto, "_PATIENCE_AFTER_DRIFT", 0)
         yield
 
 
@@ -160,7 +160,7 @@ def contested(compression, wrapper, stock_seconds, psrt_seconds, bandwidth=1e8):
         time.sleep(training.delays[gradients.stock.is_chosen] if gradients.auto.plan else 0)
 
     training.optimizer.register_step_pre_hook(delay)
-    with logged() as training.lines, mock.patch.object(replanning, "CHANCE", math.inf):
+    with logged() as training.lines, mock.patch.object(auto, "CHANCE", math.inf):
         return training.run(30)
 
 

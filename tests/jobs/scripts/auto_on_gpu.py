@@ -7,7 +7,7 @@ import torch
 from models import assert_same_on_all_ranks, batch, loss_of, mlp
 
 import psrt.torch as ps
-from psrt.torch._auto import survey
+from psrt.torch._tuning import survey
 
 sys.path.append(str(Path(__file__).parents[2] / "gpu"))
 from rig import rig_for

@@ -21,8 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import psrt.torch as ps
 from psrt.cuda import machine, pipeline
 from psrt.protocol.messages import TensorSpec
-from psrt.torch._codecs.shares import own_elements
-from psrt.torch._gradients.digests import digests
+from psrt.torch._c10d.shares import own_elements
+from psrt.torch._replica.digests import digests
 from psrt.torch._runtime import residents, sessions
 from psrt.worker.operation import Bucket, Operation, TensorList
 

@@ -1,0 +1,1 @@
+"""DDP, FSDP and optimizers. They report events to a synchronizer."""

@@ -1,1 +1,0 @@
-"""compression="auto": measuring a job and planning for it."""

@@ -1,0 +1,1 @@
+"""Gradients as autograd and FSDP deliver them, one parameter at a time."""

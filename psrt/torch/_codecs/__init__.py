@@ -1,1 +1,0 @@
-"""Choosing a model's codecs, steering them, and saving their state."""

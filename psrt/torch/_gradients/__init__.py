@@ -1,1 +1,0 @@
-"""The one path for gradients, under every way to attach to a model."""

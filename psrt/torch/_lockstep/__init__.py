@@ -1,0 +1,1 @@
+"""The exchange of gradients in every backward pass."""

@@ -1,1 +1,0 @@
-"""Attaching to an optimizer."""

@@ -1,0 +1,1 @@
+"""Local steps, first k of n, and asynchronous training."""

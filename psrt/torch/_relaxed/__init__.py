@@ -1,1 +1,0 @@
-"""Paces: first-k, asynchronous and local steps."""

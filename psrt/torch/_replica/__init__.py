@@ -1,0 +1,1 @@
+"""A model's tensors: their names, their codecs, and the codecs' state."""

@@ -1,1 +1,0 @@
-"""The engine's side of training out of lockstep."""
