@@ -25,7 +25,7 @@ sys.path += [str(HERE.parent / "support"), str(ROOT)]
 
 import torch  # noqa: E402
 from processes import environment, free_port, script  # noqa: E402
-from verdicts import Verdicts, checks_in  # noqa: E402
+from verdicts import SharedJob, Verdicts, checks_in  # noqa: E402
 
 PSRT = sys.executable, "-m", "psrt"
 WAYS = "ddp", "autocast", "scaler", "accumulate", "hsdp", "collective"
@@ -90,14 +90,22 @@ def sanitizer():
 
 def job(step, name, machines, local_size, **variables):
     counts = ["--workers", str(machines), "--servers", "1", "--local-size", str(local_size)]
-    try:
-        step.run([*PSRT, "run", *counts, "--", *script(name, step.folder)], BYTEPS_FORCE_DISTRIBUTED=1, **variables)
-    finally:
-        verdicts = Verdicts(step.folder, machines * local_size, "it did not get that far")
-        failures = {check: text for own in verdicts.by_rank for check, text in own.items() if text != "passed"}
-        step.log += "".join(f"{check}: {text}" for check, text in failures.items())
-    for check in checks_in(name):
-        verdicts.assert_passed(check)
+
+    def start(folder):
+        command, size = [*PSRT, "run", *counts, "--", *script(name, folder)], machines * local_size
+        try:
+            return Verdicts(folder, size, step.run(command, BYTEPS_FORCE_DISTRIBUTED=1, **variables))
+        except AssertionError as error:
+            return Verdicts(folder, size, str(error), job_failed=True)
+
+    shared, failures = SharedJob(start, checks_in(name), step.folder), {}
+    for check in shared.checks:
+        try:
+            shared.assert_passed(check)
+        except AssertionError as error:
+            failures[check] = error
+    step.log += "".join(f"{check}: {error}\n" for check, error in failures.items())
+    assert not failures, f"the report has the failures of {', '.join(failures)}"
     return f"{len(checks_in(name))} checks"
 
 

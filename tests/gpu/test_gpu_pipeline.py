@@ -1,5 +1,6 @@
 """The GPU pipeline on the simulated device: streams that run as late as they may, and Gloo in NCCL's place."""
 
+import functools
 import os
 import re
 import signal
@@ -10,18 +11,30 @@ from pathlib import Path
 import pytest
 import simulated
 from processes import BIN, Cluster, Role, psrt_run, run, script
-from verdicts import Verdicts, checks_in, on_machines_of_2_and_1
+from verdicts import Verdicts, checks_in, on_machines_of_2_and_1, shared_job
 
 from psrt.cuda.source import kernel_source
 
 ROOT = Path(__file__).parents[2]
 CHECKS = checks_in("gpu_checks.py")
+# The script, the machines, the ranks on each, and whether they have the kernels.
+EQUAL_MACHINES = {
+    "2 x 2 without kernels": ("gpu_checks.py", 2, 2, False),
+    "order on 2 x 2": ("gpu_order_checks.py", 2, 2, True),
+    "traffic on 1 x 2": ("gpu_traffic_checks.py", 1, 2, True),
+    "traffic on 1 x 8 without kernels": ("gpu_traffic_checks.py", 1, 8, False),
+    "1 x 3": ("gpu_checks.py", 1, 3, True),
+    "1 x 1": ("gpu_checks.py", 1, 1, True),
+}
+MARKS = dict.fromkeys(["traffic on 1 x 8 without kernels", "1 x 3", "1 x 1"], pytest.mark.long)
 
 
 @pytest.fixture(scope="module")
-def unequal_machines(tmp_path_factory, shim_library):
-    folder = tmp_path_factory.mktemp("gpu")
-    return on_machines_of_2_and_1(folder, script("gpu_checks.py", folder), SHIM_LIBRARY=shim_library)
+def unequal_machines(request, shim_library):
+    def start(folder):
+        return on_machines_of_2_and_1(folder, script("gpu_checks.py", folder), SHIM_LIBRARY=shim_library)
+
+    return shared_job(request, start)
 
 
 @pytest.mark.slow
@@ -30,35 +43,42 @@ def test_on_unequal_machines(unequal_machines, check):
     unequal_machines.assert_passed(check)
 
 
+@pytest.fixture(scope="module")
+def equal_machines(request, shim_library):
+    def start(name, machines, local_size, has_kernels, folder):
+        command = script(name, folder)
+        variables = {"check": False, "SHIM_LIBRARY": shim_library if has_kernels else "none", "PSRT_TIMEOUT": 60}
+        if machines > 1 or name == "gpu_traffic_checks.py":
+            done = psrt_run(command, machines, 1, local_size, BYTEPS_FORCE_DISTRIBUTED=1, LATE_SECONDS=4, **variables)
+        else:
+            one_machine = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 1, "BYTEPS_LOCAL_SIZE": local_size}
+            done = run([BIN / "bpslaunch", *command], **one_machine, **variables)
+        return Verdicts(folder, machines * local_size, done.stdout + done.stderr, done.returncode)
+
+    return {
+        shape: shared_job(request, functools.partial(start, *job), shape=shape) for shape, job in EQUAL_MACHINES.items()
+    }
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "machines", "local_size", "has_kernels"),
+    ("shape", "check"),
     [
-        ("gpu_checks.py", 2, 2, False),
-        ("gpu_order_checks.py", 2, 2, True),
-        ("gpu_traffic_checks.py", 1, 2, True),
-        pytest.param("gpu_traffic_checks.py", 1, 8, False, marks=pytest.mark.long),
-        pytest.param("gpu_checks.py", 1, 3, True, marks=pytest.mark.long),
-        pytest.param("gpu_checks.py", 1, 1, True, marks=pytest.mark.long),
+        pytest.param(shape, check, marks=MARKS.get(shape, []))
+        for shape, (name, *_) in EQUAL_MACHINES.items()
+        for check in checks_in(name)
     ],
 )
-def test_on_equal_machines(name, machines, local_size, has_kernels, tmp_path, shim_library):
-    command = script(name, tmp_path)
-    variables = {"check": False, "SHIM_LIBRARY": shim_library if has_kernels else "none", "PSRT_TIMEOUT": 60}
-    if machines > 1 or name == "gpu_traffic_checks.py":
-        done = psrt_run(command, machines, 1, local_size, BYTEPS_FORCE_DISTRIBUTED=1, LATE_SECONDS=4, **variables)
-    else:
-        done = run(
-            [BIN / "bpslaunch", *command],
-            DMLC_ROLE="worker",
-            DMLC_NUM_WORKER=1,
-            BYTEPS_LOCAL_SIZE=local_size,
-            **variables,
-        )
-    verdicts = Verdicts(tmp_path, machines * local_size, done.stdout + done.stderr, done.returncode != 0)
-    for check in checks_in(name):
-        verdicts.assert_passed(check)
-    assert verdicts.output.count("CuPy is missing") == (not has_kernels)
+def test_on_equal_machines(equal_machines, shape, check):
+    equal_machines[shape].assert_passed(check)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [pytest.param(shape, marks=MARKS.get(shape, [])) for shape in EQUAL_MACHINES])
+def test_a_job_says_once_that_it_lacks_the_kernels(equal_machines, shape):
+    job, (name, _, _, has_kernels) = equal_machines[shape], EQUAL_MACHINES[shape]
+    job.checks = checks_in(name)
+    assert max(job.verdicts_of(check).output.count("CuPy is missing") for check in job.checks) == (not has_kernels)
 
 
 @pytest.mark.slow

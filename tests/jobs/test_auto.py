@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from processes import Cluster, eventually, psrt_run, run, script
-from verdicts import checks_in, on_machines_of_2_and_1
+from verdicts import checks_in, on_machines_of_2_and_1, shared_job
 
 from benchmarks import network
 from psrt.planner.plan import load_plan
@@ -17,20 +17,23 @@ needs_network = pytest.mark.skipif(not network.available(), reason="needs root a
 
 
 @pytest.fixture(scope="module")
-def verdicts(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("job")
-    return on_machines_of_2_and_1(folder, script("auto_checks.py", folder), PSRT_PLAN_DIR=folder / "plans")
+def job(request):
+    def start(folder):
+        return on_machines_of_2_and_1(folder, script("auto_checks.py", folder), PSRT_PLAN_DIR=folder / "plans")
+
+    return shared_job(request, start)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("check", checks_in("auto_checks.py"))
-def test_in_a_job(verdicts, check):
-    verdicts.assert_passed(check)
+def test_in_a_job(job, check):
+    job.assert_passed(check)
 
 
 @pytest.mark.slow
-def test_the_plan_is_logged_with_its_gain(verdicts):
-    assert re.search(r"model 0: auto chose 2 with rotate, 4 exact .* predicts .* dense \([\d.]+x\)", verdicts.output)
+def test_the_plan_is_logged_with_its_gain(job):
+    output = job.verdicts_of("check_auto_switches_every_rank_after_seven_steps").output
+    assert re.search(r"model 0: auto chose 2 with rotate, 4 exact .* predicts .* dense \([\d.]+x\)", output)
 
 
 def test_a_launcher_refuses_a_mistaken_goal_or_a_damaged_plan(tmp_path):

@@ -9,7 +9,7 @@ import reference
 import torch
 from processes import BIN, SCRIPTS, Cluster, psrt_run, run, script
 from simulation import Simulation
-from verdicts import Verdicts, checks_in
+from verdicts import checks_in, shared_job, verdicts_at_the_end
 
 from psrt.compression.registry import BUILT_IN
 from psrt.compression.spec import parse_spec
@@ -131,36 +131,41 @@ def test_codecs_that_claim_it_are_unbiased(spec):
 
 
 @pytest.fixture(scope="module")
-def control(tmp_path_factory):
-    """Machines of two ranks and one; then other jobs resume from the state that it saved."""
-    folder = tmp_path_factory.mktemp("job")
-    with Cluster(folder, servers=2, PSRT_TIMEOUT=60) as cluster:
-        command = script("compression_checks.py", folder)
-        cluster.worker(0, command, BYTEPS_LOCAL_SIZE=2), cluster.worker(1, command)
-        cluster.start("server"), cluster.start("server"), cluster.start("scheduler")
-        codes, output = [role.wait(250) for role in cluster.roles], "".join(role.output for role in cluster.roles)
-        assert codes == [0] * 5, output
-        return folder, Verdicts(folder, 3, output)
+def control(request):
+    def start(folder):
+        with Cluster(folder, servers=2, PSRT_TIMEOUT=60) as cluster:
+            command = script("compression_checks.py", folder)
+            cluster.worker(0, command, BYTEPS_LOCAL_SIZE=2), cluster.worker(1, command)
+            cluster.start("server"), cluster.start("server"), cluster.start("scheduler")
+            return verdicts_at_the_end(cluster, 3)
+
+    return shared_job(request, start)
+
+
+@pytest.fixture
+def saved(control):
+    """The folder where machines of two ranks and one saved their state."""
+    return control.verdicts_of("check_a_state_resumes_bit_for_bit_under_either_wrapper").folder
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("check", checks_in("compression_checks.py"))
 def test_control(control, check):
-    control[1].assert_passed(check)
+    control.assert_passed(check)
 
 
 @pytest.mark.slow
-def test_a_new_job_with_other_servers_resumes_bit_for_bit(control, tmp_path):
+def test_a_new_job_with_other_servers_resumes_bit_for_bit(saved, tmp_path):
     with Cluster(tmp_path, servers=3, BYTEPS_PARTITION_BYTES=9000) as cluster:
-        command = script("resume.py", control[0], "same")
+        command = script("resume.py", saved, "same")
         cluster.worker(0, command, BYTEPS_LOCAL_SIZE=2), cluster.worker(1, command)
         [cluster.start(role) for role in ("server", "server", "server", "scheduler")]
         assert [role.wait() for role in cluster.roles] == [0] * 6, "".join(role.output for role in cluster.roles)
 
 
 @pytest.mark.slow
-def test_a_job_of_another_size_resumes_and_says_what_it_did(control):
-    done = run(script("resume.py", control[0], "other"))
+def test_a_job_of_another_size_resumes_and_says_what_it_did(saved):
+    done = run(script("resume.py", saved, "other"))
     assert "machines with [2, 1] ranks, and this job's have [1]; every machine starts from the mean" in done.stderr
 
 

@@ -2,22 +2,25 @@
 
 import pytest
 from processes import psrt_run, script
-from verdicts import Verdicts, checks_in
+from verdicts import Verdicts, checks_in, shared_job
 
 WIDE = {"PSRT_CONNECTIONS": 3, "PSRT_SERVER_IO_THREADS": 2, "BYTEPS_ENABLE_IPC": 0}
 JOBS = {"2 machines of 2 ranks": {"local_size": 2}, "encrypted": {"local_size": 1, "PSRT_ENCRYPT": 1}}
 
 
 @pytest.fixture(scope="module", params=JOBS)
-def verdicts(request, tmp_path_factory):
-    folder, job = tmp_path_factory.mktemp("job"), JOBS[request.param]
-    done = psrt_run(script("core_checks.py", folder), check=False, **WIDE, **job)
-    return Verdicts(folder, 2 * job["local_size"], done.stdout + done.stderr, done.returncode)
+def job(request):
+    def start(folder):
+        shape = JOBS[request.param]
+        done = psrt_run(script("core_checks.py", folder), check=False, **WIDE, **shape)
+        return Verdicts(folder, 2 * shape["local_size"], done.stdout + done.stderr, done.returncode)
+
+    return shared_job(request, start)
 
 
 @pytest.mark.parametrize("check", checks_in("core_checks.py"))
-def test_core(verdicts, check):
-    verdicts.assert_passed(check)
+def test_core(job, check):
+    job.assert_passed(check)
 
 
 def test_the_highest_verbosity_logs_every_message():

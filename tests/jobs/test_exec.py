@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from processes import BIN, SCRIPTS, Cluster, Role, eventually, free_port, run
-from verdicts import Verdicts, checks_in
+from verdicts import checks_in, shared_job, verdicts_at_the_end
 
 from benchmarks import network, unchanged
 
@@ -71,20 +71,20 @@ def test_ranks_that_the_script_starts_are_attached():
 
 
 @pytest.fixture(scope="module")
-def verdicts(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("adoption")
-    command = [*map(str, EXEC), "--compression=topk:ratio=0.1", str(SCRIPTS / "adoption_checks.py"), str(folder)]
-    variables = {"PSRT_TIMEOUT": 60, "PSRT_REPLICA_CHECK": "error", "BYTEPS_LOCAL_SIZE": 2}
-    with Cluster(folder, **variables) as cluster:
-        cluster.worker(0, command), cluster.worker(1, command), cluster.start("server"), cluster.start("scheduler")
-        codes = [role.wait(250) for role in cluster.roles]
-        return Verdicts(folder, 4, "".join(role.output for role in cluster.roles), any(codes))
+def job(request):
+    def start(folder):
+        command = [*map(str, EXEC), "--compression=topk:ratio=0.1", str(SCRIPTS / "adoption_checks.py"), str(folder)]
+        with Cluster(folder, PSRT_TIMEOUT=60, PSRT_REPLICA_CHECK="error", BYTEPS_LOCAL_SIZE=2) as cluster:
+            cluster.worker(0, command), cluster.worker(1, command), cluster.start("server"), cluster.start("scheduler")
+            return verdicts_at_the_end(cluster, 4)
+
+    return shared_job(request, start)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("check", checks_in("adoption_checks.py"))
-def test_adoption(verdicts, check):
-    verdicts.assert_passed(check)
+def test_adoption(job, check):
+    job.assert_passed(check)
 
 
 @pytest.mark.long

@@ -2,21 +2,24 @@
 
 import pytest
 from processes import Cluster, run, script
-from verdicts import Verdicts, checks_in, on_machines_of_2_and_1
+from verdicts import Verdicts, checks_in, on_machines_of_2_and_1, shared_job
 
 
 @pytest.fixture(scope="module", params=["machines of 2 and 1", pytest.param("alone", marks=pytest.mark.slow)])
-def verdicts(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("job")
-    command = script("torch_checks.py", folder, "stream_checks.py", "pace_checks.py")
-    if request.param == "alone":
-        return Verdicts(folder, 1, run(command).stderr)
-    return on_machines_of_2_and_1(folder, command)
+def job(request):
+    def start(folder):
+        command = script("torch_checks.py", folder, "stream_checks.py", "pace_checks.py")
+        if request.param == "alone":
+            done = run(command, check=False)
+            return Verdicts(folder, 1, done.stderr, done.returncode)
+        return on_machines_of_2_and_1(folder, command)
+
+    return shared_job(request, start)
 
 
 @pytest.mark.parametrize("check", [*checks_in("stream_checks.py"), *checks_in("pace_checks.py")])
-def test_pace(verdicts, check):
-    verdicts.assert_passed(check)
+def test_pace(job, check):
+    job.assert_passed(check)
 
 
 @pytest.mark.slow

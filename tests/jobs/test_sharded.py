@@ -4,21 +4,24 @@ import re
 
 import pytest
 from processes import Cluster, eventually, psrt_run, script
-from verdicts import Verdicts, checks_in
+from verdicts import Verdicts, checks_in, shared_job
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", params=["psrt", "gloo"])
-def verdicts(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("job")
-    done = psrt_run(script("sharded_checks.py", folder), 2, 2, 2, check=False, BACKEND=request.param, PSRT_TIMEOUT=60)
-    return Verdicts(folder, 4, done.stdout + done.stderr, done.returncode)
+def job(request):
+    def start(folder):
+        variables = {"BACKEND": request.param, "PSRT_TIMEOUT": 60}
+        done = psrt_run(script("sharded_checks.py", folder), 2, 2, 2, check=False, **variables)
+        return Verdicts(folder, 4, done.stdout + done.stderr, done.returncode)
+
+    return shared_job(request, start)
 
 
 @pytest.mark.parametrize("check", checks_in("sharded_checks.py"))
-def test_sharded(verdicts, check):
-    verdicts.assert_passed(check)
+def test_sharded(job, check):
+    job.assert_passed(check)
 
 
 @pytest.mark.parametrize("way", ["hook", "optimizer"])

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 from processes import BIN, psrt_run, run, script
-from verdicts import Verdicts, checks_in, on_machines_of_2_and_1
+from verdicts import Verdicts, checks_in, on_machines_of_2_and_1, shared_job
 
 # The backend's checks end by replacing the default group, so they come last.
 EVERYWHERE = ["ddp_checks.py", "optimizer_checks.py", "gradient_checks.py", "state_checks.py", "backend_checks.py"]
@@ -19,26 +19,25 @@ SCRIPTS = {
 QUICK = "machines of 2 and 1"
 
 
-@pytest.fixture(scope="module")
-def verdicts_of(tmp_path_factory):
-    @functools.cache
-    def job(shape):
-        folder = tmp_path_factory.mktemp("job")
-        command = script("torch_checks.py", folder, *SCRIPTS[shape])
-        if shape == "alone":
-            done = run(command, check=False)
-            return Verdicts(folder, 1, done.stderr, done.returncode)
-        if shape.startswith("machines of 2 and 1"):
-            return on_machines_of_2_and_1(folder, command)
-        narrow = {"BYTEPS_PARTITION_BYTES": 65536, "BYTEPS_SCHEDULING_CREDIT": 2}  # so that gradients queue
-        if shape.startswith("2 machines"):
-            done = psrt_run(command, check=False, PSRT_TIMEOUT=60, **narrow)
-        else:
-            one_machine = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 1, "BYTEPS_LOCAL_SIZE": 2}
-            done = run([BIN / "bpslaunch", *command], check=False, PSRT_TIMEOUT=60, **one_machine)
-        return Verdicts(folder, 2, done.stdout + done.stderr, done.returncode)
+def start(shape, folder):
+    command = script("torch_checks.py", folder, *SCRIPTS[shape])
+    if shape == "alone":
+        done = run(command, check=False)
+        return Verdicts(folder, 1, done.stderr, done.returncode)
+    if shape.startswith("machines of 2 and 1"):
+        return on_machines_of_2_and_1(folder, command)
+    narrow = {"BYTEPS_PARTITION_BYTES": 65536, "BYTEPS_SCHEDULING_CREDIT": 2}  # so that gradients queue
+    if shape.startswith("2 machines"):
+        done = psrt_run(command, check=False, PSRT_TIMEOUT=60, **narrow)
+    else:
+        one_machine = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 1, "BYTEPS_LOCAL_SIZE": 2}
+        done = run([BIN / "bpslaunch", *command], check=False, PSRT_TIMEOUT=60, **one_machine)
+    return Verdicts(folder, 2, done.stdout + done.stderr, done.returncode)
 
-    return job
+
+@pytest.fixture(scope="module")
+def jobs(request):
+    return {shape: shared_job(request, functools.partial(start, shape), shape=shape) for shape in SCRIPTS}
 
 
 @pytest.mark.parametrize(
@@ -50,5 +49,5 @@ def verdicts_of(tmp_path_factory):
         for check in checks_in(name)
     ],
 )
-def test_torch(verdicts_of, shape, check):
-    verdicts_of(shape).assert_passed(check)
+def test_torch(jobs, shape, check):
+    jobs[shape].assert_passed(check)
