@@ -1,15 +1,22 @@
-"""What version 0.1.0 promised still holds. Its code wrote released/, with stored_files.py and public_names.py."""
+"""What version 0.1.0 promised still holds. Its code wrote released/, with stored_files.py and public_names.py.
 
+Commit b790171 wrote released/b790171, with stored_checks.py.
+"""
+
+import functools
 import inspect
 import json
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from processes import BIN, psrt_run, run, script
 from public_names import public_names
+from verdicts import Verdicts, checks_in, shared_job
 
 RELEASED = Path(__file__).with_name("released")
+SHAPES = {"check_psrt_models": "exec", "check_dcp_of_hsdp": "2 x 2"}
 
 
 def test_its_states_and_its_plan_resume_exactly():
@@ -19,6 +26,25 @@ def test_its_states_and_its_plan_resume_exactly():
     first, second = errors.pop("powersgd")
     assert first == 0 and second < 1e-7
     assert len(errors) == 15 and not any(map(any, errors.values())), errors
+
+
+@pytest.fixture(scope="module")
+def jobs(request):
+    def start(shape, folder):
+        command, local_size = script("stored_checks.py", folder), 2 if shape == "2 x 2" else 1
+        if shape == "exec":
+            command[:1] = BIN / "psrt", "exec", "--compression=topk:ratio=0.1"
+        done = psrt_run(command, local_size=local_size, check=False, BYTEPS_MIN_COMPRESS_BYTES=0, PSRT_TIMEOUT=60)
+        return Verdicts(folder, 2 * local_size, done.stdout + done.stderr, done.returncode)
+
+    shapes = "2 x 1", *SHAPES.values()
+    return {shape: shared_job(request, functools.partial(start, shape), shape=shape) for shape in shapes}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "check"), [(SHAPES.get(c, "2 x 1"), c) for c in checks_in("stored_checks.py")])
+def test_what_b790171_stored_resumes(jobs, shape, check):
+    jobs[shape].assert_passed(check)
 
 
 def test_its_profile_is_planned_for():
