@@ -54,8 +54,9 @@ FEATURES = {
 }
 PLAIN = {feature: next(iter(choices)) for feature, choices in FEATURES.items()}
 STREAMING = ("streaming", "quorum", "auto_pace")
-FIXED_PACES = ("first_k", "async", "local_steps", "streaming", "quorum")
-PACES = (*FIXED_PACES, "auto_pace")
+LOCAL = ("local_steps", *STREAMING)
+PACES = ("first_k", "async", *LOCAL)
+ON_MODELS = ("ddp", "hook", "adopted")
 
 
 class Refusal(NamedTuple):
@@ -67,24 +68,23 @@ class Refusal(NamedTuple):
         return all(case.get(feature) in choices for feature, choices in self.choices.items())
 
     def cases(self):
-        """No refusal looks at the settings of `LocalSteps`, nor that of adoption at the kind of pace."""
         for chosen in itertools.product(*self.choices.values()):
-            if not {"streaming", "quorum"} & set(chosen) and not ("adopted" in chosen and set(chosen) & set(PACES[1:])):
-                yield {**PLAIN, **dict(zip(self.choices, chosen, strict=True))}
+            yield {**PLAIN, **dict(zip(self.choices, chosen, strict=True))}
 
 
 _FIXED_RANKS = "join() needs a fixed set of ranks"
+_IN_STEP = ("local_steps", "streaming", "auto_pace")
 REFUSALS = [
     Refusal(
-        {"attach": ("ddp", "hook"), "pace": PACES},
-        "averages gradients in lockstep",
-        "DDP averages gradients in every backward pass. Give a pace the bare model, or for local steps DDP on one "
-        "machine's ranks.",
+        {"attach": ON_MODELS, "pace": ("first_k", "async", "quorum")},
+        "same number of steps",
+        "Under DDP and HSDP every rank takes the same number of steps. Give these paces to `DistributedOptimizer`, "
+        "with the bare model.",
     ),
     Refusal(
         {"attach": ("cross_barrier",), "pace": PACES},
         "distributed already",
-        "An optimizer has one wrapper, and paces belong to `DistributedOptimizer`.",
+        "An optimizer has one wrapper, and `CrossBarrier` takes no pace.",
     ),
     Refusal(
         {"attach": ("ddp",), "sharded": (True,)},
@@ -112,9 +112,9 @@ REFUSALS = [
         "These codecs take several rounds of all workers.",
     ),
     Refusal(
-        {"pace": FIXED_PACES, "codec": ("auto",)},
+        {"pace": ("first_k", "async"), "codec": ("auto",)},
         "needs a named codec",
-        '`auto` plans for steps in lockstep, or together with `pace="auto"`.',
+        '`auto` is for lockstep, `LocalSteps` and `pace="auto"`.',
     ),
     Refusal({"pace": PACES, "codec": ("object",)}, "not as a compressor object", "A pace takes a spec."),
     Refusal(
@@ -129,10 +129,12 @@ REFUSALS = [
     ),
     Refusal({"attach": ("ddp",), "join": (True,), "newcomer": (True,)}, _FIXED_RANKS, ""),
     Refusal(
-        {"attach": ("adopted",), "pace": PACES},
-        "cannot train with DistributedOptimizer",
-        "They attach to DDP or HSDP. `psrt exec` leaves a model alone whose optimizer the script has wrapped.",
+        {"attach": ("ddp", "hook"), "pace": _IN_STEP, "worker_death": (True,)},
+        "a fixed set of ranks",
+        "A pace on the model needs a fixed set of ranks. Where workers may die or arrive, give it to "
+        "`DistributedOptimizer`.",
     ),
+    Refusal({"attach": ("ddp", "hook"), "pace": _IN_STEP, "newcomer": (True,)}, "a fixed set of ranks", ""),
     Refusal(
         {"attach": ("adopted",), "worker_death": (True,)},
         "a fixed set of ranks",
@@ -158,6 +160,7 @@ def allowed_pairs():
 def covering_cases(seed=0):
     """Few cases that hold every pair that is not refused."""
     chance, left, cases = random.Random(seed), allowed_pairs(), []
+    left.sort(key=lambda pair: list(dict(pair)) != ["pace", "codec"])  # the most numerous, and each needs a case
     while left:
         tries = (
             {**{f: chance.choice(list(c)) for f, c in FEATURES.items()}, **dict(left[0])} for _ in itertools.count()
@@ -170,7 +173,7 @@ def covering_cases(seed=0):
 
 
 def name_of(case):
-    chosen = (feature if choice is True else choice for feature, choice in case.items() if choice != PLAIN[feature])
+    chosen = (feature if choice is True else choice for feature, choice in case.items() if choice != PLAIN.get(feature))
     return "-".join(chosen) or "plain"
 
 
@@ -186,7 +189,7 @@ def table():
                 return f"no ({number})"
             if "newcomer" in case and refusal.covers({**case, "worker_death": True}) and is_refused(case):
                 return f"no ({number})"
-            if "join" in case and "join" in refusal.choices and refusal.covers({**case, "worker_death": True}):
+            if {"join", "pace"} & set(case) & set(refusal.choices) and refusal.covers({**case, "worker_death": True}):
                 return f"yes, but ({number})"
         return "yes"
 
