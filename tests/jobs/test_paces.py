@@ -1,14 +1,16 @@
 """Training out of lockstep, in real jobs."""
 
 import pytest
-from processes import Cluster, run, script
+from processes import BIN, Cluster, psrt_run, run, script
 from verdicts import Verdicts, checks_in, on_machines_of_2_and_1, shared_job
+
+SCRIPTS = "stream_checks.py", "pace_checks.py"
 
 
 @pytest.fixture(scope="module", params=["machines of 2 and 1", pytest.param("alone", marks=pytest.mark.slow)])
 def job(request):
     def start(folder):
-        command = script("torch_checks.py", folder, "stream_checks.py", "pace_checks.py")
+        command = script("torch_checks.py", folder, *SCRIPTS)
         if request.param == "alone":
             done = run(command, check=False)
             return Verdicts(folder, 1, done.stderr, done.returncode)
@@ -17,7 +19,7 @@ def job(request):
     return shared_job(request, start)
 
 
-@pytest.mark.parametrize("check", [*checks_in("stream_checks.py"), *checks_in("pace_checks.py")])
+@pytest.mark.parametrize("check", [check for name in SCRIPTS for check in checks_in(name)])
 def test_pace(job, check):
     job.assert_passed(check)
 
@@ -41,3 +43,19 @@ def test_a_late_rank_is_named_and_one_machine_needs_no_server(tmp_path):
         assert machine.wait() and "set BYTEPS_FORCE_DISTRIBUTED=1" in machine.output, machine.output
     assert "4 rounds" in machine.output and "5 rounds" not in machine.output
     assert "rank 0 has waited 8 s for rank 1 to call step() or finish()" in machine.output
+
+
+@pytest.fixture(scope="module")
+def job_of_models(request):
+    def start(folder):
+        command = [str(BIN / "psrt"), "exec", "--compression=none", *script("paced_model_checks.py", folder)[1:]]
+        done = psrt_run(command, local_size=2, check=False, PSRT_TIMEOUT=40, PSRT_PACE="4,fragments=2,delay=1")
+        return Verdicts(folder, 4, done.stdout + done.stderr, done.returncode)
+
+    return shared_job(request, start)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", checks_in("paced_model_checks.py"))
+def test_a_model_with_a_pace(job_of_models, check):
+    job_of_models.assert_passed(check)

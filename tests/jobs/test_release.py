@@ -65,6 +65,8 @@ def test_its_names_and_signatures_remain():
         assert name in present
         if name.endswith("SyncBatchNorm") and "bias" not in inspect.signature(torch.nn.SyncBatchNorm).parameters:
             parameters.remove("KEYWORD_ONLY bias=True")  # its constructor is torch's
+        if name.endswith("LocalSteps"):  # CHANGELOG.md has the upgrade step
+            parameters[1:3] = "KEYWORD_ONLY lr=1.0", "KEYWORD_ONLY momentum=0.0"
         if parameters is not None:
             assert present[name][: len(parameters)] == parameters, name
             assert all("=" in added or added.startswith("VAR_") for added in present[name][len(parameters) :]), name

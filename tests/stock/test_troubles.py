@@ -135,7 +135,7 @@ def test_a_signal_to_every_process_leaves_a_checkpoint(tmp_path, hosts, number, 
                 process.send_signal(number)
         output = ending(roles)[1]
     assert len(set(re.findall(r"ended with (\w+)", output))) == 1 and "psrt: error" not in output, output
-    state = torch.load(tmp_path / "checkpoint.pt")[1]["psrt_models"]["0"]["tensors"]["weight"]
+    state = torch.load(tmp_path / "checkpoint.pt")[1]["psrt"]["states"]["0"]["whole"]["codecs"]["tensors"]["weight"]
     assert state["residual"].any(1).all() and state["server_residual"].any() if compression else state["step"] >= 0
 
 

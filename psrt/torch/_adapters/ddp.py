@@ -168,30 +168,27 @@ def _inside_machine(
     return handle.future()
 
 
-def _after_joining(owner: Synchronizer) -> None:
-    """This rank takes no more steps, and the others' rounds must not wait for those."""
-    if owner.model_steps:
-        owner.model_steps.after_backward()
-    if owner.local_steps and not owner.in_lockstep:
-        owner.local_steps.retire()
-
-
 def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    owner, buffer, has_joined = state.synchronizer, bucket.buffer(), _compat.backward_pass_number() < 0
+    owner, has_joined = state.synchronizer, _compat.backward_pass_number() < 0
     assert owner is not None
-    lockstep = owner.lockstep
-    if owner.model_steps and bucket.is_last() and not has_joined:
-        _compat.last_after_backward(interruptible(owner.model_steps.after_backward))
+    future = _average(state, owner, bucket, has_joined)
+    if owner.model_steps and bucket.is_last():
+        report = functools.partial(owner.model_steps.after_backward, has_joined)
+        report() if has_joined else _compat.after_backward(interruptible(report))
+    return future
+
+
+def _average(
+    state: HookState, owner: Synchronizer, bucket: dist.GradBucket, has_joined: bool
+) -> torch.futures.Future[torch.Tensor]:
+    lockstep, buffer = owner.lockstep, bucket.buffer()
     if bucket.index() <= state.last_bucket:  # the last pass may have failed before its end
         state.sent, state.ungathered = [], []
         lockstep.end_step()
     state.last_bucket = bucket.index()
     _remove_triggers(state)
     if (route := owner.route()) is Route.MACHINE:
-        future = _inside_machine(lockstep, bucket, has_joined)
-        if has_joined and bucket.is_last():
-            _after_joining(owner)
-        return future
+        return _inside_machine(lockstep, bucket, has_joined)
     if route is Route.STOCK:
         return _leave_to_stock(state, lockstep, bucket, has_joined)
     lockstep.begin_step(has_joined)
@@ -214,7 +211,6 @@ def psrt_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future
         interruptible(functools.partial(_gather, state))()
     if bucket.is_last() and has_joined:
         _end_step(state, lockstep, factor)
-        _after_joining(owner)
     elif bucket.is_last():
         # Runs just before DDP's own wait, which would hide the error's type and ignore Ctrl-C.
         _compat.after_backward(interruptible(functools.partial(_end_step, state, lockstep, factor)))

@@ -90,8 +90,9 @@ def take_over(
     choice: Choice,
     pace: Any,
 ) -> Synchronizer:
-    is_replicated = groups and all(group.replicas is not None for group in groups)
-    stock = stock_for(groups[0].replicas, groups[0].place, shard.replicas.engine.config) if is_replicated else None
+    # A rank that has finished its local steps could not take part in the script's own all-reduce.
+    has_stock = groups and not pace and all(group.replicas is not None for group in groups)
+    stock = stock_for(groups[0].replicas, groups[0].place, shard.replicas.engine.config) if has_stock else None
     floating = (item for item in named.items() if item[1].is_floating_point() or item[1].is_complex())
     table = Table(shard.replicas, "model", floating, shard)
     owner = synchronizer_for(table, Source(weakref.ref(model), stock=stock), choice, pace)

@@ -88,7 +88,7 @@ class ModelSteps:
         self._is_mid_step = True
         self._show(False)
 
-    def after_backward(self) -> None:
+    def after_backward(self, has_joined: bool = False) -> None:
         """A step's closure may hold the first pass, so the run starts here."""
         self._trains_in_eval_mode |= not self._module.training
         self._notice_loaded()
@@ -97,6 +97,8 @@ class ModelSteps:
         if owner.is_running and not set(owner.table.trained()) <= set(self._pacer.parameters):
             owner.finish()  # all ranks have unfrozen them
         owner.start()
+        if has_joined and not owner.in_lockstep:  # the others' rounds must not wait for its steps
+            self._pacer.retire()
         self._digests = None if self._pacer.optimizers else digests(self._pacer.parameters)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:

@@ -83,15 +83,24 @@ class Paced(Distributed, PaceControl):
         if is_priming_optimizer():
             return self._plain_step(*args, **kwargs)
         owner, self._awaits_scaled_step = self._synchronizer, False
-        if not (owner.is_running or args or kwargs):
-            self._exchange_the_rest()  # a rank that has no batches answers that first
-        self._start()
-        owner.before_local_step()
         assert owner.pacer is not None
-        loss = (super()._distributed_step if owner.in_lockstep else owner.pacer.step)(*args, **kwargs)
-        self._end_step()
+        if owner.in_lockstep:
+            loss = super()._distributed_step(*args, **kwargs)
+            self._start()
+        else:
+            self._start()
+            owner.before_local_step()
+            loss = owner.pacer.step(*args, **kwargs)
+            self._end_step()
         owner.after_step(was_taken=True)
         return loss
+
+    def _exchange_the_rest(self) -> None:
+        """A run in lockstep starts after its first exchange, which a rank without batches answers first."""
+        was_in_lockstep = self._synchronizer.in_lockstep or self._averager.exchanged
+        super()._exchange_the_rest()
+        if was_in_lockstep:
+            self._start()
 
     def _before_overflow_check(self) -> None:
         self._awaits_scaled_step = True

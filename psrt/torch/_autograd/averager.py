@@ -130,8 +130,6 @@ class Averager:
         route, self._route = self._route, Route.SERVERS
         if route is Route.STOCK:
             self.lockstep.end_stock_step()
-        if self.synchronizer.model_steps:
-            self.synchronizer.model_steps.after_backward()
         if route is not Route.SERVERS:
             return False
         self._passes += 1

@@ -54,6 +54,8 @@ def _on_end() -> None:
     _unreduced.clear()
     _unfinalized.clear()
     _exchange([averager for averager in _in_common_order(ended) if averager.count_pass()], "after backward")
+    for steps in filter(None, (averager.synchronizer.model_steps for averager in _in_common_order(ended))):
+        steps.after_backward()
 
 
 def _in_common_order(averagers: Iterable[Averager]) -> list[Averager]:

@@ -17,9 +17,13 @@ from psrt.torch._replica.table import Table
 _trained: "weakref.WeakSet[torch.nn.parallel.DistributedDataParallel]" = weakref.WeakSet()
 
 
+def _note(wrapper: torch.nn.parallel.DistributedDataParallel) -> None:
+    _trained.add(wrapper)
+
+
 def watch_ddp() -> None:
     """torch's DDP leaves no mark on a parameter, and an optimizer is never shown the model."""
-    ddp_forward.when_training(_trained.add)
+    ddp_forward.when_training(_note)
 
 
 def _ranks_of_ddp(parameters: Sequence[torch.Tensor]) -> set[tuple[int, ...]]:

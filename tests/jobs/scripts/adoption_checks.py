@@ -213,7 +213,7 @@ def check_a_plain_checkpoint_resumes_bit_for_bit():
         weights, state = torch.load(io.BytesIO(saved))
         assert "psrt" not in weights._metadata["module"]
         if not keeps_codec_state:
-            del state["psrt_models"]
+            del state["psrt"]
         (model := stock()).load_state_dict(weights)
         (optimizer := adam(model)).load_state_dict(state)
         assert all(map(torch.equal, train(model, optimizer, range(3, 6)), expected)) == keeps_codec_state
@@ -225,10 +225,11 @@ def check_version_1_numbers_an_optimizers_models_by_their_first_forward_pass():
 
     train(*(pair := chain()), range(3))
     weights, state = copy.deepcopy([each.state_dict() for each in pair])
-    expected, saved = train(*pair, range(3, 6)), state["psrt_models"]
-    for own in (saved, {"version": 1, "0": saved["1"], "1": saved["0"]}):
+    expected, saved = train(*pair, range(3, 6)), state.pop("psrt")
+    first, second = (saved["states"][index]["whole"]["codecs"] for index in "01")
+    for own in ({"psrt": saved}, {"psrt_models": {"version": 1, "0": second, "1": first}}):
         model, optimizer = chain()
-        model.load_state_dict(weights), optimizer.load_state_dict(copy.deepcopy({**state, "psrt_models": own}))
+        model.load_state_dict(weights), optimizer.load_state_dict(copy.deepcopy(state | own))
         assert_same(train(model, optimizer, range(3, 6)), expected)
 
 
@@ -238,7 +239,7 @@ def check_a_checkpoint_that_has_been_written_is_not_collected_again():
     if rank == 0:
         torch.save(state, io.BytesIO())
     train(model, optimizer, [2])
-    assert state["psrt_models"]["0"].kept is None
+    assert state["psrt"]["states"]["0"]["whole"].kept is None
 
 
 def check_a_distributed_checkpoint_resumes_bit_for_bit():

@@ -23,6 +23,7 @@ import psrt.torch as ps
 from psrt import SetupError
 from psrt.planner.plan import load_plan
 from psrt.planner.profile import load_profile
+from psrt.sync import tuner
 from psrt.torch._runtime import sessions
 from psrt.torch._tuning import auto, contest, survey
 
@@ -69,8 +70,8 @@ class Training:
 
     def codec(self):
         """Of the one large tensor, which every rank must agree on."""
-        gradients = self.control._idle_gradients()
-        (spec,) = set(ps.allgather_object(gradients.tensor(self.network[2].weight).codec))
+        table = self.control._synchronizer.settle()
+        (spec,) = set(ps.allgather_object(table.tensor(self.network[2].weight).codec))
         assert_same_on_all_ranks(self.network.parameters())
         return spec
 
@@ -104,7 +105,7 @@ def check_auto_leaves_a_fast_link_alone():
 @contextlib.contextmanager
 def impatience():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(auto, "_PATIENCE", 0), patch.setattr(auto, "_PATIENCE_AFTER_DRIFT", 0)
+        patch.setattr(tuner, "_PATIENCE", 0), patch.setattr(tuner, "_PATIENCE_AFTER_DRIFT", 0)
         yield
 
 
@@ -149,15 +150,15 @@ def check_auto_waits_while_a_rank_has_joined():
 def contested(compression, wrapper, stock_seconds, psrt_seconds, bandwidth=1e8):
     """Each way sleeps in its steps, and the loser longer than any machine's noise."""
     training = Training(compression, wrapper, bandwidth=bandwidth)
-    training.delays, training.lossy_steps, gradients = (
+    training.delays, training.lossy_steps, owner = (
         {True: stock_seconds, False: psrt_seconds},
         0,
-        training.control._gradients,
+        training.control._synchronizer,
     )
 
     def delay(*_):
-        training.lossy_steps += gradients.was_lossy
-        time.sleep(training.delays[gradients.stock.is_chosen] if gradients.auto.plan else 0)
+        training.lossy_steps += owner.lockstep.was_lossy
+        time.sleep(training.delays[owner.source.stock.is_chosen] if owner.auto.plan else 0)
 
     training.optimizer.register_step_pre_hook(delay)
     with logged() as training.lines, mock.patch.object(auto, "CHANCE", math.inf):
@@ -227,10 +228,10 @@ def check_a_plan_replays_bit_for_bit():
     weights = []
     for compression in (str(path), path, "none"):
         session = sessions.current()  # the same names and steps, as in a new process
-        counters, session.counters["() model"] = session.counters.copy(), 1000
+        counters, counts, session.wrapper_counts["model"] = session.counters.copy(), session.wrapper_counts.copy(), 1000
         session.kept_steps.clear()
         weights.append(Training(compression).run(3).network[2].weight)
-        session.counters = counters
+        session.counters, session.wrapper_counts = counters, counts
     assert torch.equal(weights[0], weights[1]) and not torch.equal(weights[0], weights[2])
 
 

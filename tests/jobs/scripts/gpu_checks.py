@@ -241,7 +241,7 @@ def check_codec_errors_are_sampled_as_on_the_host_and_residuals_stay_on_the_devi
 
     def shares_of(model):
         """A rank samples the residual of its own share, which follows from the model's number."""
-        gradients = model._hook_state.gradients
+        gradients = model._synchronizer.table
         large = (gradients.tensor(parameter) for parameter in gradients.names if parameter.numel() > 10_000)
         return [own_elements(gradients.group, tensor, rank) for tensor in large for rank in range(ps.size())]
 
@@ -250,7 +250,7 @@ def check_codec_errors_are_sampled_as_on_the_host_and_residuals_stay_on_the_devi
             candidates = (ps.DistributedDataParallel(network(), compression=spec) for _ in itertools.count())
             wanted = shares_of(model := next(each for each in candidates if wanted in (None, shares_of(each))))
             train(model, torch.optim.SGD(model.parameters(), 0.01), range(6))
-        reported[name], gradients = ps.stats().codecs.get(spec), model._hook_state.gradients
+        reported[name], gradients = ps.stats().codecs.get(spec), model._synchronizer.table
         if name == "device" and COMPRESSES and HAS_KERNELS and LARGEST_MACHINE == 1:  # others may have no share
             assert any(gradients.snapshot(parameter).native.on_device(0) for parameter in gradients.names)
         model.set_compression("none")

@@ -14,6 +14,7 @@ import psrt.torch as ps
 
 ps.init()
 RANK, SIZE = ps.rank(), ps.size()
+DILOCO = ps.LocalSteps(3, lr=0.7, momentum=0.9)
 PACES = [ps.FirstK(2, staleness=3), ps.Async(staleness=3), ps.LocalSteps(3, lr=1.0, momentum=0.0)]
 
 
@@ -147,7 +148,7 @@ def check_two_paced_optimizers_take_turns():
 
 def check_local_steps_are_diloco():
     model, outer_model = mlp(), mlp()
-    optimizer = ps.DistributedOptimizer(torch.optim.Adam(model.parameters(), 0.01), pace=ps.LocalSteps(3))
+    optimizer = ps.DistributedOptimizer(torch.optim.Adam(model.parameters(), 0.01), pace=DILOCO)
     outer = torch.optim.SGD(outer_model.parameters(), 0.7, momentum=0.9, nesterov=True)
     replicas = [mlp() for _ in range(SIZE)]
     inners = [torch.optim.Adam(replica.parameters(), 0.01) for replica in replicas]
@@ -158,7 +159,7 @@ def check_local_steps_are_diloco():
             replicas[rank].load_state_dict(outer_model.state_dict())
             train(replicas[rank], inners[rank], count, rank, first)
         for shared, *own in zip(*(m.parameters() for m in (outer_model, *replicas[: len(steps)])), strict=True):
-            shared.grad = shared.detach() - torch.stack(own).detach().mean(0)
+            shared.grad = (shared - torch.stack(own)).detach().sum(0) * max(steps) / sum(steps[:SIZE])
         outer.step()
     assert optimizer.rounds == 3
     assert_close(model, outer_model)
@@ -168,7 +169,7 @@ def check_local_steps_are_diloco():
 def check_local_steps_resume_between_exchanges():
     def build():
         model = mlp()
-        return model, ps.DistributedOptimizer(torch.optim.Adam(model.parameters(), 0.01), pace=ps.LocalSteps(3))
+        return model, ps.DistributedOptimizer(torch.optim.Adam(model.parameters(), 0.01), pace=DILOCO)
 
     (model, optimizer), (resumed, resumed_optimizer), file = build(), build(), io.BytesIO()
     train(model, optimizer, 4)
@@ -270,9 +271,11 @@ def check_mistakes_are_named():
         ps.LocalSteps(2, momentum=1)
     with pytest.raises(TypeError, match="pace must be"):
         counter(ps.Async)
-    for codec in ("signsgd", "dgc:momentum=0.9", Doubling, "auto"):
-        with pytest.raises(psrt.SetupError, match=r"LocalSteps (cannot use|takes|needs)"):
+    for codec in ("signsgd", "dgc:momentum=0.9", Doubling):
+        with pytest.raises(psrt.SetupError, match=r"LocalSteps (cannot use|takes)"):
             counter(PACES[2], compression=codec)
+    with pytest.raises(psrt.SetupError, match="FirstK needs a named codec"):
+        counter(PACES[0], compression="auto")
     wrapped = ps.DistributedDataParallel(mlp())
     wrapped(batch(0)).sum().backward()
     with pytest.raises(psrt.SetupError, match="bare model"):

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from checks import eventually
+from checks import eventually, logged
 from models import assert_same_on_all_ranks, batch, loss_of, mlp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -174,15 +174,15 @@ def good_weights_end_a_nan(pace, codec, finishes):
     climb = Climb(pace, codec)
     good = copy.deepcopy(climb.model.state_dict())
     climb.steps(2)
-    climb.steps(2, factor=torch.nan if RANK == 1 else 1)
+    with logged() as lines:
+        climb.steps(2, factor=torch.nan if RANK == 1 else 1)
     if finishes:
         climb.optimizer.finish()
-    has_met_it = not climb.model[0].isfinite().all()
     climb.model.load_state_dict(good)
     climb.steps(6)
     climb.optimizer.finish()
     assert_same_on_all_ranks([climb.model[0].nan_to_num()])
-    assert ps.allgather(torch.tensor([has_met_it])).any()
+    assert any("has NaN or infinite values" in line for line in lines) == (RANK == 1)
     assert climb.model[0].isfinite().all(), f"{codec}: {climb.model[0].isnan().float().mean():.0%} are NaN"
     assert (climb.model[0] * G).sum() > 0, "training has stopped"
 
@@ -241,7 +241,7 @@ def check_lockstep_keeps_an_optimizers_running_number():
     tensors = [{"name": name, "elements": p.numel(), "codec": "none"} for name, p in mlp().named_parameters()]
     plan = {"format": "psrt-plan", "version": 1, "tensors": tensors, "pace": {"steps": 1, "lockstep": True}}
     (path := FOLDER / f"lockstep {RANK}.plan.json").write_text(json.dumps(plan))
-    cools_as_under_ddp(path, 0.5 if RANK else 1.0)  # local steps leave them unequal, and lockstep takes the highest
+    cools_as_under_ddp(path, 0.5 if RANK else 1.0)  # local steps leave them unequal, and lockstep takes rank 0's
 
 
 def check_first_k_keeps_an_optimizers_running_number():

@@ -119,7 +119,9 @@ def check_no_rank_pushes_before_the_servers_have_their_state():
     def load(trainer, saved):
         trainer.load_state_dict(saved)
         time.sleep(0.2 * (RANK == 0))
-        trainer.optimizer.load_compression_state_dict(saved["optimizer"]["psrt"]["compression"])
+        trainer.optimizer.load_compression_state_dict(
+            saved["optimizer"]["psrt"]["states"]["optimizer"]["whole"]["codecs"]
+        )
 
     assert_resumes("optimizer", lambda trainer: through_a_file(trainer.state_dict()), load)
 
@@ -170,7 +172,7 @@ def check_a_state_of_another_codec_is_left_unused_and_a_damaged_one_is_refused()
     with logged() as lines:
         other.train()
     assert RANK or any("is unused" in line and "its state is of topk" in line for line in lines), lines
-    saved["optimizer"]["psrt"]["compression"]["tensors"]["2.weight"]["step"] += 1
+    saved["optimizer"]["psrt"]["states"]["optimizer"]["whole"]["codecs"]["tensors"]["2.weight"]["step"] += 1
     with pytest.raises(SetupError, match="damaged"):
         (fresh := Trainer("optimizer")).optimizer.load_state_dict(saved["optimizer"])
     assert not fresh.optimizer.state

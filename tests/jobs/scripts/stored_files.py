@@ -16,7 +16,7 @@ SPECS = [
     "onebit", "efsignsgd", "signum", "topk", "dgc:momentum=0.9,warmup=0", "threshold", "randomk", "adaq", "powersgd",
     "rotate:feedback=1", "quant:feedback=1", "thc:momentum=0.5", "none:momentum=0.9",
 ]  # fmt: skip
-PACES = {"local steps": ps.LocalSteps(2), "first k": ps.FirstK(2)}
+PACES = {"local steps": ps.LocalSteps(2, lr=0.7, momentum=0.9), "first k": ps.FirstK(2)}
 
 
 class Known(torch.nn.Module):

@@ -26,6 +26,10 @@ def averaging(steps, **settings):
     return ps.LocalSteps(steps, lr=1, momentum=0, **settings)
 
 
+def diloco(steps):
+    return ps.LocalSteps(steps, lr=0.7, momentum=0.9)
+
+
 def paced(pace, compression=None, width=None, seed=0, kind=torch.optim.Adam):
     model = mlp(seed, **{"width": width} if width else {})
     return model, ps.DistributedOptimizer(
@@ -70,7 +74,7 @@ def check_fragments_take_turns_and_land_after_their_delay():
         time.sleep(0.02 * RANK)
         train(model, optimizer, 13)
         names = {parameter: name for name, parameter in model.named_parameters()}
-        cut = [[names[parameter] for parameter in fragment] for fragment in optimizer._pacer.fragments]
+        cut = [[names[parameter] for parameter in fragment] for fragment in optimizer._synchronizer.pacer.fragments]
         assert len(cut) == min(fragments, len(names)) and sorted(name for part in cut for name in part) == sorted(
             names.values()
         )
@@ -108,7 +112,7 @@ def check_a_checkpoint_with_fragments_in_flight_resumes_exactly():
             torch.testing.assert_close(model.state_dict(), undisturbed[0].state_dict(), rtol=0, atol=0)
         first, rounds = copy.deepcopy(model.state_dict()), optimizer.rounds
         weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-        assert state["psrt_pace"]["position"][2] > 0 and state["psrt_pace"]["version"] == 2
+        assert state["psrt"]["states"]["optimizer"]["whole"]["pace"]["position"][2] > 0
         resumed = [(model, optimizer), *[paced(pace, codec, 256, seed=1)] * (codec == "none")]
         for model, optimizer in resumed:
             model.load_state_dict(weights), optimizer.load_state_dict(copy.deepcopy(state))
@@ -163,7 +167,7 @@ def check_a_quorum_weighs_a_late_change_by_its_work_in_the_next_round():
     for _ in range(4 * (RANK < 2)):
         step()
     optimizer.finish()
-    assert weight.tolist() == pytest.approx([2 + 4 * 4 / 10, 2 + 4 * 4 / 10, 2 * 2 / 10])
+    assert weight.tolist() == pytest.approx([2 + 4 * 4 / 10, 2 + 4 * 4 / 10, 4 * 2 / 10])
 
 
 def check_a_round_waits_out_its_grace_and_no_longer():
@@ -199,7 +203,7 @@ def check_a_rank_that_waits_in_a_barrier_keeps_up_with_any_number_of_rounds():
         for _ in range(40 if RANK == 0 else 1):
             step()
         ps.barrier()
-        assert len(optimizer._pacer.stream.log) <= 16
+        assert len(optimizer._synchronizer.pacer.driver.log) <= 2
         optimizer.finish()
         assert_same_on_all_ranks(weights)
         assert weights[0][0] > 35
@@ -207,7 +211,7 @@ def check_a_rank_that_waits_in_a_barrier_keeps_up_with_any_number_of_rounds():
 
 def check_a_skipped_step_and_an_all_reduce_of_the_loss_do_not_deadlock():
     gloo = dist.new_group(backend="gloo")
-    for pace in (ps.LocalSteps(2), averaging(4, fragments=2, delay=1), "auto"):
+    for pace in (diloco(2), averaging(4, fragments=2, delay=1), "auto"):
         for skipper, group in (("scaler", None), ("scaler", gloo), ("script", None), ("skip_step", gloo)):
             (model, optimizer), scaler = paced(pace), torch.amp.GradScaler("cpu", enabled=skipper == "scaler")
             for step in range(10):
@@ -352,10 +356,12 @@ def check_a_plan_of_lockstep_has_ddps_numbers_for_uneven_ranks_with_schedules():
 
 
 def check_auto_says_what_it_chose_and_its_plan_repeats():
-    model, optimizer = paced(" Auto ", "auto", 256)
-    with pytest.raises(psrt.SetupError, match="has not chosen a pace yet"):
-        optimizer.save_plan(path := Path(sys.argv[1], f"auto {RANK}.plan.json"))
+    path = Path(sys.argv[1], f"auto {RANK}.plan.json")
     with logged() as lines:
+        model, optimizer = paced(" Auto ", "auto", 256)
+        if SIZE > 1:  # one machine needs no measuring
+            with pytest.raises(psrt.SetupError, match="has not chosen a pace yet"):
+                optimizer.save_plan(path)
         train(model, optimizer, 12)
     assert RANK or any("auto chose" in line for line in lines)
     optimizer.save_plan(path)
@@ -379,7 +385,7 @@ def check_auto_takes_lockstep_where_a_step_hides_the_exchange():
     for step in range(7):
         time.sleep(0.25)
         train(model, optimizer, 1, first=step)
-    assert optimizer._pacer.plan().pace.lockstep
+    assert optimizer._synchronizer.in_lockstep
     assert_same_on_all_ranks([*model.parameters(), *(state["exp_avg"] for state in optimizer.state.values())])
     optimizer.finish()
 
@@ -399,7 +405,7 @@ def check_mistakes_in_streaming_are_named():
     with pytest.raises(psrt.SetupError, match="delay is 3, but must be at most steps"):
         paced(path := plan_file("odd", mlp(), steps=2, delay=3))
     path.unlink()
-    for pace, warns in ((ps.LocalSteps(10), True), (ps.LocalSteps(500), False), (averaging(10), False)):
+    for pace, warns in ((diloco(10), True), (diloco(500), False), (ps.LocalSteps(10), False)):
         with logged() as lines:
             paced(pace)
         assert RANK or any("likely to slow training" in line for line in lines) == warns
