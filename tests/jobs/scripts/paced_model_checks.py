@@ -54,8 +54,10 @@ def weights(model):
 
 def train(model, optimizers, steps):
     for step in steps:
-        model.zero_grad()
-        loss_of(model(batch(step, RANK))).backward()
+        output = model(batch(step, RANK))
+        for each in optimizers or [model]:  # after an evaluation, FSDP's model holds other parameters
+            each.zero_grad()
+        loss_of(output).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         for optimizer in optimizers:
             optimizer.step()
