@@ -1,9 +1,10 @@
 """Seconds to the held-out loss that dense lockstep has at step 300, with every exchange from the start on counted.
 
-A contender is `auto`, `ddp:SPEC` for psrt's DDP, `torchft:STEPS`, or the arguments of LocalSteps and a spec, as in
-`steps=8,fragments=8,delay=2:rotate:bits=1`, where lr is 1 and momentum 0 unless given. `@80` after it adds that many
-milliseconds to the first host's round trips. `free` is the same workers with no exchange, for dense's steps.
-Each worker takes the loss of its own weights, on a quarter of the held-out data, from copies made while it trained.
+A contender is `exec` for torch's DDP as under `psrt exec --pace auto`, `auto` for an optimizer with that pace,
+`ddp:SPEC` for psrt's DDP, `torchft:STEPS`, or the arguments of LocalSteps and a spec, as in
+`steps=8,fragments=8,delay=2:rotate:bits=1`. `@80` after it adds that many milliseconds to the first host's round trips.
+`free` is the same workers with no exchange, for dense's steps.
+Each worker takes the loss of its `state_dict()`, on a quarter of the held-out data, from copies made while it trained.
 """
 
 import argparse
@@ -18,7 +19,9 @@ import sys
 import time
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
+import psrt
 from benchmarks import cluster
 from benchmarks.network import bits_per_second, set_delay
 from benchmarks.time_to_loss import Curve, reached
@@ -34,11 +37,13 @@ def pace_and_codec(contender: str) -> tuple[Any, str]:
     if arguments == "auto":
         return "auto", codec or "auto"
     given = {key: json.loads(value) for key, value in (item.split("=") for item in arguments.split(","))}
-    return ps.LocalSteps(**{"lr": 1, "momentum": 0, **given}), codec or "none"
+    return ps.LocalSteps(**given), codec or "none"
 
 
 @contextlib.contextmanager
 def _training(contender: str, network: Any, optimizer: Any) -> Iterator[Any]:
+    import torch
+
     import psrt.torch as ps
     from benchmarks.torchft_peer import diloco
 
@@ -48,6 +53,10 @@ def _training(contender: str, network: Any, optimizer: Any) -> Iterator[Any]:
             yield network
     elif kind == "free":
         yield network
+    elif kind == "exec":
+        with mock.patch.dict(os.environ):  # for this contender alone
+            psrt.attach(pace="auto")
+            yield torch.nn.parallel.DistributedDataParallel(network)
     elif kind == "ddp":
         yield ps.DistributedDataParallel(network, compression=rest)
     else:
@@ -151,7 +160,7 @@ def dense_loss(seed: int, *arguments: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contenders", nargs="*", default=["auto", "torchft:90", "torchft:180"])
+    parser.add_argument("contenders", nargs="*", default=["exec", "auto", "torchft:90", "torchft:180"])
     parser.add_argument("--rate", type=bits_per_second, default=10e6)
     parser.add_argument("--task", choices=["characters", "topics"], default="characters")
     parser.add_argument("--steps", type=int, default=300, help="dense lockstep's")

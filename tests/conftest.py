@@ -32,7 +32,7 @@ def shim_library(tmp_path_factory):
 
 # Each file runs on one worker, so a long one that started late would end the run alone.
 # Those that fill the cores alternate with those that mostly wait.
-LONGEST_FILES = ["trainers", "combinations", "troubles", "torch", "habits", "outages", "native_core", "paces"]
+LONGEST_FILES = ["trainers", "combinations", "rounds", "troubles", "torch", "habits", "outages", "native_core", "paces"]
 LONGEST_FILES += ["succession", "gpu_pipeline", "elastic", "install", "failover", "foreign_launchers", "faults", "exec"]
 LONGEST_FILES += ["process", "network", "manual", "settings", "training", "auto", "sharded", "observing", "examples"]
 LONGEST_FILES += ["native_builds"]

@@ -126,7 +126,7 @@ class OverSenders(Union):
 
 class SparseLoCo(TopK):
     name = "sparseloco"
-    advice = "for LocalSteps(30, lr=1, momentum=0), on long runs"
+    advice = "for LocalSteps(30), on long runs"
     settings = {
         **TopK.settings,
         "ratio": fraction(1 / 64),

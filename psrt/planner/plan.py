@@ -41,7 +41,7 @@ class PlannedPace:
             raise ValueError("lockstep takes steps 1, fragments 1 and delay 0")
 
     def __str__(self) -> str:
-        local = f"LocalSteps({self.steps}, lr=1, momentum=0, fragments={self.fragments}, delay={self.delay})"
+        local = f"LocalSteps({self.steps}, fragments={self.fragments}, delay={self.delay})"
         return "lockstep" if self.lockstep else local
 
 

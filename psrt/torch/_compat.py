@@ -343,11 +343,6 @@ def groups_in(states: Iterable[Any]) -> Iterator[Any]:
         yield from filter(None, [state._fsdp_param_group] if groups is None else groups)
 
 
-def groups_with_parameters(model: Any) -> Iterator[FsdpGroup]:
-    states = (module._get_fsdp_state() for module in model.modules() if is_fully_sharded(module))
-    return (FsdpGroup(group) for group in groups_in(states) if group.fsdp_params)
-
-
 def fsdp_groups(model: Any) -> list[FsdpGroup]:
     """Each once, though modules that were sharded as a list share theirs."""
     states = dict.fromkeys(module._get_fsdp_state() for module in model.modules() if is_fully_sharded(module))

@@ -1,7 +1,8 @@
 """The push_pull family: sums and averages over all ranks, matched by name."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -36,6 +37,9 @@ __all__ = [
     "suspend",
     "synchronize",
 ]
+
+Result = TypeVar("Result")
+_Options = tuple[bool, str | None, int, Any, dist.ProcessGroup | None]  # as `_start` takes them
 
 
 def _start(
@@ -97,52 +101,54 @@ class _PushPull(torch.autograd.Function):
         return _PushPull.apply(gradient, average, name, priority, compression, group), None, None, None, None, None
 
 
-def push_pull(
-    tensor: torch.Tensor,
-    average: bool = True,
-    name: str | None = None,
-    version: int = 0,
-    priority: int = 0,
-    compression: Any = Compression.none,
-    *,
-    group: dist.ProcessGroup | None = None,
-) -> torch.Tensor:
+def _with_usual_arguments(call: Callable[[torch.Tensor, _Options], Result]) -> Callable[..., Result]:
+    """The four calls share BytePS's signature."""
+
+    def public(
+        tensor: torch.Tensor,
+        average: bool = True,
+        name: str | None = None,
+        version: int = 0,
+        priority: int = 0,
+        compression: Any = Compression.none,
+        *,
+        group: dist.ProcessGroup | None = None,
+    ) -> Result:
+        return call(tensor, (average, name, priority, compression, group))
+
+    public.__name__ = public.__qualname__ = call.__name__
+    public.__doc__ = call.__doc__
+    return public
+
+
+@_with_usual_arguments
+def push_pull(tensor: torch.Tensor, options: _Options) -> torch.Tensor:
     """The average or sum of `tensor` over all ranks or those of `group`, as a new tensor. Differentiable.
 
     Calls without a name match in order. An integer average is floor division. A higher priority travels
     first. `version` has no effect.
     """
-    result: torch.Tensor = _PushPull.apply(tensor, average, name, priority, compression, group)
+    result: torch.Tensor = _PushPull.apply(tensor, *options)
     return result
 
 
-def push_pull_async(
-    tensor: torch.Tensor,
-    average: bool = True,
-    name: str | None = None,
-    version: int = 0,
-    priority: int = 0,
-    compression: Any = Compression.none,
-    *,
-    group: dist.ProcessGroup | None = None,
-) -> Handle[torch.Tensor]:
+@_with_usual_arguments
+def push_pull_async(tensor: torch.Tensor, options: _Options) -> Handle[torch.Tensor]:
     """Starts a `push_pull` of the tensor's present values."""
     out = check_dense(tensor).clone(memory_format=torch.contiguous_format)
-    return _start(out, out, average, name, priority, compression, group)
+    return _start(out, out, *options)
 
 
-def push_pull_async_inplace(
-    tensor: torch.Tensor,
-    average: bool = True,
-    name: str | None = None,
-    version: int = 0,
-    priority: int = 0,
-    compression: Any = Compression.none,
-    *,
-    group: dist.ProcessGroup | None = None,
-) -> Handle[torch.Tensor]:
+@_with_usual_arguments
+def push_pull_async_inplace(tensor: torch.Tensor, options: _Options) -> Handle[torch.Tensor]:
     """Starts a `push_pull` into `tensor`. Leave the tensor alone until the handle is done."""
-    return _start(tensor, tensor, average, name, priority, compression, group)
+    return _start(tensor, tensor, *options)
+
+
+@_with_usual_arguments
+def push_pull_inplace(tensor: torch.Tensor, options: _Options) -> torch.Tensor:
+    """A `push_pull` into `tensor`, which it returns."""
+    return _start(tensor, tensor, *options).wait()
 
 
 byteps_push_pull = push_pull_async_inplace
@@ -163,20 +169,6 @@ def push_pull_group_sync_inplace(
     earlier = session.next_number("group sync")
     count = 1 + (earlier % session.calls_in_a_group if session.calls_in_a_group > 0 else earlier)
     return push_pull_async_inplace(tensor, average, name, version, priority), count
-
-
-def push_pull_inplace(
-    tensor: torch.Tensor,
-    average: bool = True,
-    name: str | None = None,
-    version: int = 0,
-    priority: int = 0,
-    compression: Any = Compression.none,
-    *,
-    group: dist.ProcessGroup | None = None,
-) -> torch.Tensor:
-    """A `push_pull` into `tensor`, which it returns."""
-    return _start(tensor, tensor, average, name, priority, compression, group).wait()
 
 
 def poll(handle: Handle[torch.Tensor]) -> bool:

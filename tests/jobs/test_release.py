@@ -67,6 +67,8 @@ def test_its_names_and_signatures_remain():
             parameters.remove("KEYWORD_ONLY bias=True")  # its constructor is torch's
         if name.endswith("LocalSteps"):  # CHANGELOG.md has the upgrade step
             parameters[1:3] = "KEYWORD_ONLY lr=1.0", "KEYWORD_ONLY momentum=0.0"
+        if parameters and parameters[-1].startswith("VAR_KEYWORD"):  # nothing can follow that
+            assert present[name].pop() == parameters.pop(), name
         if parameters is not None:
             assert present[name][: len(parameters)] == parameters, name
             assert all("=" in added or added.startswith("VAR_") for added in present[name][len(parameters) :]), name

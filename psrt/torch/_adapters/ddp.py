@@ -291,18 +291,14 @@ def synchronizer_of(
     series: str = "",
 ) -> Synchronizer:
     refuse_async("DistributedDataParallel")
-    choice, pace, has_buckets = (
-        choose_for_gradients(compression),
-        pace_of_model(pace),
-        not _compat.uses_python_reducer(model),
-    )
+    choice = choose_for_gradients(compression)
+    pace = pace_of_model(pace)
+    has_buckets = not _compat.uses_python_reducer(model)
     if pace and not has_buckets:
         raise SetupError("a pace needs DDP's own reducer, and torch._dynamo.config.optimize_ddp has replaced it")
-    group, wrapper, reduced = (
-        psrt_group_for(model.process_group).group,
-        weakref.ref(model),
-        _compat.reduced_parameters(model),
-    )
+    group = psrt_group_for(model.process_group).group
+    wrapper = weakref.ref(model)
+    reduced = _compat.reduced_parameters(model)
     ignored = model.parameters_to_ignore
     table = Table(
         group, "model", (item for item in module.named_parameters() if not (pace and item[0] in ignored)), None, series

@@ -111,11 +111,8 @@ def take_over(
 
 
 def _before_forward(root: torch.nn.Module) -> None:
-    if (
-        (first := next(_compat.groups_with_parameters(root), None))
-        and (owner := owner_of(first.parameters[0]))
-        and owner.model_steps
-    ):
+    first = next((p for group in _compat.fsdp_groups(root) for p in group.parameters), None)
+    if first is not None and (owner := owner_of(first)) and owner.model_steps:
         owner.model_steps.before_forward()
 
 

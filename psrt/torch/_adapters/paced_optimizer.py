@@ -33,10 +33,8 @@ class Paced(Distributed, PaceControl):
         pacer.optimizers, pacer.take_step = [weakref.ref(cast(torch.optim.Optimizer, self))], self._plain_step
         _compat.leave_unscaling_to_scaler(self)  # so that an overflow skips this rank's step alone
         super()._distribute(names, averager)
-        averager.stand_aside, self._last_look.if_others_went_ahead = (
-            self._stand_aside,
-            self._synchronizer.leave_lockstep,
-        )
+        averager.stand_aside = self._stand_aside
+        self._last_look.if_others_went_ahead = self._synchronizer.leave_lockstep
         watch_ddp()
 
     def _watch(self, parameters: list[torch.Tensor]) -> None:
@@ -147,10 +145,8 @@ def DistributedOptimizer(
             Distributed, optimizer, named_parameters, compression, backward_passes_per_step, process_group
         )
     check_plain(optimizer)
-    parameters, is_local = (
-        [p for group in optimizer.param_groups for p in group["params"]],
-        not isinstance(chosen, FirstK | Async),
-    )
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    is_local = not isinstance(chosen, FirstK | Async)
     if process_group is not None:
         raise SetupError("a pace needs the whole model on every worker, so it takes no process_group")
     if not is_local and any(map(_compat.is_dtensor, parameters)):

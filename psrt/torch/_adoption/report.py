@@ -47,11 +47,9 @@ class _Steps:
                 now - self._last
             )
         self.count, self.prefix, self._last = self.count + 1, owner.table.holders_prefix, now
-        self._by_stock, self._local_steps, self._owner = (
-            owner.lockstep.stock_steps,
-            self._local_steps + is_local,
-            weakref.ref(owner),
-        )
+        self._by_stock = owner.lockstep.stock_steps
+        self._local_steps = self._local_steps + is_local
+        self._owner = weakref.ref(owner)
         if self.count == 2:
             self._waited = waited
         elif self.count == _STEPS_BEFORE_ADVICE and not (owner.pacer or owner.auto) and owner.table.crosses_servers:

@@ -20,10 +20,8 @@ class RollCall:
     def __init__(self, table: Table, occasion: object, unsent: Container[torch.Tensor], label: str) -> None:
         """Ranks are at the same point if they name the same `occasion`."""
         self.engine, self._parameters = table.group.engine, table.in_name_order()
-        neighbours, self._mark = (
-            SameMachine(self.engine, table.group.timeout),
-            1 + zlib.crc32(ascii(occasion).encode()),
-        )
+        neighbours = SameMachine(self.engine, table.group.timeout)
+        self._mark = 1 + zlib.crc32(ascii(occasion).encode())
         numbers = [self._mark, *(parameter in unsent for parameter in self._parameters)]
         self.vote = neighbours.vote(f"{table.prefix}/(roll call){neighbours.series}", numbers, "sum", label)
 

@@ -140,10 +140,8 @@ class Group:
     def vote(self, name: str, numbers: Sequence[int], op: str = "max", label: str = "") -> Handle[list[int]]:
         """For decisions that all ranks must make alike. It overtakes gradients."""
         tally = array.array("q", numbers)
-        memory, described = (
-            memoryview(tally).cast("B"),
-            TensorSpec(name, "int64", (len(tally),), op, "none", self.ranks, label),
-        )
+        memory = memoryview(tally).cast("B")
+        described = TensorSpec(name, "int64", (len(tally),), op, "none", self.ranks, label)
         operation = Operation(described, memory, memory, priority=_BEFORE_ALL_GRADIENTS)
         operation.ticket.timeout = self.timeout or 0.0
         return Handle(self.engine, [operation], tally.tolist)

@@ -366,10 +366,8 @@ class Lockstep:
             if self.may_owe:  # a step that overflows pays nothing
                 self.may_owe = bool(vote.wait()[0]) if vote else not all(request.finite for request, _ in sent)
             self._attachment.ledger.finish(self.table.prefix, sent, self._sparse_overflow, vote)
-            self._sparse_overflow, self._last_sent = (
-                False,
-                sent if self.source.unused and self.table.counts_steps else [],
-            )
+            self._sparse_overflow = False
+            self._last_sent = sent if self.source.unused and self.table.counts_steps else []
             self._codec_check.end(self._attachment.scale, is_valid=not self._has_joined)
             self._listener.after_exchange()
         self._replica_check.end()

@@ -48,11 +48,9 @@ class Hyperparameters:
 
     @contextmanager
     def of_round(self, tally: torch.Tensor) -> Iterator[None]:
-        numbers, groups, replaced = (
-            iter(tally.numpy().astype(np.uint16).view(float).tolist()),
-            self._optimizer.param_groups,
-            {},
-        )
+        numbers = iter(tally.numpy().astype(np.uint16).view(float).tolist())
+        groups = self._optimizer.param_groups
+        replaced = {}
         for (index, key), size in self._sizes.items():
             own, values = groups[index][key], list(itertools.islice(numbers, size))
             value = values if isinstance(own, tuple | list) else values[0]

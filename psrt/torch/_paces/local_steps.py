@@ -219,10 +219,8 @@ class LocalStepsPacer(Pacer[LocalSteps]):
     def _offer(self, is_last: bool = False) -> None:
         driver, rounds = self.driver, self.driver.rounds
         self._land(until_round=rounds.pushed - len(self.fragments))
-        fragment, blocks = (
-            rounds.schedule.fragment(rounds.pushed),
-            not (rounds.schedule.delay or self.has_free_rounds or is_last),
-        )
+        fragment = rounds.schedule.fragment(rounds.pushed)
+        blocks = not (rounds.schedule.delay or self.has_free_rounds or is_last)
         # While it blocks the weights stand still, so they need no copy.
         driver.offer(self._pack(fragment, not blocks, rounds.span(self.work_in(self.fragments[fragment]))))
         if blocks:

@@ -166,10 +166,8 @@ class ParcelSender:
     def _send_values(self, parcel: Parcel, on_done: Callable[[], None]) -> None:
         table, priority, buckets = self._table, _FIRST_PRIORITY - parcel.number * _PRIORITIES_PER_ROUND, []
         for bundle, memory in zip(parcel.bundles, parcel.memories, strict=True):
-            steps, scale = (
-                table.kept_steps.at(bundle.slots),
-                self._divisor(parcel, bundle) if table.has_residuals else UNKNOWN_SCALE,
-            )
+            steps = table.kept_steps.at(bundle.slots)
+            scale = self._divisor(parcel, bundle) if table.has_residuals else UNKNOWN_SCALE
             buckets.append(Bucket(bundle.tensors, memory, priority, steps, scale, False))
             table.kept_steps.raise_to(bundle.slots, steps + table.may_have_state)
         self._engine.submit(buckets)

@@ -7,17 +7,12 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from psrt.torch import _compat
-from psrt.torch._patches.patching import Original, after, around, once
+from psrt.torch._patches.patching import after, before, once
 
 
 @once
 def before_forward(callback: Callable[[Any], None]) -> None:
-    call = _compat.untraced(callback)
-
-    @around(DistributedDataParallel, "_pre_forward", "self inputs")
-    def announced(original: Original, model: Any, /, *inputs: Any, **kwargs: Any) -> Any:
-        call(model)
-        return original(model, *inputs, **kwargs)
+    before(DistributedDataParallel, "_pre_forward", "self inputs", _compat.untraced(callback))
 
 
 @once

@@ -39,6 +39,15 @@ def around(owner: Any, name: str, parameters: str = "") -> Callable[[Original], 
     return replace
 
 
+def before(owner: Any, name: str, parameters: str, callback: Callable[[Any], object]) -> None:
+    """`callback` gets the first argument."""
+
+    @around(owner, name, parameters)
+    def announced(original: Original, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+        callback(first)
+        return original(first, *args, **kwargs)
+
+
 def after(owner: Any, name: str, parameters: str, callback: Callable[[Any], object]) -> None:
     """`callback` gets the first argument."""
 

@@ -59,11 +59,9 @@ def save(table: Table, own_machine_only: bool = False) -> dict[str, Any]:
     fetches: list[Operation] = []
     for parameter in table.names:
         tensor, snapshot = table.tensor(parameter), table.snapshot(parameter)
-        step, length, per_rank = (
-            table.kept_steps[tensor.name],
-            math.prod(tensor.shape),
-            parse_spec(tensor.codec).per_rank,
-        )
+        step = table.kept_steps[tensor.name]
+        length = math.prod(tensor.shape)
+        per_rank = parse_spec(tensor.codec).per_rank
         arrays = {WARM_START: snapshot.arrays[WARM_START].copy()} if WARM_START in snapshot.arrays else {}
         for slot in (MOMENTUM,) if own_machine_only else (RESIDUAL, MOMENTUM):
             if slot in snapshot.arrays:
@@ -177,10 +175,8 @@ def load(table: Table, state: Mapping[str, Any]) -> None:
         if arrays:
             table.expect_state()
         for slot in {RESIDUAL, MOMENTUM} & set(arrays):
-            arrays[slot], owed = (
-                _own_row(table, tensor, arrays[slot], entry["per_rank"], list(state["local_sizes"])),
-                True,
-            )
+            arrays[slot] = _own_row(table, tensor, arrays[slot], entry["per_rank"], list(state["local_sizes"]))
+            owed = True
         if (of_servers := arrays.pop(_SERVER_RESIDUAL, None)) is not None:
             if not residuals.on_servers(table, tensor):
                 arrays[RESIDUAL] = of_servers + arrays.get(RESIDUAL, np.float32(0))

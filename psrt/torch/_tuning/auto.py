@@ -43,11 +43,9 @@ class Auto:
         self._lockstep, self._table, self._pacer = lockstep, lockstep.table, pacer
         self._goal = self._table.choice.goal or Goal()
         self._specs = ["none", *self._goal.codecs, *map(on_cpu, self._goal.codecs)]
-        self._tuner, self._clock, self._paces = (
-            Tuner(),
-            StepClock(self._table.engine.meter),
-            PaceChooser(lockstep, pacer),
-        )
+        self._tuner = Tuner()
+        self._clock = StepClock(self._table.engine.meter)
+        self._paces = PaceChooser(lockstep, pacer)
         self._ballot: Handle[torch.Tensor] | None = None
         self._steps, self._step_ended = 0, 0.0
         self._contest: Contest | None = None

@@ -113,10 +113,8 @@ class PaceChooser:
         self.has_chosen = True
         if not decided:
             return False
-        best, self._codec = (
-            planner.candidate(PlannedPace(steps, fragments, delay, bool(is_lockstep)), names[codec]),
-            names[codec],
-        )
+        best = planner.candidate(PlannedPace(steps, fragments, delay, bool(is_lockstep)), names[codec])
+        self._codec = names[codec]
         choice = (
             table.choice._replace(rules=parse_rules(best.codec)).fitted_to(table.named().items())
             if goal
