@@ -15,18 +15,17 @@ def take_turns(
     repeats: int,
     before: Callable[[], object] = lambda: None,
     after: Callable[[str], object] = lambda name: None,
-    group: dist.ProcessGroup | None = None,
 ) -> dict[str, list[float]]:
-    """The slowest rank's seconds in each turn. `group` keeps the ranks in step."""
+    """The slowest rank's seconds in each turn."""
     seconds = defaultdict(list)
     for _ in range(_WARM_UP + repeats):
         for name, contender in contenders.items():
             before()
-            dist.barrier(group)
+            dist.barrier()
             started = time.perf_counter()
             contender()
             slowest = torch.tensor(time.perf_counter() - started)
-            dist.all_reduce(slowest, dist.ReduceOp.MAX, group)
+            dist.all_reduce(slowest, dist.ReduceOp.MAX)
             seconds[name].append(float(slowest))
             after(name)
     return {name: times[_WARM_UP:] for name, times in seconds.items()}

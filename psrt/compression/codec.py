@@ -82,10 +82,6 @@ class Codec:
         return None
 
     @property
-    def unbiased(self) -> bool:
-        return False
-
-    @property
     def gain(self) -> float:
         return float(self.values["gamma"])
 

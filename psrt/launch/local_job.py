@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from psrt import config, log
 from psrt.launch.pinning import core_shares
@@ -16,11 +16,9 @@ from psrt.transport.access import with_token
 _LOOPBACK = "127.0.0.1"
 
 
-def run_local_job(
-    arguments: Sequence[str], workers: int, servers: int, local_size: int = 1, environ: Mapping[str, str] = os.environ
-) -> int:
+def run_local_job(arguments: Sequence[str], workers: int, servers: int, local_size: int = 1) -> int:
     # A cluster's addresses, left over in the shell, have no bearing on this job.
-    inherited = with_token({name: value for name, value in environ.items() if not name.startswith("DMLC_")})
+    inherited = with_token({name: value for name, value in os.environ.items() if not name.startswith("DMLC_")})
     with socket.create_server((_LOOPBACK, 0), backlog=4096) as listener:
         shared = {
             **inherited,

@@ -2,18 +2,15 @@
 
 from collections.abc import Callable, Iterator
 
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
 from psrt.config import Config
 from psrt.errors import SetupError
 from psrt.observe.findings import stragglers
 from psrt.protocol.progress import MemberStatus, Status
 from psrt.transport.addresses import host_port
-
-try:
-    from prometheus_client import CollectorRegistry, start_http_server
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-    from prometheus_client.registry import Collector
-except ImportError:
-    raise SetupError("PSRT_METRICS_PORT needs a package that is missing: pip install prometheus-client") from None
 
 _LABELS = "role", "rank", "host"
 _Kind = type[CounterMetricFamily] | type[GaugeMetricFamily]

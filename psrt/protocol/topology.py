@@ -3,12 +3,11 @@
 import collections
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 
 class Topology:
-    def __init__(self, local_sizes: Sequence[int], absent: Collection[int] = ()) -> None:
-        self.absent = frozenset(absent)  # machines that have died, whose ranks keep their numbers
+    def __init__(self, local_sizes: Sequence[int]) -> None:
         self.first_rank = [0, *itertools.accumulate(local_sizes)]
         self.size = self.first_rank[-1]
         self.machine_of = [machine for machine, size in enumerate(local_sizes) for _ in range(size)]
@@ -21,6 +20,5 @@ class Topology:
         members = collections.defaultdict(list)
         for rank in ranks or range(self.size):
             machine = self.machine_of[rank]
-            if machine not in self.absent:
-                members[machine].append(rank - self.first_rank[machine])
+            members[machine].append(rank - self.first_rank[machine])
         return {machine: tuple(local_ranks) for machine, local_ranks in members.items()}

@@ -50,9 +50,6 @@ class Switchboard:
         self.next_tick = time.monotonic()
         self.exit: Exit | None = None
 
-    def knows(self, peer: bytes) -> bool:
-        return peer in self._by_peer
-
     def receive(self, peer: bytes, message: Message, number: memoryview) -> None:
         """From a peer that has passed the gate. Members number their messages, and outsiders do not."""
         now = time.monotonic()
