@@ -36,7 +36,7 @@ def light_for_successor(root: str, endpoint: str) -> socket.socket:
 
 def successors(root: str) -> list[str]:
     """Where processes of this host have followed the job that began at `root`."""
-    return sorted(_find(_successor_prefix(root)))
+    return sorted(dict(_names(_successor_prefix(root))))
 
 
 def _holds(pid: str, inode: str) -> bool:
@@ -53,7 +53,7 @@ def _holds(pid: str, inode: str) -> bool:
 
 def jobs() -> dict[str, int]:
     """By scheduler endpoint, one of the job's processes."""
-    return _find(_PREFIX)
+    return dict(_names(_PREFIX))
 
 
 def _names(prefix: str) -> list[tuple[str, int]]:
@@ -63,10 +63,6 @@ def _names(prefix: str) -> list[tuple[str, int]]:
         return []
     found = re.findall(rf"(\d+) @{prefix}\|(\d+)\|(\S+)$", table, re.MULTILINE)
     return [(endpoint, int(pid)) for inode, pid, endpoint in found if _holds(pid, inode)]
-
-
-def _find(prefix: str) -> dict[str, int]:
-    return dict(_names(prefix))
 
 
 class Key:

@@ -1,7 +1,7 @@
 """A connection to the scheduler or a server from a process that is no member of the job."""
 
+import contextlib
 import time
-from types import TracebackType
 
 import zmq
 
@@ -13,6 +13,8 @@ from psrt.protocol.messages import Abort, Message
 from psrt.transport import sockets
 from psrt.transport.access import Handshake
 from psrt.transport.bulk import NO_PAYLOAD
+
+_MIN_ZERO_COPY_BYTES = 1 << 19  # pyzmq wakes a Python thread to free each zero-copy frame
 
 
 class ClientConnection:
@@ -43,8 +45,10 @@ class ClientConnection:
             raise
 
     def send(self, message: Message, payload: memoryview = NO_PAYLOAD) -> None:
-        """The payload must not change until the peer has it."""
-        sockets.send_frames(self.socket, _native.frames_of(wire.pack(message), payload, self._encrypts))
+        """The payload must not change until the peer has it. A message for a peer that is gone is dropped."""
+        frames = _native.frames_of(wire.pack(message), payload, self._encrypts)
+        with contextlib.suppress(zmq.Again):
+            self.socket.send_multipart(frames, zmq.NOBLOCK, copy=len(frames[-1]) < _MIN_ZERO_COPY_BYTES)
 
     def receive(self, seconds: float) -> tuple[Message, memoryview]:
         deadline = time.monotonic() + seconds
@@ -53,7 +57,7 @@ class ClientConnection:
             if time.monotonic() >= deadline:
                 raise PeerTimeoutError(f"{self.service} did not answer{self.watch.hint}")
             zmq.select([self.socket, self.watch.socket], [], [], max(0.0, deadline - time.monotonic()))
-        header, payload, *_ = *sockets.receive_frames(self.socket), NO_PAYLOAD
+        header, payload, *_ = *(frame.buffer for frame in self.socket.recv_multipart(copy=False)), NO_PAYLOAD
         message = wire.unpack(header)
         if isinstance(message, Abort):
             raise wire.error_from(message)
@@ -68,7 +72,5 @@ class ClientConnection:
     def __enter__(self) -> "ClientConnection":
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()

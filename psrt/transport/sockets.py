@@ -4,7 +4,6 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import zmq
@@ -23,14 +22,10 @@ if TYPE_CHECKING:
 else:
     Socket, Context = zmq.Socket, zmq.Context
 
-Frame = bytes | memoryview
-
 # Plain integers: arithmetic on pyzmq's enums costs more than a small send.
-NOBLOCK, MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
 MAX_FRAME_BYTES = 2 * MAX_PARTITION_BYTES
-_MIN_ZERO_COPY_BYTES = 1 << 19  # pyzmq wakes a Python thread to free each zero-copy frame
 KEEPALIVE_IDLE_SECONDS = 2
 _CURVE_OVERHEAD_BYTES = 1024
 FAREWELL_MS = 1000  # how long a closing socket may take to deliver its last words
@@ -38,20 +33,6 @@ FAREWELL_MS = 1000  # how long a closing socket may take to deliver its last wor
 
 def new_context(config: Config) -> Context:
     return zmq.Context(io_threads=config.io_threads or min(4, max(1, len(os.sched_getaffinity(0)) // 4)))
-
-
-def _new_socket(context: Context, kind: int, config: Config | None) -> Socket:
-    made = context.socket(kind)
-    made.linger = 0
-    made.sndhwm = 0  # byte windows bound what is queued; a message count would drop or block
-    made.maxmsgsize = MAX_FRAME_BYTES
-    if kind == zmq.ROUTER:
-        made.router_mandatory = made.router_handover = 1
-    else:
-        made.routing_id = new_identity()
-    if config and config.encrypts:
-        _encrypt(made, config.token)
-    return made
 
 
 def new_identity() -> bytes:
@@ -76,14 +57,21 @@ def _encrypt(made: Socket, token: str) -> None:
         made.curve_publickey, made.curve_secretkey = zmq.curve_keypair()
 
 
-def data_socket(context: Context, kind: int, config: Config | None = None) -> Socket:
+def data_socket(context: Context, kind: int, config: Config) -> Socket:
     """No ZMTP heartbeats, which close a healthy connection whose queue is full. TCP notices a cut link."""
-    made = _new_socket(context, kind, config)
-    if config:
-        made.tcp_keepalive, made.tcp_keepalive_idle, made.tcp_keepalive_intvl = 1, KEEPALIVE_IDLE_SECONDS, 1
-        made.tcp_maxrt = milliseconds(config.heartbeat_timeout + config.patience)
-    if kind == zmq.DEALER:
+    made = context.socket(kind)
+    made.linger = 0
+    made.sndhwm = 0  # byte windows bound what is queued; a message count would drop or block
+    made.maxmsgsize = MAX_FRAME_BYTES
+    made.tcp_keepalive, made.tcp_keepalive_idle, made.tcp_keepalive_intvl = 1, KEEPALIVE_IDLE_SECONDS, 1
+    made.tcp_maxrt = milliseconds(config.heartbeat_timeout + config.patience)
+    if kind == zmq.ROUTER:
+        made.router_mandatory = made.router_handover = 1
+    else:
+        made.routing_id = new_identity()
         made.rcvhwm = 0  # windows bound it, and a worker that holds the GIL must not look cut off
+    if config.encrypts:
+        _encrypt(made, config.token)
     return made
 
 
@@ -122,22 +110,6 @@ def adopt(router: Socket, listener: socket.socket) -> None:
 
 def readable(source: Socket) -> bool:
     return bool(int(source.get(_EVENTS)) & _POLLIN)
-
-
-def send_frames(sender: Socket, frames: Sequence[Frame]) -> None:
-    """Large frames must not change until the peer has them. A message for a peer that is gone is dropped."""
-    try:
-        for frame in frames[:-1]:
-            sender.send(frame, MORE | NOBLOCK)
-        sender.send(frames[-1], NOBLOCK, copy=len(frames[-1]) < _MIN_ZERO_COPY_BYTES)
-    except zmq.ZMQError as error:
-        if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
-            raise
-
-
-def receive_frames(source: Socket) -> list[memoryview]:
-    """One message, without copying."""
-    return [frame.buffer for frame in source.recv_multipart(copy=False)]
 
 
 class ConnectionWatch:
