@@ -11,7 +11,6 @@ from psrt.compression.arrays import Floats, bytes_of, encoded, floats_of
 from psrt.compression.codec import DENSE, SLOTS, STEADY, Use
 from psrt.compression.gpu_support import missing_kernel
 from psrt.compression.spec import parse_spec
-from psrt.compression.streams import stream_key
 from psrt.compression.summable import PowerSgd, Thc
 
 CHUNK_ELEMENTS = 4096
@@ -160,7 +159,7 @@ class Layout:
         return slice(min(first * self.chunk_length, self.length), min(end * self.chunk_length, self.length))
 
     def stream(self, run: Run, sender: int) -> int:
-        return stream_key(self.codec.values["seed"], run.name, run.step, sender)
+        return _native.stream_key(self.codec.values["seed"], encoded(run.name), run.step, sender)
 
     def _native_run(self, run: Run) -> _native.Run:
         ranges = None if run.ranges is None else bytes_of(run.ranges)

@@ -38,15 +38,11 @@ class GpuStream:
         with self.as_current():
             return buffer_of(torch.empty(nbytes, dtype=torch.uint8, device=self._gpu.place))
 
-    def upload(self, pinned: Buffer, out: Buffer) -> None:
-        self._copy(pinned, out)
-
-    def download(self, source: Buffer, pinned: Buffer) -> None:
-        self._copy(source, pinned)
-
     def _copy(self, source: Buffer, out: Buffer) -> None:
         with self.as_current():
             _bytes_of(out).copy_(_bytes_of(source), non_blocking=True)
+
+    upload = download = _copy
 
     def launch(self, kernel: str, thread_blocks: int, addresses: Sequence[int]) -> None:
         kernels = self._gpu.kernels

@@ -23,7 +23,7 @@ from psrt.cuda.chores import Chores
 from psrt.cuda.device import Buffer, Device, Event
 from psrt.cuda.ring import PinnedRing
 from psrt.errors import PsrtError
-from psrt.worker.resident import TaskOwner
+from psrt.worker.core import Core
 
 PINNED_SLOTS, SLOT_BYTES = 4, 4 << 20  # for each stream
 KINDS = {dtype: kind for kind, dtype in copies.DTYPES.items()}
@@ -64,7 +64,7 @@ class DeviceTensor(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, device: Device, owner: Callable[[], TaskOwner]) -> None:
+    def __init__(self, device: Device, owner: Callable[[], Core]) -> None:
         self.device, self.queues, self._owner = device, TaskQueues(list(_TASKS.values())), owner
         self._failure: PsrtError | None = None
         self._closed = threading.Event()

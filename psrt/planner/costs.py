@@ -1,5 +1,6 @@
 """The seconds that each way of sending each tensor takes from each part of a machine."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -89,12 +90,7 @@ class CostModel:
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self._elements = np.array([math.prod(tensor.shape) for tensor in profile.tensors], float)
-        self._payloads = {"none": _payloads(profile, "none")}
-
-    def payloads(self, spec: str) -> tuple[NDArray[np.bool_], Seconds, Seconds]:
-        if spec not in self._payloads:
-            self._payloads[spec] = _payloads(self._profile, spec)
-        return self._payloads[spec]
+        self.payloads = functools.cache(functools.partial(_payloads, profile))  # by spec
 
     def traffic(self, option: Option) -> Traffic:
         """The GPUs reduce in fp32 and gather in the tensor's dtype. In between, each has only its share."""

@@ -90,5 +90,6 @@ def error_from(abort: Abort) -> PsrtError:
     return kind(abort.text) if isinstance(kind, type) and issubclass(kind, PsrtError) else PsrtError(abort.text)
 
 
-def unpack_parts(parts: Iterable[Part]) -> list[tuple[TensorSpec, int, int, int]]:
-    return [(unpack_tensor(packed), step, first, end) for packed, step, first, end in parts]
+def unpack_parts(parts: Iterable[Part]) -> list[tuple[str, tuple[int, ...], str, int, int, int]]:
+    tensors = ((unpack_tensor(part.tensor), part) for part in parts)
+    return [(tensor.name, tensor.shape, tensor.codec, part.step, part.first, part.end) for tensor, part in tensors]

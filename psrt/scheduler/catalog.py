@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from psrt.consensus.actions import Send
 from psrt.errors import ObjectExistsError, ObjectLimitError, ObjectLostError, PeerLostError, ProtocolError, PsrtError
 from psrt.protocol.object_messages import (
     MAX_NAME_LENGTH,
@@ -25,17 +26,12 @@ MAX_AWAITED_NAMES = 1 << 18
 _MAX_DIMENSIONS = 64
 
 
-class ToClient(NamedTuple):
-    peer: bytes
-    message: Found | Refusal
-
-
 class ToServer(NamedTuple):
     server: int
     message: Drop
 
 
-Replies = list[ToClient | ToServer]
+Replies = list[Send | ToServer]
 
 
 def _next_after(index: int, servers: list[Holder]) -> Holder:
@@ -84,7 +80,7 @@ class Catalog:
                 return self._delete(peer, request)
             return self._find(peer, request)
         except PsrtError as error:
-            return [ToClient(peer, Refusal(request.number, type(error).__name__, str(error)))]
+            return [Send(peer, Refusal(request.number, type(error).__name__, str(error)))]
 
     def lose_client(self, peer: bytes) -> Replies:
         self._stop_waiting(peer)
@@ -123,7 +119,7 @@ class Catalog:
             name, self._next_serial(), form, tuple(servers[:count]), False, tuple(copies)
         )
         self._ready_order[name], self._writing[peer] = stored.key, name
-        return [*replies, ToClient(peer, Found(claim.number, (stored,))), *self._wake(name)]
+        return [*replies, Send(peer, Found(claim.number, (stored,))), *self._wake(name)]
 
     def _commit(self, peer: bytes, commit: Commit) -> Replies:
         name, stored = commit.name, self._objects.get(commit.name)
@@ -135,7 +131,7 @@ class Catalog:
             del self._writing[peer]
             self._ready_order[name] = self._next_serial()
         self._objects[name] = stored._replace(whole=True, is_copied=commit.is_copied)
-        return [ToClient(peer, Found(commit.number, ())), *self._wake(name)]
+        return [Send(peer, Found(commit.number, ())), *self._wake(name)]
 
     def _next_serial(self) -> int:
         self._serial += 1
@@ -146,8 +142,8 @@ class Catalog:
         if delete.key is None:
             self._lost.pop(delete.name, None)
         if stored is None or delete.key not in (None, stored.key):
-            return [ToClient(peer, Found(delete.number, ()))]
-        return [*self._remove(delete.name), ToClient(peer, Found(delete.number, (stored,)))]
+            return [Send(peer, Found(delete.number, ()))]
+        return [*self._remove(delete.name), Send(peer, Found(delete.number, (stored,)))]
 
     def _abandon(self, peer: bytes) -> Replies:
         return self._remove(self._writing[peer]) if peer in self._writing else []
@@ -164,7 +160,7 @@ class Catalog:
         if max(map(len, find.names), default=0) > MAX_NAME_LENGTH or not 0 < find.needed <= len(find.names):
             raise ProtocolError("a request for objects is malformed")
         if answer := self._answer(find):
-            return [ToClient(peer, answer)]
+            return [Send(peer, answer)]
         if self._awaited_count + len(find.names) > MAX_AWAITED_NAMES:
             raise ObjectLimitError(f"clients are waiting for more than {MAX_AWAITED_NAMES} objects")
         self._finds[peer] = find
@@ -188,7 +184,7 @@ class Catalog:
         for peer in sorted(self._awaited.get(name, ())):
             if answer := self._answer(self._finds[peer]):
                 self._stop_waiting(peer)
-                replies.append(ToClient(peer, answer))
+                replies.append(Send(peer, answer))
         return replies
 
     def _stop_waiting(self, peer: bytes) -> None:

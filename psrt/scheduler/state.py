@@ -6,7 +6,7 @@ from psrt.protocol import wire
 from psrt.protocol.messages import Abort, Goodbye, Message, Missing, Register, Rostered, Waiting
 from psrt.protocol.object_messages import CatalogRequest, Found, Holder
 from psrt.protocol.progress import Progress, Status, StatusRequest
-from psrt.scheduler.catalog import Catalog, Replies, ToClient
+from psrt.scheduler.catalog import Catalog, Replies, ToServer
 from psrt.scheduler.members import Members
 from psrt.scheduler.registration import Arrival, Registrations, describe
 from psrt.scheduler.running import RunningJob
@@ -109,7 +109,7 @@ class SchedulerState:
 
     def _from_catalog(self, replies: Replies) -> list[Action]:
         servers = {server.number: server.peer for server in self.members.servers}
-        return [Send(r.peer if isinstance(r, ToClient) else servers[r.server], r.message) for r in replies]
+        return [Send(servers[r.server], r.message) if isinstance(r, ToServer) else r for r in replies]
 
     def _exit(self, error: PsrtError | None) -> list[Action]:
         self._over = True

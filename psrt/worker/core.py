@@ -30,7 +30,7 @@ class Core:
         self._callbacks: dict[int, Callable[[], object]] = {}
         self._tokens = itertools.count()
         self._failure: PsrtError | None = None
-        self.on_failure: Callable[[], None] | None = None
+        self.on_failure: Callable[[], None] | None = None  # to end collectives that await a dead peer
 
     def submit(self, requests: Sequence[Request]) -> None:
         self.native.submit([request.ticket for request in requests])

@@ -1,23 +1,11 @@
 """The seam for tensors that stay in a device's memory. psrt/cuda fills it."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from psrt._native import Kind, Task, TaskQueues
-from psrt.errors import PsrtError
-
-
-class TaskOwner(Protocol):
-    """Any thread may call it."""
-
-    on_failure: Callable[[], None] | None  # runs once the job has failed, to end collectives that await a dead peer
-
-    def task_done(self, task: Task) -> None: ...
-
-    def fail_job(self, error: PsrtError) -> None: ...
+from psrt._native import Kind, TaskQueues
 
 
 class Resident(Protocol):

@@ -39,11 +39,8 @@ def _simd() -> Iterator[Finding]:
     yield Finding("SIMD", f"{native.simd_level()} (this CPU runs {', '.join(native.simd_levels())})")
 
 
-def _library(name: str, module: str) -> Callable[[], Iterator[Finding]]:
-    def check() -> Iterator[Finding]:
-        yield Finding(name, importlib.import_module(module).__version__)
-
-    return check
+def _library(name: str, module: str) -> Iterator[Finding]:
+    yield Finding(name, importlib.import_module(module).__version__)
 
 
 def _torch() -> Iterator[Finding]:
@@ -144,12 +141,12 @@ def _scheduler() -> Iterator[Finding]:
             yield Finding("scheduler", f"what listens at {where} does not answer as a scheduler", "error")
 
 
-_CHECKS = {
+_CHECKS: dict[str, Callable[[], Iterator[Finding]]] = {
     "psrt": _versions,
     "native module": _simd,
-    "NumPy": _library("NumPy", "numpy"),
-    "pyzmq": _library("pyzmq", "zmq"),
-    "msgpack": _library("msgpack", "msgpack"),
+    "NumPy": lambda: _library("NumPy", "numpy"),
+    "pyzmq": lambda: _library("pyzmq", "zmq"),
+    "msgpack": lambda: _library("msgpack", "msgpack"),
     "torch": _torch,
     "kernels": _kernels,
     "CuPy": _cupy,
