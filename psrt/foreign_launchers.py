@@ -74,9 +74,7 @@ def detect(environ: Mapping[str, str]) -> Launch | None:
     # Not SLURM_NTASKS: a batch script has that too, and is one process.
     if environ.get("SLURM_STEP_NUM_TASKS") and not _is_in_slurms_shell(environ):
         job = f"slurm {environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}"
-        head, one_machine = (
-            first_host(environ.get("SLURM_STEP_NODELIST", "")),
-            environ.get("SLURM_STEP_NUM_NODES") == "1",
-        )
+        head = first_host(environ.get("SLURM_STEP_NODELIST", ""))
+        one_machine = environ.get("SLURM_STEP_NUM_NODES") == "1"
         return _launch(environ, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", job, head, one_machine)
     return None

@@ -27,8 +27,7 @@ def local_size(settings: Config, environ: Mapping[str, str]) -> int:
         if text in ("none", "-1") or (variable == "CUDA_VISIBLE_DEVICES" and variable in environ and not text):
             return 1
         # A container runtime may put a path or a class of devices there, which says nothing of their number.
-        if (items := [item.strip() for item in text.split(",") if item.strip()]) and all(
-            map(_ONE_GPU.fullmatch, items)
-        ):
+        items = [item.strip() for item in text.split(",") if item.strip()]
+        if items and all(map(_ONE_GPU.fullmatch, items)):
             return len(items)
     return max(1, _installed_gpus())

@@ -214,7 +214,7 @@ class _Supervisor:
     def _on_signal(self, number: signal.Signals) -> None:
         if number == signal.SIGCHLD:
             return
-        if number in _ENDING_SIGNALS and self._interrupted and number == signal.SIGINT:
+        if self._interrupted and number == signal.SIGINT:
             return self._signal_all(signal.SIGKILL)
         # Services stay up while workers run, so that a handler can still use the job to save its state.
         workers = [child for child, command in self._running.items() if not command.is_service]

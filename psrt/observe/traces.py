@@ -93,8 +93,7 @@ def _read(path: Path) -> Process:
         expected = {}
         if header["role"] == "worker":
             expected = {"worker": int(sum(header["local_sizes"])), "server": int(header["servers"])}
-        texts = (str(header[key]) for key in ("job", "role", "host", "clock"))
-        job, role, host, clock = texts
+        job, role, host, clock = (str(header[key]) for key in ("job", "role", "host", "clock"))
         started = float(header["started_unix"])
         rank, offset, launcher = int(header["rank"]), started - header["started"], str(header.get("launcher", ROLES))
         return Process(path, job, role, rank, host, clock, started, offset, expected, events, launcher)

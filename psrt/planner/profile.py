@@ -22,9 +22,8 @@ _FORWARD_OVER_BACKWARD = 0.5  # for a table that times only backward
 class Gradient:
     name: str
     shape: tuple[int, ...]
-    ready: (
-        float  # seconds from the last step's results, were nothing exchanged: optimizer, forward, and backward so far
-    )
+    # Seconds from the last step's results, were nothing exchanged: optimizer, forward, and backward so far.
+    ready: float
     dtype: str = "float32"
 
     def __post_init__(self) -> None:

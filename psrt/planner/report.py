@@ -68,9 +68,8 @@ def _with_spare(planner: Planner, added: int) -> tuple[float, float]:
 
 def _spare_servers(planner: Planner) -> Iterator[str]:
     cluster = planner.profile.cluster
-    most = max(
-        0, min(cluster.machines - cluster.spare_servers, 1024)
-    )  # from there on, the workers' links are the limit
+    # From there on, the workers' links are the limit.
+    most = max(0, min(cluster.machines - cluster.spare_servers, 1024))
     counts = sorted({math.ceil(most * part / _SPARE_COUNTS_TRIED) for part in range(_SPARE_COUNTS_TRIED + 1)})
     steps = {count: _with_spare(planner, count) for count in counts}
     for column, setting in enumerate(("with a plan", "without compression")):

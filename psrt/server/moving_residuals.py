@@ -98,10 +98,8 @@ class Move:
         if earlier and not earlier.is_done:
             earlier._thread.join()
         for index, pieces in self._pieces.items():
-            server, residuals = (
-                self._roster.servers[index],
-                take(self._io, pieces, self._roster.key, self._roster.epoch),
-            )
+            server = self._roster.servers[index]
+            residuals = take(self._io, pieces, self._roster.key, self._roster.epoch)
             try:
                 self._send(server, residuals)
             except PsrtError as error:

@@ -53,9 +53,8 @@ class Observer:
             self._closers.append(beacon.light(endpoint).close)
         if config.traces:
             first_step, end_step = config.trace_steps
-            number = (
-                roster.members[roster.rank] if roster.generation else roster.rank
-            )  # a newcomer's rank was another's
+            # A newcomer's rank was another's.
+            number = roster.members[roster.rank] if roster.generation else roster.rank
             self._recorder = Recorder(
                 config.trace_directory, roster.job, "worker", number,
                 machine=config.machine, local_sizes=roster.local_sizes, servers=len(roster.servers),
