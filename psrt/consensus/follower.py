@@ -1,8 +1,9 @@
 """A member's side of the succession, as a state machine: what it keeps for a successor, and whom it votes for."""
 
 import collections
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from psrt.consensus.replica import StandbyCopy
 from psrt.errors import OUTAGE_HINT, PeerLostError
 from psrt.protocol.messages import Message, Register, is_counted
 from psrt.protocol.succession import (
@@ -29,22 +30,10 @@ class Dial(NamedTuple):
     server: int = -1
 
 
-class Copy(Protocol):
-    """A server's copy of the scheduler's state."""
-
-    def exists(self) -> bool: ...
-
-    def load(self, snapshot: Snapshot) -> None: ...
-
-    def apply(self, first: int, entries: list[Entry]) -> None: ...
-
-    def drop(self) -> None: ...
-
-
 class Follower:
     """Its owner sends what appears in `outgoing`, in order."""
 
-    def __init__(self, member: bytes, patience: float, copy: Copy | None = None) -> None:
+    def __init__(self, member: bytes, patience: float, copy: StandbyCopy | None = None) -> None:
         self.member, self._patience, self._copy = member, patience, copy
         self.outgoing: list[Message | Dial] = []
         self.term, self.electorates = 0, Electorates()

@@ -1,6 +1,6 @@
 """Control messages to and from msgpack, checked against their annotations."""
 
-import threading
+import functools
 import types
 import typing
 from collections.abc import Callable, Iterable
@@ -34,18 +34,11 @@ _CODES = {kind: code for code, kind in enumerate(typing.get_args(Message))}
 _READERS = {code: _schema(kind).read for kind, code in _CODES.items()}
 _read_version, _read_tensor = _schema(int).read, _schema(TensorSpec).read
 _MALFORMED = (ValueError, TypeError, KeyError, IndexError, msgpack.UnpackException)
-
-
-class _Packing(threading.local):
-    def __init__(self) -> None:
-        self.pack: Callable[[Any], bytes] = msgpack.Packer(unicode_errors="backslashreplace").pack
-
-
-_packing = _Packing()
+_pack: Callable[[Any], bytes] = functools.partial(msgpack.packb, unicode_errors="backslashreplace")
 
 
 def pack(message: Message) -> bytes:
-    return _packing.pack((PROTOCOL_VERSION, _CODES[type(message)], message))
+    return _pack((PROTOCOL_VERSION, _CODES[type(message)], message))
 
 
 def unpack(frame: bytes | memoryview) -> Message:
@@ -67,7 +60,7 @@ def unpack(frame: bytes | memoryview) -> Message:
 
 
 def pack_tensor(tensor: TensorSpec) -> bytes:
-    return _packing.pack((*tensor, isinstance(tensor.ranks, ShrinkingRanks)))
+    return _pack((*tensor, isinstance(tensor.ranks, ShrinkingRanks)))
 
 
 def unpack_tensor(packed: bytes) -> TensorSpec:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from psrt import _native
 from psrt.config import Config
 from psrt.consensus.clocks import Clocks
-from psrt.consensus.follower import Copy, Dial, Follower
+from psrt.consensus.follower import Dial, Follower
+from psrt.consensus.replica import StandbyCopy
 from psrt.errors import PsrtError, SetupError
 from psrt.log import logger
 from psrt.protocol import wire
@@ -37,7 +38,7 @@ _SEARCH_SECONDS = 1.0
 
 class Control:
     def __init__(
-        self, context: sockets.Context, config: Config, root: str, endpoint: str = "", copy: Copy | None = None
+        self, context: sockets.Context, config: Config, root: str, endpoint: str = "", copy: StandbyCopy | None = None
     ) -> None:
         """`root` is where the job began, and `endpoint` where the scheduler was last seen."""
         self._context, self._config, self._clocks, self.root = context, config, Clocks.of(config), root
