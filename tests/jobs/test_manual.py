@@ -102,9 +102,12 @@ def test_the_recipe_for_a_sharded_model(clone):
 
 @pytest.mark.long
 @on_test_hosts
-def test_the_recipe_for_two_sites(tmp_path):
-    (tmp_path / "train.py").write_text(*blocks_of("recipes/two-sites.md", "python"))
-    output, _ = on_two_machines(*blocks_of("recipes/two-sites.md"), tmp_path, rate=20e6, PSRT_TOKEN="secret")
+@pytest.mark.parametrize(("block", "backend"), [(0, "gloo"), (1, "psrt")], ids=["with a VPN", "without one"])
+def test_the_recipe_for_two_sites(tmp_path, block, backend):
+    (script,), commands = blocks_of("recipes/two-sites.md", "python"), blocks_of("recipes/two-sites.md")[block]
+    assert "psrt" not in script
+    (tmp_path / "train.py").write_text(script.replace('"gloo"', f'"{backend}"'))
+    output, _ = on_two_machines(commands, tmp_path, rate=20e6, **({"PSRT_TOKEN": "secret"} if block else {}))
     one, other = losses_in(output)
     assert "auto chose LocalSteps" in output and one == other < 0.5  # it starts at 1
 
