@@ -1,5 +1,6 @@
 """A compression setting and a pace, as users type them."""
 
+import contextlib
 import os
 import re
 from typing import Any
@@ -34,35 +35,42 @@ def read_pace(given: Any, source: str = "pace") -> Pace | Plan | AutoPace | None
         if (plan := load_plan(text)).pace is None:
             raise SetupError(f'the plan {text} holds no pace: save it from a run with pace="auto"')
         return plan
-    words = re.sub(r"^localsteps\((.*)\)$", r"\1", re.sub(r"[\s'\"]", "", text.lower()))
-    if words in ("auto", "lockstep", "none", ""):
+    bare = text.lower().strip("'\" ")
+    words = re.sub(r"^localsteps\s*\((.*)\)$", r"\1", bare, flags=re.DOTALL).strip().rstrip(",")
+    if not bare or words in ("auto", "lockstep", "none"):
         return AutoPace() if words == "auto" else None
-    items = [item.partition("=") for item in re.sub(r"^(?=\d)", "steps=", words).rstrip(",").split(",")]
-    settings = {key: value for key, _, value in items}
-    if (
-        "steps" not in settings
-        or not settings.keys() <= LocalSteps.__dataclass_fields__.keys()
-        or len(settings) < len(items)
-    ):
+    items = [[part.strip() for part in item.split("=", 1)] for item in words.split(",")]
+    if len(items[0]) == 1 and re.match(r"[-+.]?\d", items[0][0]):
+        items[0].insert(0, "steps")
+    if len(items[0]) == 1:
         raise TypeError(
             f'{source} must be LocalSteps(steps), FirstK(k), Async(), "auto" or the path of a plan, but it is {given!r}'
             if source == "pace"
             else f"{source} is {given!r}, but must be auto, a plan, or a period: 8, or 8,fragments=4,delay=1"
         )
-    return LocalSteps(**{key: _number(value) for key, value in settings.items()})
+    if mistake := _mistake_in(items):
+        raise TypeError(f"{source} is {given!r}, but {mistake}")
+    return LocalSteps(**{key: _number(value) for key, value in items})
+
+
+def _mistake_in(items: list[list[str]]) -> str | None:
+    keys, known = [item[0] for item in items], LocalSteps.__dataclass_fields__
+    for key, *value in items:
+        if not value:
+            return f"{key!r} is not written as name=value"
+        if key not in known:
+            return f"{key!r} is none of {', '.join(known)}"
+        if keys.count(key) > 1:
+            return f"it gives {key} twice"
+    return None if "steps" in keys else "it gives no period: start with one, as in 8,fragments=4"
 
 
 def _number(text: str) -> Any:
     """Anything else stays text, for `LocalSteps` to name."""
-    if text == "none":
-        return None
-    return (
-        int(text)
-        if re.fullmatch(r"-?\d{1,9}", text)
-        else float(text)
-        if re.fullmatch(r"\d*\.\d+|\d+\.", text)
-        else text
-    )
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return None if text == "none" else text
 
 
 def check_pace(text: str, source: str = "PSRT_PACE") -> None:
