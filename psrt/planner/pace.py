@@ -15,6 +15,8 @@ from psrt.sync.schedule import cut
 _LONGEST_PERIOD, _MOST_FRAGMENTS = 4096, 16
 # Rounds are bursts. Beyond this share of the time they run into each other, and a full queue drops packets.
 _BUSIEST_LINK = 0.55
+_HIDDEN_BY_BACKWARD = 0.5  # of a step. On a CPU, the exchange takes its cores from backward
+_WORTH_LEAVING_LOCKSTEP = 1.1  # the steps that a loss takes are only estimated
 _COPIES = 6  # passes over a fragment's memory in a round, outside the codec
 
 # The steps that a loss takes, over those of dense lockstep. They are rough fits to short runs of the demo.
@@ -76,7 +78,8 @@ class PacePlanner:
     def candidate(self, pace: PlannedPace, codec: str) -> Candidate:
         exchange, latency = self._exchanges[codec], self._profile.cluster.latency
         if pace.lockstep:
-            seconds = self._step + max(exchange.longest, exchange.stall) + latency
+            hidden = _HIDDEN_BY_BACKWARD * self._step * (self._profile.hardware.device != "cpu")
+            seconds = self._step + max(exchange.longest - hidden, exchange.stall) + latency
             return Candidate(pace, codec, seconds, 1 + _PER_ERROR_IN_LOCKSTEP * exchange.error)
         step = self._step + exchange.stall / pace.steps
         late = max(0.0, self._round_seconds(exchange, pace.fragments) - pace.delay * step)
@@ -89,9 +92,9 @@ class PacePlanner:
     def _round_seconds(self, exchange: Exchange, fragments: int) -> float:
         return exchange.longest * self._largest[min(fragments, len(self._largest))] + self._profile.cluster.latency
 
-    def _paces(self, exchange: Exchange) -> Iterator[PlannedPace]:
+    def _paces(self, exchange: Exchange, longest: float) -> Iterator[PlannedPace]:
         steps = 1
-        while steps <= _LONGEST_PERIOD:
+        while steps <= min(longest, _LONGEST_PERIOD):
             yield PlannedPace(steps)
             # More fragments than even out the link's load would only add rounds.
             most = min(steps, len(self._largest))
@@ -101,14 +104,16 @@ class PacePlanner:
                 yield PlannedPace(steps, fragments, delay)
             steps += max(1, steps // 8)
 
-    def best(self, goal: Goal, allows_lockstep: bool) -> Candidate:
+    def best(self, goal: Goal, allows_lockstep: bool, longest: float = math.inf) -> Candidate:
         """Within the goal's slack, the one that is closest to dense lockstep."""
         mildest = min(exchange.error for exchange in self._exchanges.values())
         candidates = [
             self.candidate(pace, codec)
             for codec, exchange in self._exchanges.items()
             if exchange.error <= max(goal.error, mildest)
-            for pace in (*[PlannedPace(1, lockstep=True)] * allows_lockstep, *self._paces(exchange))
+            for pace in (*[PlannedPace(1, lockstep=True)] * allows_lockstep, *self._paces(exchange, longest))
         ]
+        least, lockstep = min(candidate.cost for candidate in candidates), [c for c in candidates if c.pace.lockstep]
+        candidates = lockstep if any(c.cost <= _WORTH_LEAVING_LOCKSTEP * least for c in lockstep) else candidates
         limit = (1 + goal.slack) * min(candidate.cost for candidate in candidates)
         return min((c for c in candidates if c.cost <= limit), key=lambda c: (round(c.step_ratio, 2), c.cost))

@@ -37,6 +37,11 @@ def wraps_other_tensors(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """It counts the changes in place, except those through `.data`."""
+    return tensor._version
+
+
 def end_to_end(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
     """A flat copy of them all, and a view of it in the shape of each."""
     flat = torch._utils._flatten_dense_tensors(tensors)

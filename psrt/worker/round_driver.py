@@ -1,6 +1,7 @@
 """Gives `Rounds` its clock, its lock and its engine."""
 
 import collections
+import math
 import threading
 import time
 import weakref
@@ -12,6 +13,8 @@ from psrt.protocol.pace_messages import BLOCKED, WAITING, PaceAnswer, Resumed, W
 from psrt.sync.rounds import Quorum, Rounds
 from psrt.worker.engine import Engine
 from psrt.worker.pacing import PATIENCE_SECONDS
+
+_STEP_SECONDS = 3.0  # from the end of backward to the optimizer's step, after which the script may have skipped it
 
 
 class Round(Protocol):
@@ -47,6 +50,7 @@ class RoundDriver(Generic[Payload]):
         self.spares: dict[int, Payload] = {}  # by fragment: what to push if called before the next step
         self.thread: threading.Thread | None = None
         self.is_running = self._has_news = False
+        self._step_due = math.inf
         self._changed, self._holds = threading.Condition(), 0
         engine.pacing.add(self)
 
@@ -60,12 +64,22 @@ class RoundDriver(Generic[Payload]):
 
     @property
     def alarm(self) -> float:
-        return 0.0 if self._has_news else self.rounds.alarm
+        return 0.0 if self._has_news else min(self.rounds.alarm, self._step_due)
 
     def on_time(self) -> None:
         with self.updating() as rounds:
             self._has_news = False
-            rounds.on_time(time.monotonic())
+            rounds.on_time(now := time.monotonic())
+            if now >= self._step_due:
+                self._step_due = now + _STEP_SECONDS / 2
+                rounds.on_waiting(BLOCKED, 0, now)
+
+    def expect_step(self, is_expected: bool) -> None:
+        """A script that skips it may be waiting in a collective of torch's, for ranks that wait for its round."""
+        if is_expected or self._step_due < math.inf:
+            with self.updating() as rounds:
+                self._step_due = time.monotonic() + _STEP_SECONDS if is_expected else math.inf
+                rounds.on_wait_over()
 
     def on_answer(self, message: PaceAnswer) -> None:
         with self.updating() as rounds:

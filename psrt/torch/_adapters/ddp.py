@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from psrt.errors import SetupError
 from psrt.torch import _compat
 from psrt.torch._adapters import fsdp
-from psrt.torch._adapters.model_steps import ModelSteps, pace_of_model, refuse_async
+from psrt.torch._adapters.model_steps import ModelSteps, end_pace, pace_of_model, refuse_async
 from psrt.torch._autograd import passes
 from psrt.torch._autograd.averager import Averager
 from psrt.torch._autograd.hooks import stop_averaging
@@ -310,12 +310,13 @@ def synchronizer_of(
         stock=stock_for(model.process_group, model.device, group.engine.config) if has_buckets else None,
         ignored=ignored,
     )
+    end_pace(module)
     owner = synchronizer_for(table, source, choice, pace)
     owner.claim(reduced)
     for parameter in reduced:
         stop_averaging(parameter)
     if owner.pacer:
-        ModelSteps(owner, module)
+        ModelSteps(owner, module, shares_buffers=model.broadcast_buffers)
         ddp_forward.before_forward(_before_forward)
         ddp_join.before_last_broadcast(_after_join)
     return steer(owner)

@@ -30,7 +30,8 @@ class Paced(Distributed, PaceControl):
     def _distribute(self, names: dict[torch.Tensor, str], averager: Averager) -> None:
         pacer = averager.synchronizer.pacer
         assert pacer is not None
-        pacer.optimizers, pacer.take_step = [weakref.ref(cast(torch.optim.Optimizer, self))], self._plain_step
+        pacer.optimizers.append(weakref.ref(cast(torch.optim.Optimizer, self)))
+        pacer.take_step = self._plain_step
         _compat.leave_unscaling_to_scaler(self)  # so that an overflow skips this rank's step alone
         super()._distribute(names, averager)
         averager.stand_aside = self._stand_aside
@@ -135,7 +136,7 @@ def DistributedOptimizer(
     Shards are averaged among the ranks that hold the same ones. `process_group` names those where the parameters
     do not, as in a pipeline's stage.
 
-    With a `pace`, or `BYTEPS_ENABLE_ASYNC`, workers leave lockstep, and `step()` does the exchanging.
+    With a `pace`, or `BYTEPS_ENABLE_ASYNC`, workers leave lockstep, and each calls `finish()` after its last step.
     """
     sessions.install_exit_hooks()
     is_async = config.parse(os.environ).asynchronous

@@ -2,12 +2,12 @@
 
 import collections
 import math
+import operator
 import os
 import statistics
 import time
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from psrt.log import logger
 from psrt.protocol.progress import CodecStats
 from psrt.tables import duration, size
 from psrt.torch import _compat
+from psrt.torch._adapters.model_steps import unmerged_steps
 from psrt.torch._patches.callers import is_priming_optimizer
 from psrt.torch._runtime import sessions
 from psrt.torch._synchronizer.synchronizer import Synchronizer
@@ -38,7 +39,7 @@ class _Steps:
     def __init__(self) -> None:
         self.count, self.prefix, self._last, self._by_stock = 0, "", 0.0, 0
         self._seconds = {words: collections.deque[float](maxlen=_STEPS_KEPT) for words in (_LOSSY, _EXACT, _LOCAL)}
-        self._local_steps, self._waited, self._owner = 0, 0.0, cast(Callable[[], Synchronizer | None], lambda: None)
+        self._local_steps, self._waited = 0, 0.0
 
     def add(self, owner: Synchronizer) -> None:
         now, is_local, waited = time.monotonic(), not owner.in_lockstep, owner.table.engine.meter.wait_seconds
@@ -47,9 +48,7 @@ class _Steps:
                 now - self._last
             )
         self.count, self.prefix, self._last = self.count + 1, owner.table.holders_prefix, now
-        self._by_stock = owner.lockstep.stock_steps
-        self._local_steps = self._local_steps + is_local
-        self._owner = weakref.ref(owner)
+        self._by_stock, self._local_steps = owner.lockstep.stock_steps, self._local_steps + is_local
         if self.count == 2:
             self._waited = waited
         elif self.count == _STEPS_BEFORE_ADVICE and not (owner.pacer or owner.auto) and owner.table.crosses_servers:
@@ -59,14 +58,6 @@ class _Steps:
         if waiting > _WAITS_TOO_LONG:
             owner.table.announce(
                 f"steps wait {waiting:.0%} of their time, so local steps may be sooner: try --pace auto"
-            )
-
-    def warnings(self) -> Iterator[str]:
-        pacer = (owner := self._owner()) and owner.is_running and not owner.in_lockstep and owner.local_steps
-        if pacer and pacer.work_in(pacer.parameters):
-            yield (
-                f"up to {pacer.work_in(pacer.parameters)} last steps of {self.prefix} came after its last round, so "
-                "its weights lack them: to keep them, call psrt.torch.finish(model) before the last save"
             )
 
     def __str__(self) -> str:
@@ -130,7 +121,11 @@ class _Report:
         stats, roster = engine.stats, engine.observer.roster
         busiest = sorted(self._models, key=lambda steps: -steps.count)
         yield from map(str, busiest[:_MODELS_LISTED])
-        yield from (warning for steps in busiest for warning in steps.warnings())
+        for model, steps in filter(operator.itemgetter(1), unmerged_steps.items()):
+            yield (
+                f"the weights of {model} lack up to {steps} step{'s' * (steps != 1)} that came after its last round: "
+                "to keep all, call psrt.torch.finish(model) before the last save"
+            )
         if rest := busiest[_MODELS_LISTED:]:
             passes = _passes(sum(steps.count for steps in rest))
             yield f"{len(rest)} more model{'s' * (len(rest) != 1)} exchanged gradients in {passes}"

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from psrt.compression.codec import Codec
+from psrt.errors import SetupError
 from psrt.planner.plan import PlannedPace
 from psrt.protocol.pace_messages import FINISHED, SURVEYING
 from psrt.sync.policy import LocalSteps
@@ -18,6 +19,7 @@ from psrt.sync.rounds import Quorum
 from psrt.sync.schedule import Schedule, cut
 from psrt.torch._paces.inner_state import learning_rates, share_inner_state
 from psrt.torch._paces.islands import Island
+from psrt.torch._paces.masters import Masters
 from psrt.torch._paces.outer_weights import ByParameter, OuterWeights
 from psrt.torch._paces.pacer import Pacer
 from psrt.torch._paces.parcels import WORK, Parcel, ParcelSender
@@ -27,12 +29,13 @@ from psrt.torch._replica.table import Table
 from psrt.worker.round_driver import RoundDriver
 
 _SURVEY = 1  # a place in the signals
+_MARK, _MARKERS = 1, 2  # in the shares
 _TRIAL_STEPS = 4  # taken alone, to time them
 TRIAL = PlannedPace(4 * _TRIAL_STEPS)  # holds only if the ranks fail to meet after those
 
 
 class LocalStepsPacer(Pacer[LocalSteps]):
-    """A round is sent, added to the anchors, and then it lands: it is copied to the worker's own weights."""
+    """A round's result first updates the synchronised weights (`anchors`). It `lands` when this worker's follow."""
 
     averages_changes = True
 
@@ -41,7 +44,8 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         self.planned, self.is_tuned = None if isinstance(pace, LocalSteps) else pace, is_tuned
         self.has_free_rounds, quorum = bool(self.pace.quorum), Quorum(self.pace.quorum or 0, self.pace.grace)
         self.driver: RoundDriver[Parcel] = RoundDriver(self.engine, table.holders_prefix, table.prefix, quorum, self)
-        self.outer = (ShownWeights if table.is_model else OuterWeights)(self.pace.lr, self.pace.momentum)
+        kind = ShownWeights if table.is_model else OuterWeights
+        self.outer = kind(self.pace.lr, self.pace.momentum, Masters(self.optimizers))
         self.island, self.fragments = Island(table, ()), list[list[torch.Tensor]]()
         self.unlanded: collections.deque[int] = collections.deque()  # rounds that are in the anchors
         self.outer_steps: Counter[int] = Counter()  # by fragment
@@ -159,7 +163,7 @@ class LocalStepsPacer(Pacer[LocalSteps]):
                 self.fragments = [[self.parameters[index] for index in indices] for indices in tensors]
                 rounds.schedule = rounds.schedule._replace(fragments=len(tensors))
                 rounds.island = self.island.first_rank(self.engine.rank)
-                self._sender = ParcelSender(self.table, self.fragments, shares=0, signals=1, is_wide=True)
+                self._sender = ParcelSender(self.table, self.fragments, shares=2, signals=1, is_wide=True)
 
     def after_step(self, was_taken: bool) -> None:
         """The clock goes on after a skipped step too, so that no rank waits for one that will never come."""
@@ -222,7 +226,11 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         fragment = rounds.schedule.fragment(rounds.pushed)
         blocks = not (rounds.schedule.delay or self.has_free_rounds or is_last)
         # While it blocks the weights stand still, so they need no copy.
-        driver.offer(self._pack(fragment, not blocks, rounds.span(self.work_in(self.fragments[fragment]))))
+        parcel = self._pack(fragment, not blocks, rounds.span(self.work_in(self.fragments[fragment])))
+        if isinstance(self.outer, ShownWeights) and not is_last:
+            parcel.mark = 1 + self.outer.digest(self.fragments[fragment]) % (1 << 30)
+            parcel.shares[_MARK], parcel.shares[_MARKERS] = parcel.mark, 1
+        driver.offer(parcel)
         if blocks:
             while len(driver.log) > 1:
                 self._add_to_anchors()
@@ -234,7 +242,9 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         for parameter, change in parcel.values():
             self.outer.write_change(parameter, change)
         is_finite = self.is_finite(parcel.buffers)
-        if keeps_base and is_finite:
+        if not is_finite:
+            self.outer.drop_non_finite()
+        elif keeps_base:
             parcel.bases = {parameter: self.outer.own(parameter).clone() for parameter, _ in parcel.values()}
         copies = 0 if self._follows or not is_finite else self.island.size if self._has_leader else 1
         for buffer in parcel.buffers if copies > 1 else ():
@@ -255,6 +265,11 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         self.driver.await_round(self.driver.log[0])
         parcel = self.driver.log.popleft()
         has_work = bool(parcel.shares[WORK])
+        if parcel.mark and abs(parcel.shares[_MARK] / parcel.shares[_MARKERS] - parcel.mark) > 1e-4:
+            raise SetupError(
+                f"{self.table.prefix}: the script changes the weights outside optimizer.step(), and not in the same "
+                "way on every machine, as when it applies gradients by hand: train this script in lockstep"
+            )
         self.outer_steps[parcel.fragment] += has_work
         for parameter, change in self._sender.results(parcel):
             self.outer.take_step(parameter, change, has_work, keeps_base)
@@ -332,7 +347,10 @@ class LocalStepsPacer(Pacer[LocalSteps]):
     def follow(self, planned: PlannedPace) -> None:
         """On all ranks, with no round under way."""
         with self.driver.held():
-            self.leave_lockstep()
+            if self.in_lockstep:  # in which unlike devices may have rounded their steps differently
+                self.leave_lockstep()
+                self.share(self.outer.anchors.values())
+                self.outer.show_anchors()
             if planned.lockstep:
                 self._reschedule(PlannedPace(1))
                 self._offer()

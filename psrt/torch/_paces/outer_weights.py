@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from psrt.torch import _compat
+from psrt.torch._paces.masters import Masters
 
 ByParameter = dict[torch.Tensor, torch.Tensor]
 
@@ -28,8 +29,8 @@ class OuterWeights:
     So a round may change the anchors at any time. The parameters follow when they `adopt` them, between steps.
     """
 
-    def __init__(self, lr: float, momentum: float) -> None:
-        self._lr, self.momentum = lr, momentum
+    def __init__(self, lr: float, momentum: float, masters: Masters) -> None:
+        self._lr, self.momentum, self._masters = lr, momentum, masters
         self.anchors: ByParameter = {}
         self.momenta: ByParameter = {}
         self.bases: ByParameter = {}
@@ -65,9 +66,10 @@ class OuterWeights:
         """It overwrites `change`."""
         if keeps_base:
             self._keep_base(parameter)
+        # No `alpha`: some CPUs would fuse its product with the sum, and round it otherwise than the rest.
         if self.momentum and with_momentum:
-            change.add_(self.momenta[parameter].mul_(self.momentum).add_(change), alpha=self.momentum)
-        self.anchors[parameter].sub_(change, alpha=self._lr)
+            change.add_(self.momenta[parameter].mul_(self.momentum).add_(change) * self.momentum)
+        self.anchors[parameter].sub_(change if self._lr == 1 else change.mul_(self._lr))
 
     def adopt(self, parameters: Iterable[torch.Tensor]) -> None:
         """Each becomes its anchor, plus what it has learnt since its base."""
@@ -78,12 +80,22 @@ class OuterWeights:
             if own.dtype == anchor.dtype:
                 own.sub_(base).add_(anchor)
             else:
-                own.copy_(own.to(anchor.dtype).sub_(base).add_(anchor))
+                self._move(parameter, own.to(anchor.dtype).sub_(base).add_(anchor))
+
+    def _move(self, parameter: torch.Tensor, values: torch.Tensor) -> None:
+        self._masters.before_moving(parameter, self.own(parameter), values)
+        self.own(parameter).copy_(values)
+
+    def drop_non_finite(self) -> None:
+        """No round would take such progress, and through the forward pass one parameter spoils all."""
+        for parameter in self.anchors:
+            if not self.own(parameter).isfinite().all():
+                self.own(parameter).copy_(self.base(parameter))
 
     def reset(self, parameters: Iterable[torch.Tensor]) -> None:
         """Each becomes its anchor."""
         for parameter in parameters:
-            self.own(parameter).copy_(self.anchors[parameter])
+            self._move(parameter, self.anchors[parameter])
             self.bases.pop(parameter, None)
 
     def add_start(self, parameter: torch.Tensor, start: Mapping[str, torch.Tensor], steps_taken: int) -> None:

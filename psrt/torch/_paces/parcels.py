@@ -54,6 +54,7 @@ class Parcel:
         self.signals = torch.zeros(signals, dtype=torch.int64, device="cpu")  # each becomes the highest of all
         self.bases: ByParameter = {}  # the weights whose change this is
         self.steps = self.number = 0  # that the worker had taken by then; of its round
+        self.mark = 0  # of the weights that the worker showed
         self.requests: list[Request] = []
         self.sent, self.seconds = threading.Event(), 0.0
 

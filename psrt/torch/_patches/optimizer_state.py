@@ -4,17 +4,22 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from psrt.torch._patches.patching import Original, around, once
+from psrt.torch._patches.patching import Original, around, once, require
 
 Callback = Callable[[Any, Any], None]  # gets the optimizer and the dictionary
 
 
 def after_saving(kind: type, callback: Callback) -> None:
-    _watch(next(base for base in kind.__mro__ if "state_dict" in vars(base)), "state_dict", callback)
+    _watch(_owner(kind, "state_dict"), "state_dict", callback)
 
 
 def after_loading(kind: type, callback: Callback) -> None:
-    _watch(next(base for base in kind.__mro__ if "load_state_dict" in vars(base)), "load_state_dict", callback)
+    _watch(_owner(kind, "load_state_dict"), "load_state_dict", callback)
+
+
+def _owner(kind: type, name: str) -> type:
+    require(kind, name)
+    return next(base for base in kind.__mro__ if name in vars(base))
 
 
 @once

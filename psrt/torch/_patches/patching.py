@@ -17,14 +17,18 @@ _Installer = TypeVar("_Installer", bound=Callable[..., None])
 undoers: list[Callable[[], object]] = []
 
 
+def changed(owner: Any, what: str) -> SetupError:
+    return SetupError(
+        f"psrt needs {owner.__name__}.{what}, which torch {torch.__version__} has changed: "
+        f"upgrade psrt, or use torch {_FITS}"
+    )
+
+
 def require(owner: Any, name: str, parameters: str = "") -> Original:
     """`parameters` are those that the function must start with."""
     found, expected = getattr(owner, name, None), parameters.split()
     if not callable(found) or (expected and list(inspect.signature(found).parameters)[: len(expected)] != expected):
-        raise SetupError(
-            f"psrt needs {owner.__name__}.{name}({', '.join(expected)}), which torch {torch.__version__} has changed: "
-            f"upgrade psrt, or use torch {_FITS}"
-        )
+        raise changed(owner, f"{name}({', '.join(expected)})")
     return cast(Original, found)
 
 
@@ -33,8 +37,9 @@ def around(owner: Any, name: str, parameters: str = "") -> Callable[[Original], 
 
     def replace(wrapper: Original) -> None:
         original = require(owner, name, parameters)
+        stored = vars(owner).get(name, original)  # a native method may lose its binding in `getattr`
         setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
-        undoers.append(lambda: setattr(owner, name, original))
+        undoers.append(lambda: setattr(owner, name, stored))
 
     return replace
 

@@ -80,9 +80,10 @@ def _summary(owner: Synchronizer) -> str:
     layouts = [layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec) for tensor in tensors]
     dense, sent = sum(layout.dense_bytes for layout in layouts), sum(layout.total_bytes for layout in layouts)
     bound = "at most " * any(layout.up.format.framed and not layout.codec.per_rank for layout in layouts)
+    each = "a period" if owner.local_steps and not owner.in_lockstep else "a step"
     return (
         f"compressing {sum(layout.lossy for layout in layouts)} of {len(layouts)} gradients with {spec}, "
-        f"{size(dense)} to {bound}{size(sent)} a step; "
+        f"{size(dense)} to {bound}{size(sent)} {each}; "
         f"1-D tensors and those under {table.min_bytes} bytes stay exact"
         f"{f'. {LOSSY}' * any(layout.lossy for layout in layouts)}"
     )

@@ -175,6 +175,8 @@ class Synchronizer:
         """Before a step. The first of a run waits for every rank."""
         pacer, engine, trained = self.pacer, self.table.engine, self.table.trained()
         assert pacer is not None
+        if self.model_steps:
+            trained = self.model_steps.parameters
         if engine.waitlisted:
             raise PsrtError("a newcomer must enter the job before its first step: call elastic.State(...).sync()")
         if not self.is_running:

@@ -109,7 +109,8 @@ class Auto:
         if self._step_ended:
             self._tuner.on_step(now - self._step_ended, now, len(self._pacer.fragments))
         is_news = not self._paces.has_chosen or self._table.engine.observer.roster is not self._roster
-        self._pacer.wants_survey = is_news or self._tuner.wants_survey(now)
+        is_outgrown = self._pacer.job_steps >= self._paces.outgrown_at
+        self._pacer.wants_survey = is_news or is_outgrown or self._tuner.wants_survey(now)
 
     def after_rounds(self) -> None:
         assert self._pacer is not None

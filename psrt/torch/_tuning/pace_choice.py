@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import re
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from psrt.torch._replica.table import Table
 from psrt.torch._tuning.survey import Speeds, Survey
 
 _WORTH_SWITCHING, _WORTH_ADVISING = 1.05, 1.5
+_FIRST_LONGEST_PERIOD = 32
 _GIVEN = "the given codecs"
 _LOCKSTEP = PlannedPace(1, lockstep=True)
 
@@ -39,7 +41,7 @@ class PaceChooser:
     def __init__(self, lockstep: Lockstep, pacer: LocalStepsPacer | None) -> None:
         self._lockstep, self._table, self._pacer = lockstep, lockstep.table, pacer
         self._speeds, self._codec = Speeds({}, 0.0, 0.0), ""
-        self.has_chosen = False
+        self.has_chosen, self.outgrown_at = False, math.inf  # the step from which a longer period is allowed
 
     def _choices(self) -> dict[str, list[str]]:
         table = self._table
@@ -98,7 +100,11 @@ class PaceChooser:
             return False  # no rank has timed one yet
         self.speeds(survey)
         planner, in_use = self._planner(cluster, hardware, step), pacer.present_pace
-        best = planner.best(goal or Goal(), pacer.in_lockstep or (pacer.may_use_lockstep and highest == -lowest))
+        # A model's script may save and stop at any step, so its unmerged steps must not outnumber the rest.
+        longest = max(_FIRST_LONGEST_PERIOD, pacer.job_steps // 2) if table.is_model else math.inf
+        allows_lockstep = pacer.in_lockstep or (pacer.may_use_lockstep and highest == -lowest)
+        best, unlimited = (planner.best(goal or Goal(), allows_lockstep, limit) for limit in (longest, math.inf))
+        self.outgrown_at = 4 * longest if unlimited.pace.steps > longest else math.inf
         present = self._in_lockstep(planner) if in_use.lockstep else planner.candidate(in_use, self._codec or names[-1])
         switches = not self.has_chosen or present.cost > _WORTH_SWITCHING * best.cost
         numbers = [

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import gc
 import io
+import itertools
 import json
 import sys
 import time
@@ -23,6 +25,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import psrt
 import psrt.torch as ps
+from psrt.sync.tuner import Tuner
 from psrt.torch._synchronizer.synchronizer import owner_of
 from psrt.torch._tuning.survey import Survey
 
@@ -214,11 +217,159 @@ def check_an_overflow_on_one_machine_skips_its_step_alone():
     assert all(weight.sum().item() == pytest.approx(8) and weight[0] < weight[1] for weight in weights(model))
 
 
+def check_other_weights_may_be_swapped_in_between_the_passes_of_a_step():
+    def evaluate(model, order):
+        backup = []
+        for action in order.split():
+            for index, parameter in enumerate(model.parameters()):
+                if action == "swap":
+                    backup.append(parameter.detach().clone())
+                    parameter.data.fill_(-100)
+                elif action == "restore":
+                    parameter.data.copy_(backup[index])
+            if action in ("eval", "train"):
+                model.train(action == "train")
+            with torch.no_grad():
+                assert action != "look" or model(1.0) == 200
+
+    results = []
+    for order in ("", "swap eval look restore train", "swap eval look train restore", "eval swap look train restore"):
+        count(*(pair := counter(ddp)), 7)
+        with pair[0].no_sync():
+            pair[0](1.0).backward()
+        evaluate(pair[0], order)
+        count(*pair, 9)
+        ps.finish(pair[0])
+        results.append(torch.stack(weights(pair[0])).tolist())
+    assert results == [[[8.5, 8.5]] * 2] * 4
+
+
+def check_a_reset_reaches_the_next_pass():
+    model, optimizer = counter(ddp)
+    count(model, optimizer, 7)
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, 100)
+    assert -2 * (100 + 7) <= model(1.0) <= -2 * 100
+
+
+def check_a_part_of_the_model_runs_on_its_own_weights():
+    model, optimizer = counter(ddp)
+    count(model, optimizer, 4)
+    with torch.no_grad():
+        shown = model.module(1.0)
+    assert model.module(1.0) == model(1.0) < shown
+
+
+def check_a_gans_weights_are_the_same_between_iterations():
+    (generator, of_generator), (critic, of_critic) = counter(ddp), counter(ddp)
+    for _ in range(6):
+        count(critic, of_critic, 1)
+        (generator(1.0) + critic(1.0)).backward()
+        of_generator.step(), of_generator.zero_grad(), critic.zero_grad()
+        assert_same_on_all_ranks([parameter.detach() for parameter in (*generator.parameters(), *critic.parameters())])
+    ps.finish(critic)
+    assert torch.stack(weights(critic)).tolist() == [[3, 3]] * 2
+
+
+def check_optimizers_may_take_turns_with_the_others_parameters_frozen():
+    model = nn.parallel.DistributedDataParallel(Counter(), find_unused_parameters=True)
+    turns = [(torch.optim.SGD([own], 1.0), other) for own, other in itertools.permutations(model.parameters())]
+    for optimizer, other in turns * 6:
+        other.requires_grad_(False)
+        count(model, optimizer, 1)
+        other.requires_grad_(True)
+    ps.finish(model)
+    assert torch.stack(weights(model)).tolist() == [[3, 3]] * 2
+
+
+def check_a_new_wrapper_keeps_the_steps_under_the_last():
+    model, optimizer = counter(ddp)
+    count(model, optimizer, 8)
+    network = model.module
+    del model
+    gc.collect()
+    count(model := ddp(network), optimizer, 8)
+    ps.finish(model)
+    assert torch.stack(weights(model)).tolist() == [[8, 8]] * 2
+
+
+def check_a_step_that_one_machine_skips_counts_towards_the_period():
+    for wrap in (ddp, blocking):  # that one's round at the sixth step waits for ranks that are in Gloo's barrier
+        model, optimizer = counter(wrap)
+        for step in range(14):
+            model(torch.inf if RANK == 0 and step in (3, 5, 9) else 1.0).backward()
+            if nn.utils.clip_grad_norm_(model.parameters(), 1e9).isfinite():
+                optimizer.step()
+            optimizer.zero_grad()
+            dist.barrier()
+        assert_same_on_all_ranks(weights(model))
+        ps.finish(model)
+        assert all(weight.sum().item() == pytest.approx(14) for weight in weights(model)), weights(model)
+
+
+def check_training_recovers_from_nan_weights():
+    for rolls_back in (False, True):
+        count(*(pair := counter(ddp)), 7)
+        saved = copy.deepcopy(pair[0].state_dict())
+        pair[0](torch.nan).backward()
+        pair[1].step(), pair[1].zero_grad()
+        pair[0].load_state_dict(saved) if rolls_back else count(*pair, 4)
+        assert pair[0](1.0).isfinite()
+
+
+def check_one_rank_may_reload_weights_that_the_script_clamps():
+    model, optimizer = counter(ddp)
+    for step in range(12):
+        count(model, optimizer, 1)
+        for parameter in model.parameters():
+            parameter.data.clamp_(max=0.5)
+        if (step, RANK) == (5, 0):
+            model.load_state_dict(copy.deepcopy(model.state_dict()))
+    assert torch.stack(weights(model)).tolist() == [[0.5, 0.5]] * 2
+
+
+class WithMasters(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            master = self.state[parameter].setdefault("master", parameter.detach().float())
+            parameter.data.copy_(master.sub_(parameter.grad))
+
+
+def check_an_optimizers_master_weights_follow_the_rounds():
+    model = ddp(Counter().bfloat16())
+    count(model, optimizer := WithMasters(model.parameters()), 16)
+    ps.finish(model)
+    masters = [state["master"].tolist() for state in optimizer.state.values()]
+    assert masters == torch.stack(weights(model)).tolist() == [[8, 8]] * 2
+
+
+def check_autos_period_grows_with_the_run():
+    measure = Survey.network
+
+    def network(survey):
+        cluster, hardware = measure(survey)
+        return dataclasses.replace(cluster, bandwidth=1e3), hardware
+
+    control = ps.register_hook(model := ddp(mlp()), pace="auto")
+    optimizers, periods = adams(model), []
+    with mock.patch.object(Survey, "network", network), mock.patch.object(Tuner, "wants_survey", lambda *_: False):
+        for steps in (10, 210):
+            train(model, optimizers, range(steps))
+            periods.append(control._synchronizer.pacer.planned.steps)
+    assert 16 < periods[0] <= 32 < periods[1] <= 110, periods
+
+
 def check_training_passes_broadcast_no_buffers():
     model = ddp(nn.Sequential(mlp(), nn.BatchNorm1d(mlp()(batch(0)).shape[1])))
     with mock.patch.object(model, "_sync_buffers", wraps=model._sync_buffers) as broadcast:
         train(model, adams(model), range(5))
         assert broadcast.call_count == 1  # before psrt attached
+    ps.finish(model)
+    assert_same_on_all_ranks(list(model.buffers()))
+    train(model, adams(model), range(2))
     with torch.no_grad():
         assert_same_on_all_ranks([model.eval()(batch(0, 0))])
 
@@ -282,6 +433,13 @@ def check_scripts_that_a_pace_cannot_follow_are_refused():
         parameter.data -= parameter.grad
     with pytest.raises(psrt.SetupError, match="have changed without one"):
         train(model, [], [1])
+    model = ddp(Counter())
+    first, second = model.parameters()
+    optimizer = torch.optim.SGD([first], 1.0)
+    with pytest.raises(psrt.SetupError, match="not in the same way on every machine"):
+        for _ in range(12):
+            count(model, optimizer, 1)
+            second.data -= second.grad
 
 
 run_checks(globals(), RANK)
