@@ -8,7 +8,7 @@ from typing import Any
 
 import psrt.torch as ps
 from psrt import config
-from psrt.torch._adapters.model_steps import pace_of_model
+from psrt.torch._adapters.model_steps import merge_local_steps, pace_of_model
 from psrt.torch._adoption import optimizers, watching
 from psrt.torch._replica.choice import choose_for_model
 from psrt.torch._runtime import sessions
@@ -47,8 +47,8 @@ class _PsrtEnvironment:
         return sessions.current().engine.config.machine
 
 
-class _Merging:
-    """Ends any local steps before the last validation and checkpoint, or else when training stops early."""
+class MergeLocalSteps:
+    """Before each validation and the last checkpoint, or else when training stops early."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return merging_callback, (vars(self)["package"],)
@@ -56,18 +56,20 @@ class _Merging:
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         if (is_last_epoch and trainer.is_last_batch) or 0 < trainer.max_steps <= trainer.global_step:
-            ps.finish(module)
+            merge_local_steps(module)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         if trainer.current_epoch + 1 == trainer.max_epochs:
-            ps.finish(module)
+            merge_local_steps(module)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        ps.finish(module)
+        merge_local_steps(module)
+
+    on_validation_start = on_train_end
 
 
 def merging_callback(package: str) -> Any:
-    callback = _joined(_Merging, package, "callbacks", "Callback")()
+    callback = _joined(MergeLocalSteps, package, "callbacks", "Callback")()
     callback.package = package
     return callback
 
@@ -110,7 +112,7 @@ class PsrtStrategy:
     def configure_ddp(self) -> None:
         watching.adopt(self.model, self.compression, self.pace)
         callbacks = self.model.trainer.callbacks
-        if pace_of_model(self.pace) and not any(isinstance(callback, _Merging) for callback in callbacks):
+        if pace_of_model(self.pace) and not any(isinstance(callback, MergeLocalSteps) for callback in callbacks):
             callbacks.insert(0, merging_callback(self._package))
         super().configure_ddp()  # type: ignore[misc]
 

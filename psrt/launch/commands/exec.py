@@ -54,17 +54,17 @@ def run(options: argparse.Namespace) -> int:
     if not options.module and words and re.fullmatch(r"python[\d.]*", os.path.basename(words[0])):
         options.module = words[1:2] == ["-m"]
         words = words[1 + options.module :]
+    settings = config.parse(os.environ)
+    check_pace(options.pace or settings.pace, "--pace" if options.pace else "PSRT_PACE")
     if not words:
         raise SetupError("there is nothing to run: write `psrt exec train.py`, or `psrt exec -m MODULE`")
     command = [_module(words[0]) if options.module else _script(words[0]), *words[1:]]
-    settings = config.parse(os.environ)
     _exec.refuse_elasticity(settings)
     if options.compression is not None:
         check_setting(options.compression, "--compression")
     compression = options.compression or (settings.compression if "PSRT_COMPRESSION" in settings.given else "auto")
     check_setting(compression)
-    check_pace(pace := options.pace or settings.pace, "--pace" if options.pace else "PSRT_PACE")
-    os.environ.update({"PSRT_PACE": pace} if options.pace else {})
+    os.environ.update({"PSRT_PACE": options.pace} if options.pace else {})
     os.environ.update({"PSRT_COMPRESSION": compression, _exec.VARIABLE: "1"})
     flags = cast(Any, subprocess)._args_from_interpreter_flags() + ["-u"] * getattr(sys.stdout, "write_through", False)
     stage = "module" if options.module else "script", "join" if settings.describes_a_job else "host"

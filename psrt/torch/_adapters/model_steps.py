@@ -74,6 +74,7 @@ class ModelSteps(Keeper):
         self._is_mid_step, self._trains_in_eval_mode, self._has_gradients = True, not module.training, False
         self._passes, self._passes_of_steps = 0, collections.deque[int](maxlen=9)  # those that reduced gradients
         self._was_loaded, self._before_loading = False, cast(int | None, None)
+        self._evaluated, self._has_warned = cast(tuple[object, int] | None, None), False  # which round; which step
         self._loaded_pace: Mapping[str, Any] | None = None
         self._digests: list[int] | None = None  # of the weights, until an optimizer has shown itself
         _watch()
@@ -110,6 +111,20 @@ class ModelSteps(Keeper):
                     "the model's parameters, but these have changed without one: train this script in lockstep"
                 )
             self._train()
+        elif not self._module.training:
+            self._notice_evaluation()
+
+    def _notice_evaluation(self) -> None:
+        """One rank may be evaluating alone, so no round can be had for it."""
+        pacer, earlier = self._pacer, self._evaluated
+        self._evaluated = (pacer.runs, pacer.outer_steps.total()), pacer.steps
+        is_repeated = earlier and earlier[0] == self._evaluated[0] and earlier[1] != pacer.steps
+        if is_repeated and self._synchronizer.is_running and not self._has_warned:
+            self._has_warned = True
+            self._synchronizer.table.log(
+                "no round has ended since the last evaluation, so this one sees the same weights, which early stopping "
+                "takes for a plateau: evaluate less often, or first call psrt.torch.finish(model) on every rank"
+            )
 
     def before_call(self) -> None:
         """A script may run a part of the model by itself, before the wrapper or after a step inside it."""
@@ -252,6 +267,14 @@ def finish_all(model: torch.nn.Module) -> None:
     for steps in filter(None, map(steps_of, model.modules())):
         if steps._synchronizer.is_running:
             steps.finish()
+
+
+def merge_local_steps(model: torch.nn.Module) -> None:
+    """For a framework whose ranks all evaluate or save now."""
+    for steps in filter(None, map(steps_of, model.modules())):
+        if steps._synchronizer.is_running and not steps._synchronizer.in_lockstep:
+            with torch.inference_mode(False):
+                steps.finish()
 
 
 def end_pace(model: torch.nn.Module) -> None:

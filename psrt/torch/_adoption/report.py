@@ -66,10 +66,10 @@ class _Steps:
         ]
         timing = f"; median step {', '.join(medians)}" if medians else ""
         by_stock = f", {self._by_stock} of them by the script's own all-reduce" * bool(self._by_stock)
-        local = f"took {self._local_steps} local steps, and " * bool(self._local_steps)
-        return (
-            f"{self.prefix} {local}exchanged gradients in {_passes(self.count - self._local_steps)}{by_stock}{timing}"
-        )
+        passes = self.count - self._local_steps
+        parts = [f"took {self._local_steps} local steps"] * bool(self._local_steps)
+        parts += [f"exchanged gradients in {_passes(passes)}"] * bool(passes or not parts)
+        return f"{self.prefix} {', and '.join(parts)}{by_stock}{timing}"
 
 
 class _Report:
@@ -124,7 +124,7 @@ class _Report:
         for model, steps in filter(operator.itemgetter(1), unmerged_steps.items()):
             yield (
                 f"the weights of {model} lack up to {steps} step{'s' * (steps != 1)} that came after its last round: "
-                "to keep all, call psrt.torch.finish(model) before the last save"
+                "to keep all, call psrt.torch.finish(model) on every rank before the last save"
             )
         if rest := busiest[_MODELS_LISTED:]:
             passes = _passes(sum(steps.count for steps in rest))

@@ -1,5 +1,6 @@
 """Seeing any module called, now and then. Each of torch's own hooks has a new key, on which compiled code depends."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -21,6 +22,8 @@ class TrainingCalls:
         handle = require(torch.nn.modules.module, "register_module_forward_pre_hook", "hook")(hook)
         self._hooks, self._key, self._hook = handle.hooks_dict_ref(), handle.id, hook
         self.switch(False)
+        # A compiled module calls it twice, which does no harm.
+        warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
 
     def switch(self, is_on: bool) -> None:
         if is_on:

@@ -131,7 +131,7 @@ class PaceChooser:
         self._lockstep.switch(choice)
         pacer.follow(best.pace)
         if leads:
-            gain = f", and a loss {self._in_lockstep(planner).cost / best.cost:.2g} times as soon as in lockstep"
+            gain = f", and training {self._in_lockstep(planner).cost / best.cost:.2g} times as fast as in lockstep"
             table.announce(
                 f"auto chose {best.pace} with {'no compression' if best.codec == 'none' else best.codec}. A step alone "
                 f"takes {duration(step)}, and the model {duration(planner.link_seconds(best.codec))} on the link "

@@ -244,6 +244,18 @@ def check_other_weights_may_be_swapped_in_between_the_passes_of_a_step():
     assert results == [[[8.5, 8.5]] * 2] * 4
 
 
+def check_an_evaluation_of_the_same_weights_again_is_pointed_out():
+    for period, warnings in ((2, 0), (8, 1)):
+        ps.register_hook(model := ddp(Counter()), pace=ps.LocalSteps(period))
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        with logged() as lines:
+            for _ in range(4):
+                count(model.train(), optimizer, 2)
+                with torch.no_grad():
+                    model.eval()(1.0), model(1.0)
+        assert sum("sees the same weights" in line for line in lines) == warnings * (RANK == 0)
+
+
 def check_a_reset_reaches_the_next_pass():
     model, optimizer = counter(ddp)
     count(model, optimizer, 7)
