@@ -42,7 +42,7 @@ class Follower:
         self._unsettled: collections.deque[Message] = collections.deque()
         self._registration: Register | None = None
         self.candidate: Standby | None = None  # while it has no scheduler
-        self._untried: list[Standby] = []
+        self._untried, self._silent = list[Standby](), list[Standby]()
         self._deadline, self._loss, self._is_certain = 0.0, "", False
 
     def say(self, message: Message) -> None:
@@ -113,6 +113,11 @@ class Follower:
         """The scheduler is gone, or the standby that it was voting for. Raises if no other is left."""
         if not self.candidate:
             self._loss, self._is_certain, self._untried = loss, is_certain, self.electorates.standbys
+            self._silent = []
+        elif is_certain:  # it may have won over those that were merely slow
+            self._untried, self._silent = self._untried + self._silent, []
+        else:
+            self._silent.append(self.candidate)
         if not self._untried:
             raise PeerLostError(self._loss + self._why_nobody_took_over())
         self.candidate, self._deadline = self._untried.pop(0), now + self._patience

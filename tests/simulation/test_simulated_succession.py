@@ -10,11 +10,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from psrt.consensus.follower import Follower
+from psrt.errors import PeerLostError
+from psrt.protocol.succession import Electorate, Electorates, Standby
+
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 from simulated_succession import Succession
 from test_simulated_faults import assert_they_mattered, in_place
 
-from psrt import PeerLostError, SetupError
 from psrt.consensus import electorate
 from psrt.consensus.leader import Leader
 from psrt.protocol.messages import StoreRequest
@@ -177,3 +180,16 @@ if __name__ == "__main__":
             print("seed", seed)
             raise
     print(dict(totals))
+
+
+def test_a_slow_standby_gets_another_turn_when_the_last_one_dies():
+    slow, dying = Standby(0, 10, "slow", 1), Standby(1, 11, "dying", 2)
+    follower = Follower(b"worker", patience=3.0)
+    follower.hear(Electorates("job", 0, 1, (Electorate((slow, dying), (10, 11, 12)),)), 0.0)
+    follower.lose("the scheduler died", 0.0, is_certain=True)
+    follower.tick(3.0)
+    assert follower.candidate == dying
+    follower.lose("it died", 4.0, is_certain=True)
+    assert follower.candidate == slow
+    with pytest.raises(PeerLostError, match="the scheduler died; no server"):
+        follower.tick(7.0)

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from psrt.compression.codec import Codec
 from psrt.errors import SetupError
 from psrt.planner.plan import PlannedPace
 from psrt.protocol.pace_messages import FINISHED, SURVEYING
@@ -101,11 +100,6 @@ class LocalStepsPacer(Pacer[LocalSteps]):
     def describe(self) -> str:
         return "an automatic pace" if self.is_tuned else str(self.planned or self.pace)
 
-    def objection_to(self, codec: Codec) -> str | None:
-        if codec.stateful and self.planned and self.planned.lockstep and not self.is_tuned:
-            return "its plan is lockstep, and a residual cannot serve both gradients and changes of the weights"
-        return super().objection_to(codec)
-
     def work_in(self, parameters: Sequence[torch.Tensor]) -> int:
         return max((self.steps - self.counted.get(parameter, 0) for parameter in parameters), default=0)
 
@@ -154,7 +148,7 @@ class LocalStepsPacer(Pacer[LocalSteps]):
             self.prepare()
 
     def prepare(self) -> None:
-        if self.in_lockstep and self.table.has_residuals:  # the script has changed the codecs
+        if self.in_lockstep and self.table.has_residuals:  # they cannot serve both gradients and changes of weights
             self.leave_lockstep()
         if self.driver.is_running:
             with self.driver.held():
@@ -228,7 +222,8 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         # While it blocks the weights stand still, so they need no copy.
         parcel = self._pack(fragment, not blocks, rounds.span(self.work_in(self.fragments[fragment])))
         if isinstance(self.outer, ShownWeights) and not is_last:
-            parcel.mark = 1 + self.outer.digest(self.fragments[fragment]) % (1 << 30)
+            # Only then, since unlike CPUs may round an outer step differently.
+            parcel.mark = 1 + (self.outer.were_edited and self.outer.digest(self.fragments[fragment]) % (1 << 30))
             parcel.shares[_MARK], parcel.shares[_MARKERS] = parcel.mark, 1
         driver.offer(parcel)
         if blocks:
@@ -418,3 +413,4 @@ class LocalStepsPacer(Pacer[LocalSteps]):
             self.outer.end()
             self.steps, self.counted = 0, {}
             self.rewind()
+            self.prepare()

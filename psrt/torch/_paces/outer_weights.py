@@ -66,10 +66,9 @@ class OuterWeights:
         """It overwrites `change`."""
         if keeps_base:
             self._keep_base(parameter)
-        # No `alpha`: some CPUs would fuse its product with the sum, and round it otherwise than the rest.
         if self.momentum and with_momentum:
-            change.add_(self.momenta[parameter].mul_(self.momentum).add_(change) * self.momentum)
-        self.anchors[parameter].sub_(change if self._lr == 1 else change.mul_(self._lr))
+            change.add_(self.momenta[parameter].mul_(self.momentum).add_(change), alpha=self.momentum)
+        self.anchors[parameter].sub_(change, alpha=self._lr)
 
     def adopt(self, parameters: Iterable[torch.Tensor]) -> None:
         """Each becomes its anchor, plus what it has learnt since its base."""

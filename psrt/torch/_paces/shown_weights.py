@@ -23,7 +23,7 @@ class ShownWeights(OuterWeights):
     def __init__(self, lr: float, momentum: float, masters: Masters) -> None:
         super().__init__(lr, momentum, masters)
         self._others: ByParameter = {}  # whichever the parameters do not hold
-        self.is_showing = False
+        self.is_showing = self.were_edited = False
         self._versions: list[int] = []
         self._sample: ByParameter = {}  # of the parameters, when they were last swapped
 
@@ -70,7 +70,9 @@ class ShownWeights(OuterWeights):
 
     def _anchor_shown(self, parameter: torch.Tensor) -> None:
         anchor, shown = self.anchors[parameter], self.shown(parameter)
-        anchor.copy_(shown if anchor.dtype == shown.dtype else anchor.where(anchor.to(shown.dtype) == shown, shown))
+        if not torch.equal(rounded := anchor.to(shown.dtype), shown):
+            self.were_edited = True
+            anchor.copy_(anchor.where(rounded == shown, shown))
 
     def digest(self, parameters: Iterable[torch.Tensor]) -> int:
         return digest_of_all(digests(list(map(self.shown, parameters))))
@@ -87,7 +89,7 @@ class ShownWeights(OuterWeights):
             self.own(parameter).data.copy_(self.shown(parameter))
         self._remember_parameters()
         self.show(False)
-        self._others, self._sample = {}, {}
+        self._others, self._sample, self.were_edited = {}, {}, False
 
     def take_step(self, parameter: torch.Tensor, change: torch.Tensor, with_momentum: bool, keeps_base: bool) -> None:
         """What the script has done to the shown weights, such as clamping them, it has done to the anchors."""

@@ -60,6 +60,8 @@ def synchronizer_for(table: Table, source: Source, choice: Choice, pace: Pace | 
     synchronizer = Synchronizer(table, source, _pacer_for(pace, table) if pace else None)
     table.use(_fitted(synchronizer, choice))
     table.may_have_state |= bool(pace) and table.is_model
+    if synchronizer.pacer:
+        synchronizer.pacer.prepare()
     return synchronizer
 
 

@@ -149,7 +149,7 @@ def check_a_bad_state_is_refused_and_changes_nothing():
     for bad, cause in [
         (flipped, "damaged"),
         (missing, "damaged"),
-        ({**state, "version": 2}, "version 2"),
+        ({**state, "version": 3}, "version 3"),
         (probe.network.state_dict(), "not what"),
         (Probe("ddp", "onebit").control.compression_state_dict(), r"set_compression\('onebit'\)"),
         (ps.DistributedDataParallel(other, compression="topk").compression_state_dict(), "'table' has shape"),

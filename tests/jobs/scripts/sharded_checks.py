@@ -350,7 +350,7 @@ def check_the_state_of_another_sharding_is_dropped_with_a_warning():
         (first := Trainer(way, "topk")).train()
         with logged() as lines:
             second = saved_and_loaded(first, Trainer(way, "topk", **by_columns), f"{way} by columns")
-        assert any("the codecs' state in the checkpoint is unused" in line for line in lines)
+        assert any("psrt's state in the checkpoint is unused" in line for line in lines)
         assert not any("residual" in entry for entry in second.control.compression_state_dict()["tensors"].values())
         own = first.control.compression_state_dict()
         dist.all_gather_object(states := [None] * 2, own, MESH.get_group("shard"))
