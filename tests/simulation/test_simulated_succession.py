@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from psrt.consensus.follower import Follower
-from psrt.errors import PeerLostError
+from psrt.errors import PeerLostError, SetupError
 from psrt.protocol.succession import Electorate, Electorates, Standby
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
@@ -171,17 +171,6 @@ def test_it_is_the_carried_entries_that_make_early_answers_safe(monkeypatch):
             check_a_lost_scheduler(seed)
 
 
-if __name__ == "__main__":
-    totals = Counter()
-    for seed in range(*map(int, sys.argv[1:])):
-        try:
-            totals.update(["schedules", *+list(CHECKS)[seed % len(CHECKS)](seed)])
-        except BaseException:
-            print("seed", seed)
-            raise
-    print(dict(totals))
-
-
 def test_a_slow_standby_gets_another_turn_when_the_last_one_dies():
     slow, dying = Standby(0, 10, "slow", 1), Standby(1, 11, "dying", 2)
     follower = Follower(b"worker", patience=3.0)
@@ -193,3 +182,14 @@ def test_a_slow_standby_gets_another_turn_when_the_last_one_dies():
     assert follower.candidate == slow
     with pytest.raises(PeerLostError, match="the scheduler died; no server"):
         follower.tick(7.0)
+
+
+if __name__ == "__main__":
+    totals = Counter()
+    for seed in range(*map(int, sys.argv[1:])):
+        try:
+            totals.update(["schedules", *+list(CHECKS)[seed % len(CHECKS)](seed)])
+        except BaseException:
+            print("seed", seed)
+            raise
+    print(dict(totals))

@@ -138,6 +138,9 @@ class LocalStepsPacer(Pacer[LocalSteps]):
         self.progress, self._has_sought_island = {}, False
         self._survey_at = rounds.clock + _TRIAL_STEPS if self.is_tuned and self.planned == TRIAL else math.inf
         self.enter(parameters)
+        if self.engine.config.min_workers:  # the scheduler tells of a newcomer only in runs that it knows
+            with self.driver.updating():
+                rounds.set_joining(False)
         if self.in_lockstep:
             self._enter_lockstep()
 
