@@ -69,7 +69,7 @@ def on_two_machines(commands, folder, gpus=1, rate=None, **variables):
         return "".join(role.output for role in roles), sum(host.bytes_sent() for host in hosts)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on_test_hosts
 def test_getting_started(clone):
     doctor, one_machine, plain, through_psrt = blocks_of("getting-started.md")
