@@ -26,7 +26,7 @@ def main() -> None:
             print(f"{when}: loss {nn.functional.cross_entropy(network(points), dataset.tensors[1]):.6f}")
 
     report("before")
-    for epoch in range(3):
+    for epoch in range(5):
         sampler.set_epoch(epoch)
         for inputs, labels in DataLoader(dataset, batch_size=32, sampler=sampler):
             optimizer.zero_grad()
