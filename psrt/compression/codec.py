@@ -82,6 +82,10 @@ class Codec:
         return None
 
     @property
+    def unbiased(self) -> bool:
+        return False
+
+    @property
     def gain(self) -> float:
         return float(self.values["gamma"])
 

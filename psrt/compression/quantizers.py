@@ -25,6 +25,10 @@ class Rotate(Codec):
         values = self.values
         return Format(Kind.rotate, values["block"], values["bits"], values["passes"], row_width=use.row_width)
 
+    @property
+    def unbiased(self) -> bool:
+        return True
+
 
 class Quant(Codec):
     name = "quant"
@@ -48,6 +52,10 @@ class Quant(Codec):
     def objection_to_feedback(self) -> str | None:
         variance = min(self.values["block"] / (2 * self._levels) ** 2, math.sqrt(self.values["block"]) / self._levels)
         return _objection_to_noise(variance) if self._stochastic(feedback=True) else None
+
+    @property
+    def unbiased(self) -> bool:
+        return self._stochastic(self.feedback)
 
 
 class Qsgd(Codec):
@@ -76,6 +84,10 @@ class Qsgd(Codec):
         spread = math.sqrt(self.values["block"]) / (2 ** (levels - 1) if natural else levels)
         return _objection_to_noise(min(spread**2 / 4, spread) + natural / 8)
 
+    @property
+    def unbiased(self) -> bool:
+        return True
+
 
 class Dithering(Qsgd):
     name = "dithering"
@@ -101,3 +113,7 @@ class Natural(Codec):
 
     def format(self, use: Use) -> Format:
         return Format(Kind.levels, 1024, levels=127, norm=Norm.power_of_two, geometric=True, stochastic=True)
+
+    @property
+    def unbiased(self) -> bool:
+        return True

@@ -79,6 +79,10 @@ class RandomK(TopK):
             else None
         )
 
+    @property
+    def unbiased(self) -> bool:
+        return bool(self.values["rescale"])
+
 
 class Threshold(Codec):
     name = "threshold"

@@ -29,6 +29,10 @@ class Thc(_Summable):
     def objection_to_feedback(self) -> str:
         return "a machine's residual could leave the range that all ranks have agreed on; it is unbiased without"
 
+    @property
+    def unbiased(self) -> bool:
+        return True
+
 
 class PowerSgd(_Summable):
     name = "powersgd"

@@ -21,10 +21,6 @@ from codec_cases import COMPOSED, SHAPES, STEPS, UNUSED_ROWS, WRAPPERS, gradient
 
 WORKERS = 3
 SPECS = [*BUILT_IN, *COMPOSED]
-UNBIASED = [
-    "rotate", "quant", "thc", "qsgd", "dithering", "natural", "rotate:feedback=1", "thc:dense_warmup=1,bits=2",
-    "randomk:rescale=1", "dithering:levels=3,partition=natural",
-]  # fmt: skip
 # Per element of the two matrices, by the formulas in docs/compression.md.
 BITS = {
     "none": 32, "fp16": 16, "bf16": 16, "rotate": 2 + 32 / 256, "quant": 4 + 32 / 256, "thc": 4, "qsgd": 8 + 32 / 128,
@@ -117,7 +113,7 @@ def test_what_arrived_and_what_is_owed_add_up_to_the_input(job, spec):
         )
 
 
-@pytest.mark.parametrize("spec", UNBIASED)
+@pytest.mark.parametrize("spec", [spec for spec in SPECS if parse_spec(spec).unbiased and "downlink" not in spec])
 def test_codecs_that_claim_it_are_unbiased(spec):
     x, rounds = np.random.default_rng(0).standard_normal((2, 700), np.float32), 400
     results = np.tile(x[:, None], (1, rounds, 1))
