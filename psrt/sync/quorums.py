@@ -110,7 +110,8 @@ class _Run:
         replies = self._resume(self._doing(*_PAUSED), together=False)
         self._activity.update(dict.fromkeys(waiting, WORKING))
         self._excused.update(blocked)
-        return replies + [(rank, Called(self._name, self.number, rounds, False, clock)) for rank in blocked]
+        # The blocked must have the clock before the others end their collective.
+        return [*((rank, Called(self._name, self.number, rounds, False, clock)) for rank in blocked), *replies]
 
     def _end_rests(self) -> Replies:
         surveying, regrouping, finished = map(self._doing, (*_PAUSED, FINISHED))

@@ -225,7 +225,7 @@ def check_a_skipped_step_and_an_all_reduce_of_the_loss_do_not_deadlock():
                 elif skipper == "skip_step":
                     optimizer.skip_step()
                 dist.all_reduce(loss.detach(), group=group)
-            assert optimizer.job_steps == 10, (pace, skipper)
+            assert optimizer.job_steps == 10, (pace, skipper, optimizer.job_steps)
             optimizer.finish()
             assert all(parameter.isfinite().all() for parameter in model.parameters())
             assert_same_on_all_ranks(model.parameters())
