@@ -91,9 +91,12 @@ class ModelSteps(Keeper):
     def _show(self, is_showing: bool) -> None:
         with self._synchronizer.lockstep.changing():
             if self._weights.show(is_showing):
-                for module in self._sharded:  # the root keeps what it has gathered
-                    cast(Any, module).reshard()
+                self._reshard()
         _watch_calls_while_showing()
+
+    def _reshard(self) -> None:
+        for module in self._sharded:  # the root keeps what it has gathered
+            cast(Any, module).reshard()
 
     @property
     def is_training(self) -> bool:
@@ -237,7 +240,7 @@ class ModelSteps(Keeper):
         owner, pace, was_loaded = self._synchronizer, self._loaded_pace, self._was_loaded
         before, self._before_loading, self._loaded_pace, self._was_loaded = self._before_loading, None, None, False
         if was_loaded and owner.is_running and not owner.in_lockstep:
-            if before in (None, self._weights.digest(self._pacer.parameters)):
+            if before is None or before == self._weights.digest(self._pacer.parameters):
                 owner.loaded = None
                 return self._weights.drop_non_finite()
             self._pacer.stop()
@@ -253,8 +256,7 @@ class ModelSteps(Keeper):
         unmerged_steps.pop(table.holders_prefix, None)
         if self._shares_buffers:
             make_equal(table.group, f"{table.prefix} (buffers)", dict(self._module.named_buffers()))
-        for module in self._sharded:
-            cast(Any, module).reshard()
+        self._reshard()
         _watch_calls_while_showing()
 
 

@@ -15,8 +15,7 @@ class MergingCallback(TrainerCallback):
         if control.should_training_stop or control.should_evaluate or control.should_save:
             merge_local_steps(model)
 
-    def on_epoch_end(self, *arguments: Any, model: torch.nn.Module, **__: Any) -> None:
-        MergingCallback.on_step_end(self, *arguments, model=model)
+    on_epoch_end = on_step_end
 
     def on_train_end(self, arguments: Any, *_: Any, model: torch.nn.Module, **__: Any) -> None:
         if not arguments.load_best_model_at_end:

@@ -358,16 +358,20 @@ def check_an_optimizers_master_weights_follow_the_rounds():
     assert masters == torch.stack(weights(model)).tolist() == [[8, 8]] * 2
 
 
-def check_autos_period_grows_with_the_run():
+def link_of(bandwidth):
     measure = Survey.network
 
     def network(survey):
         cluster, hardware = measure(survey)
-        return dataclasses.replace(cluster, bandwidth=1e3), hardware
+        return dataclasses.replace(cluster, bandwidth=bandwidth), hardware
 
+    return mock.patch.object(Survey, "network", network)
+
+
+def check_autos_period_grows_with_the_run():
     control = ps.register_hook(model := ddp(mlp()), pace="auto")
     optimizers, periods = adams(model), []
-    with mock.patch.object(Survey, "network", network), mock.patch.object(Tuner, "wants_survey", lambda *_: False):
+    with link_of(1e3), mock.patch.object(Tuner, "wants_survey", lambda *_: False):
         for steps in (10, 210):
             train(model, optimizers, range(steps))
             periods.append(control._synchronizer.pacer.planned.steps)
@@ -414,14 +418,8 @@ def check_auto_follows_the_link_into_lockstep_and_out():
 
 
 def check_lockstep_on_a_slow_link_names_the_flag():
-    measure = Survey.network
-
-    def network(survey):
-        cluster, hardware = measure(survey)
-        return dataclasses.replace(cluster, bandwidth=1e5), hardware
-
     model = ps.DistributedDataParallel(mlp(width=256), compression="auto", pace="lockstep")
-    with mock.patch.object(Survey, "network", network), logged() as lines:
+    with link_of(1e5), logged() as lines:
         train(model, adams(model), range(8))
     assert sum("try --pace auto" in line for line in lines) == (RANK == 0)
 
