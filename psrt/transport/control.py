@@ -89,6 +89,7 @@ class Control:
         """Raises once the job has failed, or the scheduler is gone and no server has taken over."""
         while self.put_back:
             yield self.put_back.pop(0)
+        self._flush()  # a server's candidate may have cast its vote, and the old channel's news would cast another
         self._io.clear_wakeup()
         self._inbox += self._io.sockets.take_messages()
         now = time.monotonic()

@@ -18,6 +18,8 @@ from psrt import SetupError
 from psrt.foreign_launchers import detect
 
 MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none", *["--allow-run-as-root"] * (os.geteuid() == 0)]
+# Once all ranks have ended, the agent that hosts the store may leave before another has read the exit barrier's key.
+AGENTS_OWN_RACE = re.compile(r"^\[W.*TCPStore.*\n(?:(?!\[W|psrt).*\n)*.*Error waiting on exit barrier(?s:.*)", re.M)
 needs_hosts = pytest.mark.skipif(not network.available(), reason="needs root and iproute2")
 needs_mpirun = pytest.mark.skipif(not daemons.program("orted"), reason="needs Open MPI 4")
 needs_slurm = pytest.mark.skipif(not daemons.program("slurmd"), reason="needs Slurm")
@@ -65,7 +67,7 @@ def on_loopback():
 
 def finished(roles):
     codes = [role.wait(180) for role in roles]
-    output = "".join(role.output for role in roles)
+    output = "".join(AGENTS_OWN_RACE.sub("", role.output) for role in roles)
     assert not any(codes), output
     return output
 
