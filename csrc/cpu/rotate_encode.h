@@ -18,7 +18,7 @@ inline void search(Lanes value, const Lanes* bounds, Lanes* masks) {
 
 // Writes the codes' bit planes as mixed_sign_bits. Returns the product of y and its levels.
 template <int Bits>
-PSRT_INLINE Lanes quantise(const float* y, size_t length, float deviation, uint32_t* codes) {
+PSRT_INLINE Lanes quantise(const float* y, size_t length, float deviation, float offset, uint32_t* codes) {
   constexpr int kMagnitudes = 1 << (Bits - 1);
   const float* level = kGaussianLevels[Bits - 1];
   Lanes levels[kMagnitudes], bounds[kMagnitudes];
@@ -30,7 +30,7 @@ PSRT_INLINE Lanes quantise(const float* y, size_t length, float deviation, uint3
   for (size_t word = 0; word < plane; ++word) {
     Lanes planes[Bits][4];
     PSRT_UNROLL for (int k = 0; k < 4; ++k) {
-      Lanes masks[Bits] = {load(y + 32 * word + 8 * k)};
+      Lanes masks[Bits] = {load(y + 32 * word + 8 * k) + splat(offset)};
       const Lanes size = magnitude(masks[0]);
       search<Bits - 1>(size, bounds, masks + 1);
       PSRT_UNROLL for (int bit = 0; bit < Bits; ++bit) planes[bit][k] = masks[bit];
@@ -69,10 +69,12 @@ inline void encode_runs(const Runs& runs, uint64_t stream, const float* x, uint8
       if (ranges[r].regular()) rotate_again(y + r * length, length, again.from(r * length));
   }
 
-  float energies[kMaxRuns], deviations[kMaxRuns];
+  float energies[kMaxRuns], deviations[kMaxRuns], offsets[kMaxRuns];
   for (size_t r = 0; r < count; ++r) {
     if (!ranges[r].regular()) continue;
-    energies[r] = total(squares[r]);
+    const Dither dither = dither_of(stream, runs.first + r * length, u32(length), ranges[r], u32(runs.passes));
+    energies[r] = total(squares[r]) + dither.energy;
+    offsets[r] = dither.offset;
     deviations[r] = std::sqrt(runs.passes == 2 ? energies[r] * float(length) : energies[r]);
     hadamard::finish(y + r * length, length, hadamard::Into{y + r * length});
   }
@@ -81,7 +83,7 @@ inline void encode_runs(const Runs& runs, uint64_t stream, const float* x, uint8
   alignas(32) uint32_t codes[kMaxScaledBlock / 32 * Bits];
   Lanes products[kMaxRuns];
   for (size_t r = 0; r < count; ++r)
-    if (ranges[r].regular()) products[r] = quantise<Bits>(y + r * length, length, deviations[r], codes + r * words);
+    if (ranges[r].regular()) products[r] = quantise<Bits>(y + r * length, length, deviations[r], offsets[r], codes + r * words);
 
   for (size_t r = 0; r < count; ++r, out += stride) {
     if (ranges[r].regular()) {

@@ -40,12 +40,14 @@ struct Rotate {
     Eight y, terms;
     PSRT_EACH(i) y[i] = x[i] * range.inverse_unit();
     PSRT_EACH(i) terms[i] = y[i] * y[i];
-    const float energy = sum_of(team, terms);
+    const Dither dither = dither_of(job.stream, run.first, run.count, range, job.passes);
+    const float energy = sum_of(team, terms) + dither.energy;
 #pragma unroll 1
     for (u32 pass = 0; pass < job.passes; ++pass) {
       flip(y, job.stream, pass, run);
       hadamard(team, y);
     }
+    PSRT_EACH(i) y[i] += dither.offset;
 
     const float deviation = square_root(job.passes == 2 ? energy * float(run.count) : energy);
     const float* levels = kGaussianLevels[job.bits - 1];

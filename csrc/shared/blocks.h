@@ -47,6 +47,19 @@ PSRT_TABLE float kGaussianLevels[4][8] = {
 // Magnitudes above this are nearer to the next level.
 PSRT_SHARED float bound_after(const float* level, float deviation) { return (level[0] + level[1]) * 0.5f * deviation; }
 
+// Two rotations of a few outliers give values on a lattice, where the small elements would decide too many codes, or
+// none. A random offset as wide as the lattice's spacing removes that bias. Both fields are in units of range.unit().
+struct Dither {
+  float offset, energy;
+};
+
+PSRT_SHARED Dither dither_of(u64 stream, u64 first, u32 length, BlockRange range, u32 passes) {
+  if (passes < 2) return {0, 0};
+  const u64 bits = splitmix(~stream, first);
+  const float offset = (fraction_of(u32(bits)) - fraction_of(u32(bits >> 32))) * 4 * (float_of(range.largest) * range.inverse_unit());
+  return {offset, offset * offset / float(length)};
+}
+
 // From the lowest bit up: whether a rotation flips `element` of a tensor, and the next ones up to a multiple of 64.
 PSRT_SHARED u64 flips_from(u64 stream, int pass, u64 element) {
   return splitmix(stream, 2 * (element / 64) + pass) >> element % 64;

@@ -122,6 +122,11 @@ class Codec:
         keys = ["gamma", "momentum", *["nesterov"] * bool(values["momentum"]), "clip"]
         return spec_of("none", {key: values[key] for key in keys if values[key] != COMMON[key].default})
 
+    def takes_state_of(self, other: "Codec") -> bool:
+        """A residual does not depend on `passes`, whose default earlier releases had otherwise."""
+        own, others = ({k: v for k, v in c.changed.items() if not k.endswith("passes")} for c in (self, other))
+        return (self.name, own) == (other.name, others)
+
     def _sides(self, feedback: str) -> tuple[bool, bool]:
         def on(side: str, codec: Codec) -> bool:
             wanted = feedback in ("1", side) or (feedback == "auto" and codec.feedback_by_default)

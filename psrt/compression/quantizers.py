@@ -8,6 +8,8 @@ from psrt._native import Format, Kind, Norm
 from psrt.compression.codec import Codec, Use
 from psrt.compression.settings import one_of, power_of_two, whole
 
+_LLOYD_MAX_DISTORTIONS = 0.3634, 0.1175, 0.03454, 0.009497  # of a unit Gaussian, at 1 to 4 bits
+
 
 def _objection_to_noise(variance: float) -> str | None:
     """`variance` bounds the squared error of stochastic rounding, over the block's squared norm."""
@@ -19,7 +21,7 @@ def _objection_to_noise(variance: float) -> str | None:
 class Rotate(Codec):
     name = "rotate"
     advice = "start here: close to dense training at 2 bits, and it keeps no state"
-    settings = {"bits": whole(2, 1, 4), "block": power_of_two(256, 32, 4096), "passes": whole(1, 1, 2)}
+    settings = {"bits": whole(2, 1, 4), "block": power_of_two(256, 32, 4096), "passes": whole(2, 1, 2)}
 
     def format(self, use: Use) -> Format:
         values = self.values
@@ -28,6 +30,12 @@ class Rotate(Codec):
     @property
     def unbiased(self) -> bool:
         return True
+
+    @property
+    def added_energy(self) -> float:
+        """The noise's, over the input's."""
+        distortion = _LLOYD_MAX_DISTORTIONS[self.values["bits"] - 1]
+        return float(distortion / (1 - distortion))
 
 
 class Quant(Codec):

@@ -20,7 +20,7 @@ from psrt.cuda.self_check import uploaded
 DENSE = {dtype: Format(Kind[dtype]) for dtype in ("float16", "bfloat16", "float32")}
 FLOAT32 = DENSE["float32"]
 SPECS = [
-    "none", "fp16", "bf16", "rotate", "rotate:bits=1,block=32", "rotate:bits=3,block=1024,passes=2",
+    "none", "fp16", "bf16", "rotate", "rotate:bits=1,block=32", "rotate:bits=3,block=1024,passes=1",
     "rotate:bits=4,block=4096", "quant", "quant:bits=3,block=8,feedback=1", "quant:bits=8,block=4096", "qsgd",
     "qsgd:levels=1000,block=2048", "qsgd:levels=32767,block=16", "dithering:levels=4,partition=natural", "terngrad",
     "natural", "thc", "thc:bits=7,block=32", "thc:bits=1,block=4096", "onebit", "onebit:block=8", "onebit:block=4096",

@@ -1,7 +1,4 @@
-"""Results keep their bits from release to release.
-
-recorded_hashes.json holds those of version 0.1.0, but for powersgd, whose residuals round differently since.
-"""
+"""A refactoring changes no bit of any result. A change to a codec records its hashes anew."""
 
 import json
 from pathlib import Path

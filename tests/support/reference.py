@@ -80,7 +80,7 @@ def hadamard(count):
     return matrix / math.sqrt(count)
 
 
-def rotate(x, draws, bits=2, block=256, passes=1):
+def rotate(x, draws, bits=2, block=256, passes=2):
     out, start = x.astype(float), 0
     levels = np.array([-level for level in reversed(LLOYD_MAX[bits])] + LLOYD_MAX[bits])
     while len(x) - start >= 32:
@@ -88,10 +88,14 @@ def rotate(x, draws, bits=2, block=256, passes=1):
         matrix, signs = hadamard(count), [flips(draws.own, start, count, p) for p in range(passes)]
         y = out[start : start + count]
         if y.any():
+            key = block_key(draws.own ^ 2**64 - 1, start)
+            dither = ((key % 2**32 >> 8) - (key >> 40)) / 2**24 * 4 * np.abs(y).max() / count * (passes == 2)
+            energy = y @ y + count * dither**2
             for sign in signs:
                 y = matrix @ (sign * y)
-            q = levels[np.abs((y / np.sqrt(np.mean(y**2)))[:, None] - levels).argmin(1)]
-            y = q * (y @ y) / (y @ q)
+            y = y + dither
+            q = levels[np.abs((y / np.sqrt(energy / count))[:, None] - levels).argmin(1)]
+            y = q * energy / (y @ q)
             for sign in reversed(signs):
                 y = sign * (matrix @ y)
             out[start : start + count] = y

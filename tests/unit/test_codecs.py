@@ -14,7 +14,7 @@ from psrt.compression.state import UNKNOWN_SCALE, Snapshot, StateStore
 from psrt.compression.streams import SERVER
 
 SPECS = [
-    "fp16", "bf16", "rotate:bits=1", "rotate", "rotate:bits=3", "rotate:bits=4", "rotate:passes=2,seed=7",
+    "fp16", "bf16", "rotate:bits=1", "rotate", "rotate:bits=3", "rotate:bits=4", "rotate:passes=1,seed=7",
     "rotate:block=32", "rotate:block=512", "rotate:block=1024", "onebit", "onebit:block=8", "topk",
     "topk:ratio=0.3", "topk:k=3,block=64", "topk:block=65536",
     "topk:values=16", "topk:ratio=0.2,values=4", "threshold", "threshold:threshold=2.0,values=8", "randomk",
@@ -130,13 +130,21 @@ def test_zero_rows_come_back_zero(spec, width, simd_level):
     assert reference.agrees(decoded[~unused], round_trip(spec, x.ravel()).reshape(x.shape)[~unused], outliers=0)
 
 
-@pytest.mark.parametrize(
-    "spec, x", [("rotate:bits=1", gaussian(300)), ("rotate:bits=1,passes=2", np.r_[1, 0.5, np.zeros(254)])]
-)
+@pytest.mark.parametrize("spec, x", [("rotate:bits=1", gaussian(300)), ("rotate:bits=1", np.r_[1, 0.5, np.zeros(254)])])
 def test_rotate_is_unbiased(spec, x):
     x = x.astype(np.float32)
     mean = np.mean([round_trip(spec, x, step) for step in range(2000)], 0)
     assert np.linalg.norm(mean - x) < 0.03 * np.linalg.norm(x)
+
+
+@pytest.mark.parametrize("spec", ["rotate:bits=1", "rotate"])
+@pytest.mark.parametrize(("outliers", "size"), [(1, 30), (1, 100), (1, 1000), (2, 100)])
+def test_rotate_is_unbiased_beside_outlying_columns(spec, outliers, size):
+    x = np.sign(gaussian(4096, 256))
+    x[:, 7 : 7 + outliers] *= size
+    trials = max(1, size**2 // 5000)
+    gain = np.mean([(round_trip(spec, x, step) * x)[:, 9:].mean() for step in range(trials)])
+    assert gain == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize("spec", ["onebit", "topk", "adaq"])

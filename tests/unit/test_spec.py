@@ -119,3 +119,9 @@ def test_mistakes_in_them_are_named(params, cause):
 def test_mistakes_in_rules_are_named(typed, cause):
     with pytest.raises(SetupError, match=cause):
         parse_rules(typed)
+
+
+def test_a_state_fits_its_codec_with_any_number_of_passes():
+    others = "rotate:feedback=1", "rotate:feedback=1,passes=2", "rotate:feedback=1,bits=3", "quant:feedback=1"
+    fits = [parse_spec("rotate:feedback=1,passes=1").takes_state_of(parse_spec(spec)) for spec in others]
+    assert fits == [True, True, False, False]

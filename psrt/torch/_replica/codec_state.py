@@ -148,7 +148,7 @@ def _check(table: Table, state: Mapping[str, Any]) -> None:
         order = list(table.tensor(parameter).shape)
         if entry["sent_as"][1:] != order and {RESIDUAL, MOMENTUM} & set(entry) and not table.choice.compressor:
             raise SetupError(f"{name!r} lies in memory as {order}, but its state as {entry['sent_as'][1:]}")
-        if parse_spec(entry["codec"]).spec != spec:
+        if not parse_spec(spec).takes_state_of(parse_spec(entry["codec"])):
             raise SetupError(
                 f"{name!r} is compressed with {spec}, but its state is of {entry['codec']}: "
                 f"call set_compression({state['compression']!r}) before loading"

@@ -21,7 +21,7 @@ from psrt.worker import engine
 from psrt.worker.operation import Operation
 
 COMPOSED = [
-    "rotate:bits=1", "rotate:bits=3,block=1024,passes=2", "rotate:bits=4,block=32", "rotate:feedback=1",
+    "rotate:bits=1", "rotate:bits=3,block=1024,passes=1", "rotate:bits=4,block=32", "rotate:feedback=1",
     "topk:feedback=worker", "onebit:feedback=server", "quant:feedback=1,bits=3", "topk:values=8,block=65536",
     "topk:downlink=union", "topk:downlink=none", "rotate:downlink=topk,downlink.ratio=0.2", "adaq:downlink=union",
     "quant:downlink=u8bit", "efsignsgd:momentum=0.5", "dgc:momentum=0.9,warmup=0", "dgc:warmup=2,clip=0.1",

@@ -3,6 +3,7 @@
 `write` trains, stores each kind of file, and notes how training went on. `resume` must go on the same way.
 """
 
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -11,6 +12,11 @@ import numpy as np
 import torch
 
 import psrt.torch as ps
+from psrt.compression.quantizers import Rotate
+
+Rotate.settings["passes"] = dataclasses.replace(
+    Rotate.settings["passes"], default=1
+)  # as in the run that is the oracle
 
 SPECS = [
     "onebit", "efsignsgd", "signum", "topk", "dgc:momentum=0.9,warmup=0", "threshold", "randomk", "adaq", "powersgd",
