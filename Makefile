@@ -17,7 +17,7 @@ test: .venv/psrt.stamp .venv/dev.stamp
 test-slow: .venv/psrt.stamp .venv/dev.stamp
 	$(PYTEST) -m "slow and not long"
 
-# Installs, sanitizer builds, Slurm, long outages, recipes, the oldest torch and other projects' trainers. CI leaves them out.
+# Installs, sanitizer builds, Slurm, long outages and simulations, recipes, the oldest torch and other projects' trainers. CI leaves them out.
 test-long: .venv/psrt.stamp .venv/trainers.stamp test-oldest
 	$(PYTEST) -m long
 

@@ -23,7 +23,9 @@ def device(shim_library):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["75", "80", "90"])
+@pytest.mark.parametrize(
+    "architecture", [*(pytest.param(older, marks=pytest.mark.long) for older in ("75", "80")), "90"]
+)
 def test_every_kernel_compiles_under_nvrtc(architecture, tmp_path, monkeypatch):
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
     image = source.compiled(architecture)

@@ -197,7 +197,7 @@ def test_servers_come_and_go(tmp_path, monkeypatch):
                 waiting.result(40)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(not network.available(), reason="needs network namespaces")
 def test_the_ray_example_learns_from_three_tasks_of_four():
     # Ray listens on every interface and writes to the home folder, and its workers starve on a busy machine.

@@ -191,7 +191,7 @@ def test_no_round_is_lost_doubled_or_mixed(check):
     assert_they_mattered(check, range(40), CHECKS[check])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("check", CHECKS)
 def test_the_same_on_thousands_of_schedules(check):
     assert_they_mattered(check, range(40, 750), CHECKS[check])

@@ -107,7 +107,7 @@ def calm(servers=1):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(15), pytest.param(range(15, 300), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(15), pytest.param(range(15, 300), marks=pytest.mark.long)], ids=["few", "many"]
 )
 def test_a_name_may_change_its_shape_and_codec_from_round_to_round(seeds):
     for seed in seeds:

@@ -64,7 +64,7 @@ def check_regrouping(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.long)], ids=["few", "many"]
 )
 def test_a_renumbered_job_computes_what_a_fresh_one_would(seeds):
     kinds = ["renumbering", "renumbered step", "new rank", "newcomer", "old numbering", "worker death", "lost frame"]

@@ -151,7 +151,7 @@ CHECKS = {
 
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 1000), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(40), pytest.param(range(40, 1000), marks=pytest.mark.long)], ids=["few", "many"]
 )
 def test_no_epoch_has_two_schedulers(check, seeds):
     assert_they_mattered(check, seeds, CHECKS[check])

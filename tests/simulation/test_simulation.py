@@ -102,7 +102,7 @@ def check_schedule(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(15), pytest.param(range(15, 200), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(15), pytest.param(range(15, 200), marks=pytest.mark.long)], ids=["few", "many"]
 )
 def test_no_schedule_changes_a_bit(seeds):
     schedules_with = sum(map(check_schedule, seeds), Counter())

@@ -104,7 +104,7 @@ def test_the_summary_counts_the_models_that_it_does_not_list(tmp_path):
     assert "summary: 2 more models exchanged gradients in 2 backward passes" in log
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ranks_may_meet_twice_and_in_any_store_and_one_may_have_no_model(tmp_path):
     script = f"""
         import os, sys, torch, torch.distributed as dist
