@@ -11,12 +11,17 @@ from psrt.planner.timeline import Choices, Timeline
 
 _GAIN = 1e-7  # a relative change below this is rounding
 _KICKS = 1500  # divided by the tensors, of which each matters less when they are many
+_MOST_TENSORS = 256  # the search is quadratic, so beyond this neighbours share a choice
 
 
 class Search:
     """Option 0 is no compression. `sizes` is by tensor."""
 
     def __init__(self, timeline: Timeline, sizes: Seconds, budget: float) -> None:
+        self._run_of = np.arange(len(sizes))
+        if len(timeline.movable) > _MOST_TENSORS:
+            timeline, self._run_of = timeline.bundled(sizes, _MOST_TENSORS)
+            sizes = np.bincount(self._run_of, sizes).astype(float)
         self._timeline, self._budget = timeline, budget * (1 + _GAIN)
         self._movable, self._rows = timeline.movable, np.arange(len(timeline.movable))
         self._largest_first = np.lexsort((-self._rows, -sizes[self._movable]))
@@ -87,6 +92,9 @@ class Search:
         return self._descend(best)
 
     def fastest(self) -> Choices:
+        return self._fastest()[self._run_of]
+
+    def _fastest(self) -> Choices:
         if not len(self._movable):
             return self._dense
         starts = [self._largest_to_smallest(), min(self._uniform_plans(), key=self._timeline.seconds)]
@@ -96,12 +104,12 @@ class Search:
 
     def mildest(self, slack: float) -> Choices:
         """No compression if that comes close. Otherwise never slower than one option for all."""
-        timeline, fastest = self._timeline, self.fastest()
+        timeline, fastest = self._timeline, self._fastest()
         limit = timeline.seconds(fastest) * (1 + slack) * (1 + _GAIN)
         if timeline.seconds(self._dense) <= limit:
-            return self._dense
+            return self._dense[self._run_of]
         uniform = min(self._uniform_plans(), key=timeline.seconds)
-        return self._relax(fastest, min(limit, timeline.seconds(uniform)))
+        return self._relax(fastest, min(limit, timeline.seconds(uniform)))[self._run_of]
 
     def _relax(self, choices: Choices, limit: float) -> Choices:
         """Sheds the error that costs least time, in the step and on the link, while the step stays within `limit`."""

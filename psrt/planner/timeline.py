@@ -47,6 +47,16 @@ class Timeline:
         # By movable tensor and option.
         self.errors, self.link_seconds = self._options.error, self._queued[RESOURCES.index("link")]
 
+    def bundled(self, sizes: Seconds, count: int) -> tuple["Timeline", Choices]:
+        """With about `count` runs of neighbours for tensors, and each tensor's run. Large ones stay apart."""
+        weights = np.zeros(len(sizes))
+        weights[self.movable] = sizes[self.movable] / sizes[self.movable].sum() + 1 / len(self.movable)
+        marks = ((np.cumsum(weights) - weights / 2) * count / 2).astype(np.intp)
+        _, starts, run_of = np.unique(marks, return_index=True, return_inverse=True)
+        summed = Costs(*(np.add.reduceat(column, starts) for column in self._table))
+        table = summed._replace(own=np.maximum.reduceat(self._table.own, starts))
+        return Timeline(np.maximum.reduceat(self._ready, starts), table, np.unique(run_of[self.movable])), run_of
+
     def costs(self, choices: Choices) -> Costs:
         return Costs(*(column[self._all, choices] for column in self._table))
 

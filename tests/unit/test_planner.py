@@ -11,7 +11,7 @@ from psrt.planner.costs import PAYLOAD_SHARE, Costs
 from psrt.planner.goal import SAFE_CODECS, Goal, parse_goal
 from psrt.planner.planner import Planner
 from psrt.planner.profile import Cluster, CodecFacts, Gradient, Hardware, Profile, Speed
-from psrt.planner.timeline import step_seconds
+from psrt.planner.timeline import Timeline, step_seconds
 
 MEGABYTE = 256, 1024  # in fp32
 
@@ -170,3 +170,17 @@ def test_goals_are_read(text, changes):
 def test_a_mistaken_goal_is_named(text, message):
     with pytest.raises(SetupError, match=message):
         parse_goal(text)
+
+
+def test_the_search_looks_at_no_more_plans_for_thousands_of_tensors(monkeypatch):
+    def planned(count):
+        tensors = tuple(Gradient(f"{i}", (64 + i % 7 * 32, 256), 0.1 * (i + 1) / count) for i in range(count))
+        planner, priced = Planner(Profile(tensors, Cluster(bandwidth=count * 3e6)), Goal()), []
+        with monkeypatch.context() as patch:
+            patch.setattr(Timeline, "neighbours", lambda t, c: priced.append(len(c)) or neighbours(t, c))
+            seconds = planner.plan().predicted_seconds
+        assert seconds < 1.01 * min(map(planner.uniform_seconds, ("none", *SAFE_CODECS)))
+        return sum(priced)
+
+    neighbours = Timeline.neighbours
+    assert planned(6000) < 2 * planned(1000)
