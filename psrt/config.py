@@ -121,6 +121,7 @@ class Config:
     replica_check: str = _variable("PSRT_REPLICA_CHECK", _replica_check, "warn")
     replica_check_steps: int = _variable("PSRT_REPLICA_CHECK_STEPS", _integer(1, 1 << 50), 100)
     codec_check_steps: int = _variable("PSRT_CODEC_CHECK_STEPS", _integer(0, 1 << 50), 100)
+    corrects_noise: bool = _variable("PSRT_NOISE_CORRECTION", _switch, True)
     plan_directory: str = _variable("PSRT_PLAN_DIR", str, "")
     gpu_pipeline: bool = _variable("PSRT_GPU_PIPELINE", _switch, True)
     start_timeout: float = _variable("PSRT_START_TIMEOUT", _seconds, 300.0)

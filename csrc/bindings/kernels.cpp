@@ -70,6 +70,13 @@ void orthonormalise(Writable vectors, uint16_t rank, uint32_t length) {
   without_gil(size_t(rank) * rank * length, [&] { kernels().orthonormalise(data, rank, length); });
 }
 
+void denoise(Bytes gradient, Writable moment, size_t block, float noise, float floor) {
+  require(block && block % 32 == 0, "a block must be a multiple of 32 elements");
+  const size_t count = moment.size / 4;
+  const Denoising task{floats_in(gradient, count), floats_in(moment, count), count, block, noise, floor};
+  without_gil(count, [&] { kernels().denoise(task); });
+}
+
 bool all_finite(const Format& format, Bytes values) {
   require(format.dense(), "only dense formats can be checked");
   const size_t count = values.size / format.payload_bytes(1);
@@ -116,6 +123,7 @@ void bind_kernels(nb::module_& module) {
   module.def("grid_ranges", &grid_ranges, "format"_a, "values"_a, "count"_a, "shared_stream"_a, "out"_a);
   module.def("multiply", &multiply, "product"_a, "matrix"_a, "left"_a, "right"_a, "rows"_a, "columns"_a, "rank"_a);
   module.def("orthonormalise", &orthonormalise, "vectors"_a, "rank"_a, "length"_a);
+  module.def("denoise", &denoise, "gradient"_a, "moment"_a, "block"_a, "noise"_a, "floor"_a);
   module.def("all_finite", &all_finite, "format"_a, "values"_a);
 
   module.def("simd_level", [] { return kernels().name; });

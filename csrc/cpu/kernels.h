@@ -89,6 +89,14 @@ struct Factors {
   size_t rows, columns, rank;
 };
 
+// Whole blocks, of a multiple of 32 elements. `noise` is a share of a block's mean square, and `floor` of its mean moment.
+struct Denoising {
+  const float* gradient;
+  float* moment;
+  size_t count, block;
+  float noise, floor;
+};
+
 struct Kernels {
   const char* name;
   void (*reduce)(const Reduction&);
@@ -97,6 +105,7 @@ struct Kernels {
   void (*grid_ranges)(const Format&, const float* x, size_t count, uint64_t shared_stream, float* ranges);
   void (*multiply)(Product, const Factors&);
   void (*orthonormalise)(float* vectors, size_t rank, size_t length);
+  void (*denoise)(const Denoising&);
 };
 
 namespace portable { extern const Kernels kernels; }

@@ -11,6 +11,8 @@ from psrt.errors import SetupError
 # Those that trained as well as dense gradients in benchmarks/convergence.py, mildest first. None keeps state.
 # fp16 is left out for bf16, which has the same size and cannot overflow or flush a small gradient to zero.
 SAFE_CODECS = ("bf16", "quant:bits=8", "rotate:bits=4", "rotate:bits=3", "rotate")
+# An optimizer that normalises its update, as Muon does, amplifies noise, and psrt can take that out only of Adam.
+CODECS_FOR_ANY_OPTIMIZER = SAFE_CODECS[:3]
 
 _SETTINGS = {
     "error": Setting(math.inf, read_real, lambda x: x >= 0, "a number from 0 up, such as 0.02"),

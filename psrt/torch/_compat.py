@@ -58,6 +58,17 @@ def copy_each(sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """A GPU's order of summing depends on the alignment, and ranks may lay their gradients out differently."""
+    return tensor if tensor.is_cpu or tensor.data_ptr() % 32 == 0 else tensor.clone()
+
+
+def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """By the kernel of `clip_grad_norm_`, on whose bits replicas rely already."""
+    wide = torch.promote_types(tensors[0].dtype, torch.float32)
+    return torch.stack(torch._foreach_norm(list(map(aligned, tensors)), dtype=wide))
+
+
 # Autograd
 
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
@@ -336,6 +347,11 @@ class FsdpGroup:
         self.key.reshard()
         for parameter in self.key.fsdp_params:
             parameter.reset_sharded_param()
+
+
+def hooks_of(parameter: torch.Tensor) -> list[Any]:
+    """Those that see its gradient."""
+    return [*(parameter._backward_hooks or {}).values(), *(parameter._post_accumulate_grad_hooks or {}).values()]
 
 
 def post_accumulate_hooks(parameter: torch.Tensor) -> dict[Any, Callable[..., Any]]:

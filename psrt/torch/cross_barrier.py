@@ -116,7 +116,12 @@ class _Crossing(Distributed):
             return self._step_now(closure, *args, **kwargs)
         if not self._skips_synchronize:
             self._last_look.go_ahead()
-        return _step_later_between_hooks(self)
+        noise = self._averager.lockstep.noise
+        try:
+            noise.is_paused = True
+            return _step_later_between_hooks(self)
+        finally:
+            noise.is_paused = False
 
     def _step_later(self) -> None:
         self._owed, self._unstepped = self._unstepped, {}

@@ -1,5 +1,8 @@
 """When "auto" measures the job again. Times are made up, and exact in binary."""
 
+import random
+import statistics
+
 import pytest
 
 from psrt.sync.tuner import Tuner
@@ -78,3 +81,28 @@ def test_the_time_of_a_step_is_the_quickest_at_first_and_then_the_median():
         tuner.on_step(seconds, 0.0)
         found.append(tuner.step_seconds)
     assert found == [2.0, 2.0, 5.0]
+
+
+def surveys_in(steps, bytes_per_step):
+    """With probes of a second and 100 bytes, none of which finds anything."""
+    tuner, now, sent, count = surveyed(expected_step=statistics.median(steps)), 0.0, 0, 0
+    tuner.on_probes(-100, 0)
+    for seconds in steps:
+        now, sent = now + seconds, sent + bytes_per_step
+        tuner.on_step(seconds, now)
+        if tuner.wants_survey(now, sent):
+            now, sent, count = now + 1, sent + 100, count + 1
+            tuner.on_probes(sent - 100, sent), tuner.on_survey(1.0, now, was_useful=False)
+    return count
+
+
+@pytest.mark.parametrize("bytes_per_step", [2, 20])
+def test_steps_of_varying_length_spend_under_a_hundredth_on_probes(bytes_per_step):
+    runs = [[random.Random(seed * 1000 + i).uniform(0.1, 0.7) for i in range(1000)] for seed in range(20)]
+    surveys = sum(surveys_in(steps, bytes_per_step) for steps in runs)
+    assert surveys < 0.01 * sum(map(sum, runs)) and 100 * surveys < 0.01 * 20_000 * bytes_per_step
+
+
+def test_varying_steps_still_show_a_link_that_has_slowed():
+    steps = [random.Random(i).uniform(0.1, 0.7) for i in range(100)]
+    assert sum(steps) < first_wish(surveyed(), steps + [1 + seconds for seconds in steps]) < sum(steps) + 20

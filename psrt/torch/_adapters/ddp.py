@@ -116,7 +116,7 @@ def _send(
         return (in_memory_order(values) for _, values in _gradients_in(bucket))
 
     machine = lockstep.machine(buffer.device) if state.sends_every_bucket else None
-    request, route, _ = lockstep.batch(bucket.parameters(), buffer, views, machine)
+    request, route, *_ = lockstep.batch(bucket.parameters(), buffer, views, machine)
     handle = group.start([Collective([request], route.deliver or (lambda: None))], buffer, lockstep.submit)
     if not route.gathers:
         return handle, handle.future(inline=route.deliver is None)
@@ -196,6 +196,8 @@ def _average(
     if left_out and left_out.own:
         for parameter, gradient in _gradients_in(bucket):
             left_out.take_out(parameter, gradient)
+    if left_out:
+        left_out.pruning.note(_gradients_in(bucket))
     factor = len(lockstep.group.members) / state.active_ranks() if state.active_ranks and not has_joined else 1
     if factor != 1:
         buffer *= factor
@@ -219,11 +221,17 @@ def _average(
 
 def _end_step(state: HookState, lockstep: Lockstep, factor: float) -> None:
     left_out, sent, state.sent = lockstep.left_out, state.sent, []
+    lockstep.after_own_gradients()
     _gather(state)
     lockstep.end_step()
-    if left_out and left_out.means():
+    if left_out:
+        left_out.pruning.agree()
+        # In a static graph's first step, DDP has copied the means already.
+        left_out.pruning.apply((p, p.grad) for p in left_out.pruning.masks if p.grad is not None)
+    if left_out and (left_out.means() or left_out.pruning.masks):
         for bucket, handle in sent:
             handle.wait()
+            left_out.pruning.apply(_gradients_in(bucket))
             for parameter, mean in _gradients_in(bucket):
                 left_out.put_back(parameter, mean, factor)
 

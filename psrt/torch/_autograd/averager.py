@@ -185,6 +185,7 @@ class Averager:
             self.outbox.send_in_batches(call.unsent_on_any, machine)
         else:
             self.outbox.send_in_batches(self._unsent())
+        self.lockstep.after_own_gradients()
 
     def finish_sending(self) -> Means:
         assert self._consensus is not None
@@ -194,6 +195,8 @@ class Averager:
         outbox, used = self.outbox, zip(self.table.in_name_order(), uses, strict=True)
         if max(uses, default=0) > _Use.DENSE or sum(uses) != len(outbox.sent):
             self._send_the_rest(list(used))
+        if self.lockstep.left_out:
+            self.lockstep.left_out.pruning.agree()
         means, outbox.sent, self._uses = outbox.sent, {}, {}
         self._passes, self._held, self.exchanged, self._has_lost_pass = 0, {}, True, False
         return self._without_lost(means) if any_lost_pass else means

@@ -83,12 +83,14 @@ class Outbox:
         if left_out and left_out.own:
             for parameter, mean in means.items():
                 left_out.take_out(parameter, mean)
+        if left_out:
+            left_out.pruning.note(means.items())
         if lockstep.table.choice.compressor:
             collectives += [lockstep.through_compressor(*pair) for pair in means.items()]
         else:
-            request, route, samples = lockstep.batch(list(own), buffer, lambda: views, machine, map(_shape_of, views))
-            collectives.append(Collective([request], route.deliver or (lambda: None)))
-            collectives.append(Collective([], lambda: [sample.result for sample in samples]))
+            departure = lockstep.batch(list(own), buffer, lambda: views, machine, map(_shape_of, views))
+            collectives.append(Collective([departure.request], departure.route.deliver or (lambda: None)))
+            collectives.append(Collective([], departure.read_means))
         if left_out:
             collectives.append(Collective([], lambda: left_out.put_all_back(means)))
         self.sent.update(dict.fromkeys(own, lockstep.group.start(collectives, means, lockstep.submit)))

@@ -1,10 +1,12 @@
 """Gradients that lie end to end in one buffer, and the way that the buffer takes to the engine and back."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
+from psrt.compression.noise import noise_of
 from psrt.cuda.machine import Cut, Machine, Shares
 from psrt.protocol.messages import TensorSpec
 from psrt.torch._c10d.collectives import Group
@@ -62,6 +64,8 @@ class Batch:
     def __init__(self, form: tuple[object, ...], specs: Sequence[TensorSpec], kept_steps: KeptSteps) -> None:
         self.form, self.specs, self.tensors = form, specs, TensorList(specs)
         self.slots = kept_steps.slots(tensor.name for tensor in specs)
+        self.lengths = [math.prod(tensor.shape) for tensor in specs]
+        self.noises = [(index, noise) for index, tensor in enumerate(specs) if (noise := noise_of(tensor.codec))]
         self._codecs = frozenset((tensor.codec, tensor.dtype) for tensor in specs)
         self._is_exact = all(tensor.codec == "none" for tensor in specs)
         self._shares: Shares | None = None

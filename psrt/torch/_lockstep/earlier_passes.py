@@ -10,6 +10,7 @@ import torch
 
 from psrt.torch import _compat
 from psrt.torch._c10d.collectives import Group
+from psrt.torch._lockstep.pruning import Pruning
 from psrt.torch._replica.digests import ballot, digest_of_all, digests, disputed
 
 Values = Mapping[torch.Tensor, torch.Tensor]  # by parameter
@@ -22,6 +23,7 @@ class LeftOut:
         self._group, self._name, self._parameters, self.own = group, f"{prefix}/(earlier passes)", parameters, own
         digest = digest_of_all(digests([own.get(parameter) for parameter in parameters])) if own else 0
         self._vote = group.vote(self._name, ballot([digest]))
+        self.pruning = Pruning(group, prefix, parameters)
         self._means: Values | None = None
 
     @property
@@ -52,6 +54,7 @@ class LeftOut:
             mean.detach().add_(self.means()[parameter], alpha=factor)
 
     def put_all_back(self, means: Values) -> None:
+        self.pruning.apply(means.items())
         for parameter, mean in means.items() if self.means() else ():
             self.put_back(parameter, mean)
 

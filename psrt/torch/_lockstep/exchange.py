@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import math
 import re
 import threading
 import weakref
@@ -22,6 +21,7 @@ from psrt.torch._lockstep.attachment import Attachment, Sent
 from psrt.torch._lockstep.batches import Batch, Route, machine_for
 from psrt.torch._lockstep.codec_check import CodecCheck, Sample
 from psrt.torch._lockstep.earlier_passes import EarlierPasses, LeftOut
+from psrt.torch._lockstep.noise import NoiseMeter, Reading
 from psrt.torch._lockstep.replica_check import ReplicaCheck
 from psrt.torch._lockstep.stock import Stock
 from psrt.torch._replica.choice import Choice
@@ -73,7 +73,15 @@ class Departure(NamedTuple):
 
     request: Bucket
     route: Route
-    samples: list[Sample]  # read their results before anything changes the means, or else the step's end does
+    samples: list[Sample]
+    reading: Reading | None
+
+    def read_means(self) -> None:
+        """Before anything changes them. Otherwise the step's end does it."""
+        for sample in self.samples:
+            _ = sample.result
+        if self.reading:
+            self.reading.on_arrival()
 
 
 class Lockstep:
@@ -84,6 +92,7 @@ class Lockstep:
         self._attachment = Attachment(table.kept_steps)
         self._replica_check = ReplicaCheck(table.group, table.prefix)
         self._codec_check = CodecCheck(table.group, table.prefix, table.kept_steps)
+        self.noise = NoiseMeter(table)
         self.earlier_passes = EarlierPasses(table.in_name_order)
         self.left_out: LeftOut | None = None  # of the exchange that is under way, if that is lossy
         self.between_steps = threading.RLock()  # a step does not begin while another thread holds it
@@ -202,6 +211,7 @@ class Lockstep:
             self._batches.clear()
         if self._earlier:
             self._collect_earlier()
+        self.noise.forget()
         self._listener.before_exchange()
         self._replica_check.begin(self._weights, has_joined)
         if self.table.choice.compressor or (self.table.choice.rules.text != "none" and self.table.crosses_servers):
@@ -218,6 +228,12 @@ class Lockstep:
         if held:
             self._listener.watcher.await_backward() if self._listener.watcher else None
             self.group.engine.submit(held)
+
+    def after_own_gradients(self) -> None:
+        """Every rank comes here once in an exchange, before it waits for any other."""
+        if self.left_out:
+            self.noise.share_norms(adds_to_earlier_pass=bool(self.left_out.own))
+            self.left_out.pruning.propose()
 
     def _collect_earlier(self) -> None:
         """A dropped wrapper is a cycle of references, and Python may not look for those for a long time."""
@@ -307,11 +323,12 @@ class Lockstep:
         self.machine_in_use = machine if route.gathers else self.machine_in_use
         steps, samples = self.table.kept_steps.at(batch.slots), []
         if self.table.counts_steps and not parameters[0].is_complex() and self._codec_check.is_due(steps):
-            parts = route.values.split([math.prod(tensor.shape) for tensor in batch.specs])
+            parts = route.values.split(batch.lengths)
             samples = list(filter(None, map(self._codec_check.begin, batch.specs, steps.tolist(), parts)))
+        reading = self.noise.before_sending(batch, steps, route.values)
         request = Bucket(batch.tensors, route.memory, priority, steps, self._attachment.scale, self.table.counts_steps)
         self._step.update(dict.fromkeys(ids, Sent(request, (batch.slots, steps) if self.table.counts_steps else None)))
-        return Departure(request, route, samples)
+        return Departure(request, route, samples, reading)
 
     def through_compressor(self, parameter: torch.Tensor, gradient: torch.Tensor) -> Collective:
         """Overwrites `gradient` with the mean, by way of the user's own compressor."""
@@ -368,6 +385,7 @@ class Lockstep:
             self._attachment.ledger.finish(self.table.prefix, sent, self._sparse_overflow, vote)
             self._sparse_overflow = False
             self._last_sent = sent if self.source.unused and self.table.counts_steps else []
+            self.noise.after_exchange()
             self._codec_check.end(self._attachment.scale, is_valid=not self._has_joined)
             self._listener.after_exchange()
         self._replica_check.end()

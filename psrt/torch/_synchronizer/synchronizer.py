@@ -77,9 +77,10 @@ class Synchronizer:
         return self.pacer is None or self.pacer.in_lockstep
 
     def route(self) -> Route:
-        if not self.in_lockstep:
-            return Route.MACHINE
-        return Route.STOCK if self.lockstep.goes_by_stock() else Route.SERVERS
+        if self.in_lockstep and not self.lockstep.goes_by_stock():
+            return Route.SERVERS
+        self.lockstep.noise.forget()
+        return Route.STOCK if self.in_lockstep else Route.MACHINE
 
     def settle(self) -> Table:
         """Returns once nothing is under way."""
@@ -107,6 +108,8 @@ class Synchronizer:
         if self.source.stock and self.source.stock.is_chosen and self.table.choice.rules.text != "none":
             # A checkpoint has brought its plan. Only an exact step pays all of its residuals.
             self.lockstep.switch(self.table.choice._replace(rules=parse_rules("none")))
+        elif self.watcher:
+            self.watcher.before_exchange()
 
     def after_exchange(self) -> None:
         self.table.engine.count_step()

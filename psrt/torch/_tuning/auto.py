@@ -10,9 +10,9 @@ import torch
 from psrt.compression.small_tensors import min_bytes_by_cost
 from psrt.compression.spec import parse_spec
 from psrt.log import logger
-from psrt.planner.goal import Goal
+from psrt.planner.goal import CODECS_FOR_ANY_OPTIMIZER, SAFE_CODECS, Goal
 from psrt.planner.plan import Plan
-from psrt.planner.planner import Planner, on_cpu, without_stalls
+from psrt.planner.planner import Planner, on_cpu, with_speeds, without_stalls
 from psrt.planner.profile import Cluster, Hardware, Profile
 from psrt.sync.tuner import Tuner
 from psrt.tables import duration
@@ -23,11 +23,13 @@ from psrt.torch._paces.local_steps import LocalStepsPacer
 from psrt.torch._replica.choice import LOSSY, rules_by_name
 from psrt.torch._tuning.contest import CHANCE, Contest
 from psrt.torch._tuning.pace_choice import PaceChooser, keep_in_plan_directory
+from psrt.torch._tuning.sparse_tables import SPARSE, as_sent, sparse_bytes
 from psrt.torch._tuning.step_clock import STEPS_KEPT, StepClock
 from psrt.torch._tuning.survey import Survey
 
 _WARM_UP_STEPS = 2  # DDP rebuilds its buckets after the first
 _BANDWIDTH_DRIFT = 1.25  # a change that is worth a new plan
+_AFFORDABLE_SECONDS = 2.0  # for the exchange of a dense step, while it times backward
 _FIRST_PRIORITY = 1 << 40
 
 
@@ -42,7 +44,7 @@ class Auto:
         """It chooses the pace of the `pacer`, and the codecs if the table's choice has a goal."""
         self._lockstep, self._table, self._pacer = lockstep, lockstep.table, pacer
         self._goal = self._table.choice.goal or Goal()
-        self._specs = ["none", *self._goal.codecs, *map(on_cpu, self._goal.codecs)]
+        self._specs = ["none", SPARSE, *self._goal.codecs, *map(on_cpu, self._goal.codecs)]
         self._tuner = Tuner()
         self._clock = StepClock(self._table.engine.meter)
         self._paces = PaceChooser(lockstep, pacer)
@@ -53,6 +55,21 @@ class Auto:
         self._roster = self._table.engine.observer.roster
         self.profile: Profile | None = None
         self.plan: Plan | None = None  # of the codecs in lockstep
+        # Only then do all ranks begin and end a step at the same points, and count steps alike.
+        self._is_regular = self._may_glance = self._table.is_model and not (
+            pacer or self._table.engine.config.min_workers
+        )
+        lockstep.noise.watch_optimizers()
+
+    def before_exchange(self) -> None:
+        """The first steps are dense only if the link can afford them. A checkpoint may have brought a plan."""
+        may_glance, self._may_glance, choice = self._may_glance, False, self._table.choice
+        if not may_glance or choice.rules.text != "none" or (strongest := choice.strongest()).rules.text == "none":
+            return
+        if (seconds := Survey(self._table).dense_seconds()) > _AFFORDABLE_SECONDS:
+            self._lockstep.switch(strongest.fitted_to(self._table.named().items()))
+            reason = f"an uncompressed step would take about {duration(seconds)}"
+            self._table.announce(f"auto uses {strongest.rules.text} until it has a plan, since {reason}. {LOSSY}")
 
     @property
     def times_backward_alone(self) -> bool:
@@ -80,7 +97,10 @@ class Auto:
         if self.profile is None or self._table.engine.observer.roster is not self._roster:
             return self._clock.steps >= STEPS_KEPT - 1  # and the step that is under way
         is_asked = self._clock.steps >= STEPS_KEPT and self._table.holders.position == 0
-        return is_asked and self._tuner.wants_survey(time.monotonic())
+        return is_asked and self._tuner.wants_survey(time.monotonic(), self._sent_bytes())
+
+    def _sent_bytes(self) -> int:
+        return self._table.engine.meter.read().bytes_sent
 
     def after_exchange(self) -> None:
         ballot, self._ballot, group = self._ballot, None, self._table.holders
@@ -110,7 +130,7 @@ class Auto:
             self._tuner.on_step(now - self._step_ended, now, len(self._pacer.fragments))
         is_news = not self._paces.has_chosen or self._table.engine.observer.roster is not self._roster
         is_outgrown = self._pacer.job_steps >= self._paces.outgrown_at
-        self._pacer.wants_survey = is_news or is_outgrown or self._tuner.wants_survey(now)
+        self._pacer.wants_survey = is_news or is_outgrown or self._tuner.wants_survey(now, self._sent_bytes())
 
     def after_rounds(self) -> None:
         assert self._pacer is not None
@@ -125,7 +145,8 @@ class Auto:
     def _survey(self, in_lockstep: bool) -> None:
         survey, started = Survey(self._table, brief=not in_lockstep), time.monotonic()
         self._roster, expected = self._table.engine.observer.roster, 0.0
-        cluster, hardware = survey.network()
+        sent_before, (cluster, hardware) = self._sent_bytes(), survey.network()
+        self._tuner.on_probes(sent_before if in_lockstep else self._sent_bytes(), self._sent_bytes())
         seconds, earlier = time.monotonic() - started, self.profile
         if in_lockstep:
             has_switched = self._plan_lockstep(survey, cluster, hardware)
@@ -166,8 +187,12 @@ class Auto:
         if not (is_due and table.choice.goal):
             return False
         # One rank plans, since CPUs may round differently.
-        planner, leads = Planner(profile, self._goal), table.holders.position == 0
-        chosen, names = planner.plan().codecs if leads else {}, list(map(table.own_name, table.in_name_order()))
+        goal, leads = self._goal_for_optimizers(), table.holders.position == 0
+        sparse = sparse_bytes(table, survey, goal.codecs[-1]) if self._goal.codecs == SAFE_CODECS else {}
+        planner, names = Planner(as_sent(profile, sparse), goal), list(map(table.own_name, table.in_name_order()))
+        chosen, dense = planner.plan().codecs if leads else {}, Planner(profile, goal).uniform_seconds("none")
+        if dense > (1 + goal.slack) * planner.seconds_of(chosen):
+            chosen |= dict.fromkeys(sparse if leads else (), SPARSE)
         numbers = survey.reduce("plan", [leads, *(self._specs.index(chosen.get(name, "none")) for name in names)])
         if not numbers[0]:  # that rank has died
             self.profile = None
@@ -176,26 +201,33 @@ class Auto:
         self._use(codecs)
         self.plan = table.plan(
             predicted_seconds=planner.seconds_of(codecs),
-            dense_seconds=planner.uniform_seconds("none"),
+            dense_seconds=dense,
             pace=self._pacer and self._pacer.planned,
             min_compress_bytes=planner.profile.min_compress_bytes,
         )
         if leads:
-            self._publish(planner.profile, self.plan, reason or "the members have changed")
+            self._publish(with_speeds(profile, *goal.codecs), self.plan, reason or "the members have changed")
             self._paces.advise(cluster, hardware, step_alone)
         self._challenge(survey, cluster, self.plan)
         return True
+
+    def _goal_for_optimizers(self) -> Goal:
+        if self._goal.codecs == SAFE_CODECS and self._lockstep.noise.has_unknown_optimizer:
+            return dataclasses.replace(self._goal, codecs=CODECS_FOR_ANY_OPTIMIZER)
+        return self._goal
 
     def _use(self, codecs: Mapping[str, str]) -> None:
         self._lockstep.switch(self._table.choice._replace(rules=rules_by_name(codecs), min_bytes=0))
 
     def _challenge(self, survey: Survey, cluster: Cluster, plan: Plan) -> None:
-        if (stock := self._lockstep.source.stock) is None:
+        stock = self._lockstep.source.stock
+        if not (stock or (self._is_regular and _is_lossy(plan))):
             return
-        least = survey.stock_seconds(stock, cluster)
-        predicted = float(survey.reduce("predicted", [plan.predicted_seconds])[0])
-        if least > CHANCE * predicted:
-            return self._table.announce(f"auto keeps its plan: {stock} would take about {duration(least)} a step")
+        predicted, dense = survey.reduce("predicted", [plan.predicted_seconds, plan.dense_seconds]).tolist()
+        if (least := survey.stock_seconds(stock, cluster) if stock else dense) > CHANCE * predicted:
+            if stock:
+                self._table.announce(f"auto keeps its plan: {stock} would take about {duration(least)} a step")
+            return
 
         def use_plan(is_on: bool) -> None:
             self._use(plan.codecs if is_on else {})

@@ -1,4 +1,4 @@
-"""Where the script's own all-reduce may be as fast as psrt's plan, both train for some steps, and the clock decides."""
+"""Where the script's own all-reduce, or no codec, may be as fast as a plan, both train, and the clock decides."""
 
 import enum
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class Contest:
     def __init__(
         self,
         table: Table,
-        stock: Stock,
+        stock: Stock | None,
         clock: StepClock,
         use_plan: Callable[[bool], None],
         slack: float,
@@ -35,14 +35,20 @@ class Contest:
     ) -> None:
         """A lossy plan gets its turn only if the step that it has `promised` would win. An exact one promises 0."""
         self._table, self._stock, self._clock, self._use_plan = table, stock, clock, use_plan
+        self._rival = stock or "psrt's exact exchange"
         self._margin, self._promised = max(slack, _MARGIN), promised
         self._steps, self._with_stock = 0, 0.0
         self.is_over = self.is_outdated = False
         self._enter(_Phase.TIMING_STOCK)
 
     def _enter(self, phase: _Phase) -> None:
-        self._phase, self._stock.is_chosen = phase, phase is not _Phase.TIMING_PLAN
+        self._phase = phase
+        self._choose_stock(phase is not _Phase.TIMING_PLAN)
         self._use_plan(phase is _Phase.TIMING_PLAN)
+
+    def _choose_stock(self, is_chosen: bool) -> None:
+        if self._stock:
+            self._stock.is_chosen = is_chosen
 
     def count_step(self) -> bool:
         """Whether to `advance`, as soon as all ranks are there for it."""
@@ -53,8 +59,9 @@ class Contest:
         seconds, self._steps = float(survey.reduce("step", [self._clock.usual_step()], "mean")[0]), 0
         if self._phase is _Phase.STOCK_HAS_WON:
             if seconds > _SLOWER * self._with_stock:
-                self._stock.is_chosen, self.is_over, self.is_outdated = False, True, True
-                self._table.announce(f"a step now takes {duration(seconds)} with {self._stock}, so auto measures again")
+                self._choose_stock(False)
+                self.is_over = self.is_outdated = True
+                self._table.announce(f"a step now takes {duration(seconds)} with {self._rival}, so auto measures again")
         elif self._phase is _Phase.TIMING_STOCK:
             self._with_stock = seconds
             if self._would_win(self._promised):
@@ -62,7 +69,7 @@ class Contest:
             self._leave_to_stock(f"the plan, which stays unused, promises {duration(self._promised)}")
         elif self._would_win(seconds):
             self.is_over, times = True, f"{duration(seconds)} with it, and {duration(self._with_stock)}"
-            self._table.announce(f"auto keeps its plan: a step takes {times} with {self._stock}")
+            self._table.announce(f"auto keeps its plan: a step takes {times} with {self._rival}")
         else:
             self._leave_to_stock(f"{_STEPS} steps with the plan took {duration(seconds)} each")
 
@@ -71,5 +78,5 @@ class Contest:
 
     def _leave_to_stock(self, of_plan: str) -> None:
         self._enter(_Phase.STOCK_HAS_WON)
-        reason = f"a step takes {duration(self._with_stock)}, and {of_plan}; psrt must be {self._margin:.0%} faster"
-        self._table.announce(f"auto leaves the gradients to {self._stock}: {reason}")
+        reason = f"a step takes {duration(self._with_stock)}, and {of_plan}; a plan must be {self._margin:.0%} faster"
+        self._table.announce(f"auto leaves the gradients to {self._rival}: {reason}")

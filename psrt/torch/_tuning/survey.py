@@ -30,6 +30,7 @@ from psrt.torch._tuning.step_clock import STEPS_KEPT, StepClock
 _PROBE_SECONDS = 0.25  # a shorter round shows more of the busy CPUs and the last partition than of the link
 _FIRST_PROBE_BYTES, _MAX_PROBE_BYTES = 1 << 18, 1 << 26
 _BRIEF_SECONDS, _BRIEF_BYTES_PER_SERVER = 0.07, 1 << 14  # fewer would load the servers unevenly
+_GLANCE_SHARE, _MAX_GLANCE_BYTES = 32, 1 << 22
 _SMALL_TENSORS, _SMALL_ELEMENTS = 32, 256
 _MAX_CORES = 4096
 _STOCK_PROBE_SECONDS = 0.1
@@ -106,6 +107,15 @@ class Survey:
 
     def _probe(self, length: int) -> tuple[float, float]:
         return self._timed("probe", [torch.zeros(length // 4, dtype=torch.float32, device="cpu")])
+
+    def dense_seconds(self) -> float:
+        """For a step's gradients to travel uncompressed, going by a small part of as many bytes."""
+        trained = (p for p in self._table.names if p.requires_grad and not torch.nn.parameter.is_lazy(p))
+        nbytes = int(self.reduce("bytes", [sum(_compat.local_part(p).nbytes for p in trained)])[0])
+        if (length := min(nbytes // _GLANCE_SHARE, _MAX_GLANCE_BYTES)) < _BRIEF_BYTES_PER_SERVER:
+            return 0.0
+        latency = self._probe(4)[0]
+        return (min(self._probe(length)[0] for _ in range(2)) - latency) * nbytes / length
 
     def _long_probes(self) -> tuple[int, list[tuple[float, float]]]:
         length = _FIRST_PROBE_BYTES

@@ -102,6 +102,42 @@ def check_auto_leaves_a_fast_link_alone():
     assert training.codec() == "none"
 
 
+def check_auto_keeps_no_lossy_plan_that_the_clock_finds_no_faster():
+    def delay(*_):
+        time.sleep(0.1 * training.control._synchronizer.lockstep.was_lossy)
+
+    training = Training("auto", bandwidth=1e8)
+    training.optimizer.register_step_pre_hook(delay)
+    with mock.patch.object(auto, "CHANCE", math.inf), logged() as lines:
+        assert training.run(30).codec() == "none"
+    assert RANK or ("lossy" in lines[1] and "leaves the gradients to psrt's exact exchange" in lines[-1]), lines
+
+
+def check_auto_starts_compressed_only_where_a_dense_step_would_take_seconds():
+    probe = survey.Survey._probe
+    for rate, codec in ((1e5, "rotate"), (1e8, "none")):  # bytes a second, for a model of 1 MB
+        with mock.patch.object(survey.Survey, "_probe", lambda s, n, rate=rate: (n / rate, probe(s, n)[1])):
+            assert Training("auto", width=512).run(1).codec() == codec
+
+
+def check_auto_sends_a_large_table_exactly_and_sparsely():
+    for is_view in (False, True):
+        link["bandwidth"], table = SLOW, torch.nn.Embedding(200_000, 16)
+        model = ps.DistributedDataParallel(table, compression="auto", gradient_as_bucket_view=is_view)
+        for step in range(8):
+            ids, before = torch.randint(200_000, (ps.size(), 256), generator=torch.manual_seed(step)), ps.stats()
+            model.zero_grad(), model(ids[RANK]).sum().backward()
+        assert torch.equal(table.weight.grad[:, 0], ids.flatten().bincount(minlength=200_000) / ps.size())
+        assert (ps.stats() - before).bytes_sent < 130_000
+
+
+def check_auto_gives_four_bits_to_an_optimizer_that_it_cannot_correct():
+    for kind, codec in ((torch.optim.AdamW, "rotate"), (torch.optim.RMSprop, "rotate:bits=4")):
+        training = Training("auto")
+        training.optimizer = kind(training.network.parameters(), 1e-3)
+        assert training.run(7).codec() == codec
+
+
 @contextlib.contextmanager
 def impatience():
     with pytest.MonkeyPatch.context() as patch:
