@@ -78,7 +78,7 @@ def test_variable_payloads_weigh_what_their_content_needs(job):
     x = np.concatenate([gradient(name, 1, STEPS - 1).ravel() for name in ("matrix", "table")])
     steps = np.abs(np.rint(x / (2 * parse_spec("inceptionn").values["error_bound"])))
     assert weight("threshold:feedback=0") == pytest.approx(6 * (np.abs(x) > 0.01).sum(), rel=0.05)
-    assert weight("threshold:threshold=1000.0") == 4 * (38 + 6) + 16  # a count for each block, and a digest's ballot
+    assert weight("threshold:threshold=1000.0") == 4 * (38 + 6) + 2 * 16  # a count for each block, and two ballots
     assert weight("inceptionn") == pytest.approx(len(x) / 4 + (steps > 0).sum() + (steps > 127).sum(), rel=0.05)
     assert weight("sparse:block=8") == pytest.approx(4 * np.count_nonzero(x), rel=0.01)
 
