@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 from psrt.planner import documents
-from psrt.planner.goal import SAFE_CODECS, Goal
+from psrt.planner.goal import SAFE_CODECS, STEPS_PER_ERROR, Goal
 from psrt.planner.planner import Planner
 from psrt.planner.profile import Cluster, Gradient, Hardware, Profile, load_profile
 from psrt.planner.timeline import Timeline
@@ -33,22 +33,22 @@ def random_planner(seed: int) -> Planner:
     return Planner(Profile(tensors, cluster, hardware), goal, before_reduction=count < 6)
 
 
-def brute_force_seconds(planner: Planner) -> float:
+def brute_force_cost(planner: Planner) -> float:
     """Lists every choice for all tensors but the last, whose options one call covers."""
     timeline: Timeline = planner.timeline
     best = math.inf
     for others in itertools.product(range(len(planner.options)), repeat=len(planner.ready) - 1):
         choices = np.array([*others, 0])
-        allowed = timeline.error(choices) + timeline.errors[-1] <= planner.goal.error
-        if allowed.any():
-            best = min(best, timeline.neighbours(choices)[-1, allowed].min())
+        errors = timeline.error(choices) + timeline.errors[-1]
+        if (allowed := errors <= planner.goal.error).any():
+            best = min(best, (timeline.neighbours(choices)[-1] * (1 + STEPS_PER_ERROR * errors))[allowed].min())
     return float(best)
 
 
 def _against_brute_force(models: int) -> None:
     gaps = []
     for planner in map(random_planner, range(models)):
-        gaps.append(100 * (planner.timeline.seconds(planner.choose()) / brute_force_seconds(planner) - 1))
+        gaps.append(100 * (planner.cost(planner.choose()) / brute_force_cost(planner) - 1))
     print(
         f"{models} random models: optimal in {sum(gap < 1e-3 for gap in gaps)}; "
         f"{statistics.mean(gaps):.3f}% above brute force on average, and {max(gaps):.2f}% at worst"
@@ -63,11 +63,11 @@ def _row(profile: Profile) -> str:
     step, free = planner.seconds_of(plan.codecs), planner.free_seconds()
     before = Planner(profile, Goal(), before_reduction=True)
     times = planner.uniform_seconds("none"), planner.uniform_seconds(SAFE_CODECS[-1]), step, free
-    fastest = planner.timeline.seconds(planner.search.fastest())
+    fastest = planner.fastest_seconds()
     cells = [f"{1000 * seconds:.0f}" for seconds in times]
     cells += [f"{step / free - 1:.1%}", f"{fastest / free - 1:.1%}"]
     cells += [f"{1000 * before.timeline.seconds(before.choose()):.0f}", f"{1000 * planning:.0f}"]
-    return " | ".join(cells) + (" | WORSE" if step > min(times[:2]) * (1 + 1e-9) else "")
+    return " | ".join(cells)
 
 
 def main() -> None:
@@ -86,7 +86,7 @@ def main() -> None:
             "Plan",
             "Free",
             "Above free",
-            "With slack=0",
+            "Fastest",
             "Before",
             "Planning",
         )

@@ -12,7 +12,7 @@ namespace {
 
 using namespace device;
 
-// A job on memory that Python has placed, for measuring and testing kernels.
+// A job on memory that Python has placed.
 struct PlacedJob {
   Job job;
   std::optional<Bytes> payload;  // a decoder's, if it is still on the host
@@ -54,7 +54,8 @@ auto bind_task_program(nb::module_& module, const char* name) {
 }
 
 void bind_jobs(nb::module_& module) {
-  nb::enum_<Verb>(module, "Verb").value("encode", Verb::encode).value("decode", Verb::decode).value("ranges", Verb::ranges);
+  nb::enum_<Verb>(module, "Verb").value("encode", Verb::encode).value("decode", Verb::decode).value("ranges", Verb::ranges)
+      .value("decode_pair", Verb::decode_pair).value("second_of_pair", Verb::second_of_pair).value("denoise", Verb::denoise);
   nb::class_<PlacedJob>(module, "Job")
       .def(nb::new_(&placed_job), "verb"_a, "format"_a, "dtype"_a, "values"_a, "count"_a, "payload"_a, "first"_a = 0, "stream"_a = 0,
            "shared_stream"_a = 0, "loss_scale"_a = 1.0f, "divisor"_a = 1.0f, "ranges"_a = 0, "offsets"_a = 0,

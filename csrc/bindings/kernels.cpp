@@ -70,11 +70,29 @@ void orthonormalise(Writable vectors, uint16_t rank, uint32_t length) {
   without_gil(size_t(rank) * rank * length, [&] { kernels().orthonormalise(data, rank, length); });
 }
 
-void denoise(Bytes gradient, Writable moment, size_t block, float noise, float floor) {
-  require(block && block % 32 == 0, "a block must be a multiple of 32 elements");
-  const size_t count = moment.size / 4;
-  const Denoising task{floats_in(gradient, count), floats_in(moment, count), count, block, noise, floor};
-  without_gil(count, [&] { kernels().denoise(task); });
+// Each has the addresses of an fp32 gradient and its moment, and then the rest of a Denoising.
+void denoise(const std::vector<std::tuple<uintptr_t, uintptr_t, size_t, size_t, float, float>>& tensors) {
+  without_gil([&] {
+    for (const auto& [gradient, moment, count, block, noise, floor] : tensors) {
+      check_format({Kind::rotate, block});
+      require(count % block == 0, "a block is not whole");
+      kernels().denoise({reinterpret_cast<const float*>(gradient), reinterpret_cast<float*>(moment), count, block, noise, floor});
+    }
+  });
+}
+
+// Of fp32 tensors that lie end to end.
+std::vector<double> squared_norms(Bytes values, const std::vector<size_t>& lengths) {
+  return without_gil(values.size / 32, [&] {
+    std::vector<double> norms;
+    size_t start = 0;
+    for (const size_t length : lengths) {
+      require(length <= kMaxElements, "the tensor is too long");
+      norms.push_back(kernels().squared_norm(floats_in(values.part(start, 4 * length), length), length));
+      start += 4 * length;
+    }
+    return norms;
+  });
 }
 
 bool all_finite(const Format& format, Bytes values) {
@@ -123,7 +141,8 @@ void bind_kernels(nb::module_& module) {
   module.def("grid_ranges", &grid_ranges, "format"_a, "values"_a, "count"_a, "shared_stream"_a, "out"_a);
   module.def("multiply", &multiply, "product"_a, "matrix"_a, "left"_a, "right"_a, "rows"_a, "columns"_a, "rank"_a);
   module.def("orthonormalise", &orthonormalise, "vectors"_a, "rank"_a, "length"_a);
-  module.def("denoise", &denoise, "gradient"_a, "moment"_a, "block"_a, "noise"_a, "floor"_a);
+  module.def("denoise", &denoise, "tensors"_a);
+  module.def("squared_norms", &squared_norms, "values"_a, "lengths"_a);
   module.def("all_finite", &all_finite, "format"_a, "values"_a);
 
   module.def("simd_level", [] { return kernels().name; });

@@ -130,6 +130,7 @@ void bind_layout(nb::module_& module) {
   nb::class_<LayoutHandle>(module, "Layout")
       .def(nb::new_([](const LayoutSettings& settings, const WorkerCodec& codec) { return LayoutHandle{std::make_shared<Layout>(settings, codec)}; }))
       .def_prop_ro("up", [](const LayoutHandle& self) { return self->uplink; })
+      .def_prop_ro("pairs", [](const LayoutHandle& self) { return self->pairs(); })
       .def_prop_ro("down", [](const LayoutHandle& self) { return self->downlink; })
       .def("encode", [](const LayoutHandle& self, const PythonRun& run, const std::vector<Bytes>& sources, int machine, Writable out, nb::handle owner) {
         return on_run(*self, run, owner, [&](const Run& own, Plugins* plugins) { return self->encode(own, sources, machine, out, plugins); });

@@ -12,7 +12,7 @@
 
 namespace psrt {
 
-constexpr uint8_t kProtocolVersion = 13;
+constexpr uint8_t kProtocolVersion = 14;
 constexpr uint8_t kDataMark = 0xc1;  // no msgpack value starts with it
 constexpr size_t kMaxHeaderBytes = 32 << 20, kMaxPartitionBytes = 64 << 20, kMaxWindowBytes = 256 << 20;
 constexpr uint64_t kRoundsPerOperation = 4;  // numbers set aside for its stages
@@ -62,7 +62,9 @@ struct Span {
   uint64_t round;
   Range chunks;
   uint32_t id;
-  uint32_t payload_bytes : 31, whole : 1;  // whole: no rank that the result needed has died
+  uint32_t payload_bytes : 30;
+  uint32_t whole : 1;   // no rank that the result needed has died
+  uint32_t paired : 1;  // the payload is the XOR of two machines' pushes
 };
 
 struct ResultHead {

@@ -17,6 +17,16 @@ size_t convert_whole(const Format& from, const Bytes& values, const Format& to, 
 
 }  // namespace
 
+void xor_of(const std::vector<Bytes>& payloads, const Bytes& out) {
+  std::vector<Operand> operands;
+  for (const Bytes& payload : payloads) {
+    require_size(payload.size, out.size);
+    operands.push_back({payload.data, 1});
+  }
+  if (operands.empty()) std::fill_n(out.data, out.size, 0);
+  else kernels().reduce({Dtype::uint8, Op::bxor, operands.data(), operands.size(), 1, out.data, out.size});
+}
+
 size_t Direction::measure(const Bytes& payload, Range chunks) const {
   if (!format.framed() || chunks.empty()) return most_bytes(chunks);
   return psrt::measure(format, payload.data, payload.size, std::min(chunks.end * chunk_length, length) - chunks.first * chunk_length);
@@ -104,13 +114,17 @@ size_t Layout::encode(const Run& run, const std::vector<Bytes>& sources, int mac
   return out.size;
 }
 
+std::vector<Layout::Input> Layout::inputs_of(const Run& run, const std::vector<Contribution>& parts) const {
+  std::vector<Input> inputs;
+  for (const Contribution& part : parts) inputs.push_back({part.payload, averages ? float(part.ranks) : 1, stream(run, part.machine)});
+  return inputs;
+}
+
 size_t Layout::fold(const Run& run, const std::vector<Contribution>& parts, int ranks, const Bytes& out, Plugins* plugins) const {
   if (!length) return 0;
   const float divisor = averages ? float(ranks) : 1;
-  const auto weight = [&](const Contribution& part) { return averages ? float(part.ranks) : 1; };
   if (transcodes()) {
-    std::vector<Input> inputs;
-    for (const Contribution& part : parts) inputs.push_back({part.payload, weight(part), stream(run, part.machine)});
+    std::vector<Input> inputs = inputs_of(run, parts);
     if (parts.empty()) inputs.push_back({Bytes::zeros(plain.most_bytes(run.chunks)), 1, 0});
     Memory memory;
     if (const size_t first = first_element(run.chunks.first); run.state)
@@ -121,7 +135,7 @@ size_t Layout::fold(const Run& run, const std::vector<Contribution>& parts, int 
   std::vector<Operand> operands;
   for (const Contribution& part : parts) {
     require_size(part.payload.size, out.size);
-    operands.push_back({part.payload.data, weight(part)});
+    operands.push_back({part.payload.data, averages ? float(part.ranks) : 1});
   }
   if (move != StateMove::none) move_state(run, parts, out);
   else if (parts.empty()) std::fill_n(out.data, out.size, 0);
@@ -139,6 +153,10 @@ void Layout::move_state(const Run& run, const std::vector<Contribution>& parts, 
 void Layout::decode(const Run& run, const Bytes& payload, const Bytes& out, Plugins* plugins) const {
   if (downlink.plain) return copy(payload, out);
   convert(run, {{payload, 1, stream(run, kServer)}}, downlink, 1, out, plain, kEveryone, {}, plugins);
+}
+
+void Layout::decode_pair(const Run& run, const std::vector<Contribution>& parts, const Bytes& out) const {
+  convert(run, inputs_of(run, parts), uplink, averages ? float(parts[0].ranks + parts[1].ranks) : 1, out, plain, kEveryone, {}, nullptr);
 }
 
 void Layout::decode_push(const Run& run, const Bytes& payload, int sender, const Bytes& out, Plugins* plugins) const {

@@ -96,6 +96,12 @@ class Layout : public LayoutSettings {
 
   bool transcodes() const { return up || down; }
   bool uses_plugin() const { return uplink.is_plugin() || downlink.is_plugin(); }
+  // Between two machines the result is then the XOR of their pushes. From that each gets the other's, and decodes both,
+  // so the way down adds no error and no bytes.
+  bool pairs() const {
+    return up && down && up->kind == Kind::rotate && down->kind == Kind::rotate && !server_feedback && uplink.chunk_bytes <= downlink.chunk_bytes;
+  }
+  const Direction& way_back(bool paired) const { return paired ? uplink : downlink; }
   // The most that chunks weigh in either direction, which is what windows count.
   const Direction& wider() const { return uplink.chunk_bytes >= downlink.chunk_bytes ? uplink : downlink; }
   size_t first_element(uint32_t chunk) const { return std::min(chunk * chunk_length, length); }
@@ -113,6 +119,8 @@ class Layout : public LayoutSettings {
   // Combines the machines' payloads, in the order given, into the result's payload, and returns its length.
   size_t fold(const Run& run, const std::vector<Contribution>& parts, int ranks, const Bytes& out, Plugins* plugins = nullptr) const;
   void decode(const Run& run, const Bytes& payload, const Bytes& out, Plugins* plugins = nullptr) const;
+  // What `fold` would make of a pair's pushes, if it did not encode that.
+  void decode_pair(const Run& run, const std::vector<Contribution>& parts, const Bytes& out) const;
   // What one sender encoded, on its own.
   void decode_push(const Run& run, const Bytes& payload, int sender, const Bytes& out, Plugins* plugins = nullptr) const;
 
@@ -127,6 +135,7 @@ class Layout : public LayoutSettings {
     uint64_t stream;
   };
 
+  std::vector<Input> inputs_of(const Run& run, const std::vector<Contribution>& parts) const;
   Direction direction(const std::optional<Format>& format) const;
   Memory worker_memory(const StateView& state, Range run) const;
   void reduce(const std::vector<Operand>& sources, float divisor, const Bytes& out) const;
@@ -134,6 +143,9 @@ class Layout : public LayoutSettings {
   size_t convert(const Run& run, std::vector<Input> inputs, const Direction& in, float divisor, const Bytes& out, const Direction& way_out,
                  int64_t sender, const Memory& memory, Plugins* plugins) const;
 };
+
+// Zeros if there are no payloads, which is also what a machine without values pushes in effect.
+void xor_of(const std::vector<Bytes>& payloads, const Bytes& out);
 
 using LayoutPtr = std::shared_ptr<const Layout>;
 

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -14,6 +16,7 @@ class Topology {
   struct Machine {
     int index, ranks;
   };
+  using Pair = std::array<Machine, 2>;
 
   // The ranks of machines that have died keep their numbers.
   explicit Topology(const std::vector<int>& local_sizes = {1}, const std::vector<int>& absent = {}) : absent_(local_sizes.size()) {
@@ -44,6 +47,21 @@ class Topology {
       ++machines.back().ranks;
     }
     return machines;
+  }
+
+  // A valid group's machines, if they are two with the dead counted, since workers are not told who is.
+  std::optional<Pair> pair_of(const std::vector<int32_t>& ranks) const {
+    Pair pair{};
+    size_t found = 0;
+    for (int place = 0; place < (ranks.empty() ? size() : int(ranks.size())); ++place) {
+      const int machine = machine_of_[ranks.empty() ? place : ranks[place]];
+      if (!found || pair[found - 1].index != machine) {
+        if (found == pair.size()) return {};
+        pair[found++].index = machine;
+      }
+      ++pair[found - 1].ranks;
+    }
+    return found == pair.size() ? std::optional(pair) : std::nullopt;
   }
 
   // The local ranks of a group's members on one machine.

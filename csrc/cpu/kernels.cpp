@@ -10,6 +10,6 @@
 namespace psrt::PSRT_LEVEL {
 
 const Kernels kernels = {PSRT_NAME(PSRT_LEVEL), reduce, transcode, all_finite, grid_ranges, low_rank::multiply,
-                         low_rank::orthonormalise, denoise};
+                         low_rank::orthonormalise, denoise, squared_norm};
 
 }

@@ -89,7 +89,7 @@ struct Factors {
   size_t rows, columns, rank;
 };
 
-// Whole blocks, of a multiple of 32 elements. `noise` is a share of a block's mean square, and `floor` of its mean moment.
+// Whole blocks of `rotate`. `noise` is a share of the sum of a block's squares, and `floor` of that of its moments.
 struct Denoising {
   const float* gradient;
   float* moment;
@@ -106,6 +106,7 @@ struct Kernels {
   void (*multiply)(Product, const Factors&);
   void (*orthonormalise)(float* vectors, size_t rank, size_t length);
   void (*denoise)(const Denoising&);
+  double (*squared_norm)(const float* x, size_t count);
 };
 
 namespace portable { extern const Kernels kernels; }

@@ -1,6 +1,7 @@
 // The entry points. Each takes jobs of one family of codecs, and reads a gradient and its state once.
 #include "rotations.h"
 #include "row_mask.h"
+#include "second_moment.h"
 #include "sparse.h"
 
 namespace psrt::gpu {
@@ -59,14 +60,30 @@ PSRT_DEVICE u32 encode(const Job& job) {
   return report;
 }
 
+PSRT_DEVICE u32 deliver(const Job& job, const Block& block, const Eight& x, bool sound) {
+  const bool finite = store(job.dtype, job.values, block.first - job.first + block.at, block.held(), x);
+  if (!__syncthreads_or(!finite || !sound)) return 0;
+  return __syncthreads_or(!sound) ? kCorruptFlag : kNotFiniteFlag;
+}
+
 template <class Codec, bool Masked>
 PSRT_DEVICE u32 decode(const Job& job) {
   const Block block = block_of(job);
   Eight x;
   const bool sound = decode_block<Codec, Masked>(job, block, x);
-  const bool finite = store(job.dtype, job.values, block.first - job.first + block.at, block.held(), x);
-  if (!__syncthreads_or(!finite || !sound)) return 0;
-  return __syncthreads_or(!sound) ? kCorruptFlag : kNotFiniteFlag;
+  return deliver(job, block, x, sound);
+}
+
+// The second machine's job follows in the table, and has no tiles of its own.
+PSRT_DEVICE u32 mean_of_pair(const Job& job) {
+  const Job& second = (&job)[1];
+  Block block = block_of(job);
+  Eight x, y;
+  decode_block<Rotate, true>(job, block, x);
+  block.bytes = second.payload + (block.bytes - job.payload);
+  decode_block<Rotate, true>(second, block, y);
+  PSRT_EACH(i) x[i] = (x[i] * job.gain + y[i] * second.gain) / job.divisor;
+  return deliver(job, block, x, true);
 }
 
 }  // namespace psrt::gpu
@@ -84,6 +101,8 @@ PSRT_KERNEL(encode_dense, encode<Dense, false>)
 PSRT_KERNEL(decode_dense, decode<Dense, false>)
 PSRT_KERNEL(encode_rotate, encode<Rotate, true>)
 PSRT_KERNEL(decode_rotate, decode<Rotate, true>)
+PSRT_KERNEL(decode_pair, mean_of_pair)
+PSRT_KERNEL(denoise, lower_moment)
 PSRT_KERNEL(encode_ranges, encode<GridRanges, false>)
 PSRT_KERNEL(encode_grid, encode<Grid, true>)
 PSRT_KERNEL(decode_grid, decode<Grid, true>)

@@ -58,7 +58,7 @@ void Copying::finish(const Bytes& output) {
     } else if (kind_ == Task::Kind::encode) {
       transfer.payload = output.part(piece.start, piece.bytes());
     } else if (kind_ == Task::Kind::decode && operation.checks_finite) {
-      for (const auto& [_, payload] : transfer.results) transfer.finite &= kernels().all_finite(piece.dtype, payload.data, payload.size / item_bytes(piece.dtype));
+      for (const auto& [chunks, payload, second] : transfer.results) transfer.finite &= kernels().all_finite(piece.dtype, payload.data, payload.size / item_bytes(piece.dtype));
     } else if (kind_ == Task::Kind::from_host && operation.outer) {  // thc's sum is in fp32, and may overflow the tensor's dtype
       const Layout& layout = *operation.outer->layout;
       const Bytes narrowed = Bytes::allocate(layout.dense_bytes);

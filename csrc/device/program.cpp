@@ -10,6 +10,8 @@ constexpr const char* kCodecKernels[kFamilies][2] = {
     {"encode_dense", "decode_dense"},   {"encode_rotate", "decode_rotate"}, {"encode_grid", "decode_grid"},
     {"encode_levels", "decode_levels"}, {"encode_signs", "decode_signs"},   {"encode_sparse", "decode_sparse"}};
 const char* const kRangesKernel = "encode_ranges";
+const char* const kPairKernel = "decode_pair";
+const char* const kDenoiseKernel = "denoise";
 const char* const kMoveKernel = "move_bytes";
 
 Family family_of(Kind kind) {
@@ -32,13 +34,19 @@ Family family_of(Kind kind) {
 
 const char* kernel_for(const Job& job) {
   require(job.format.block <= gpu::kTile && job.dtype <= Kind::float32, "the block or the dtype has no kernel");
-  return job.verb == Verb::ranges ? kRangesKernel : kCodecKernels[family_of(job.format.kind)][job.verb == Verb::decode];
+  switch (job.verb) {
+    case Verb::ranges: return kRangesKernel;
+    case Verb::decode_pair:
+    case Verb::second_of_pair: return kPairKernel;
+    case Verb::denoise: return kDenoiseKernel;
+    default: return kCodecKernels[family_of(job.format.kind)][job.verb == Verb::decode];
+  }
 }
 
 }  // namespace
 
 std::vector<const char*> kernel_names() {
-  std::vector<const char*> names{kRangesKernel, kMoveKernel};
+  std::vector<const char*> names{kRangesKernel, kPairKernel, kDenoiseKernel, kMoveKernel};
   for (const auto& pair : kCodecKernels) names.insert(names.end(), pair, pair + 2);
   return names;
 }

@@ -25,7 +25,14 @@ struct Place {
 constexpr size_t aligned(size_t bytes) { return (bytes + 15) / 16 * 16; }  // for the kernels' widest loads
 inline size_t item_bytes(Kind dtype) { return dtype == Kind::float32 ? 4 : 2; }
 
-enum class Verb { encode, decode, ranges };  // the last one's payload is what thc's blocks need
+enum class Verb {
+  encode,
+  decode,
+  ranges,       // the payload is what thc's blocks need
+  decode_pair,  // with the next job: the sum of both, each times its gain, over the divisor
+  second_of_pair,
+  denoise,  // the values are a gradient, and the payload is Adam's second moment
+};
 
 // Consecutive elements of one tensor, from a multiple of a tile on. It becomes a gpu::Job.
 struct Job {
@@ -41,7 +48,7 @@ struct Job {
   Place residual{}, next_residual{}, momentum{}, next_momentum{};
   Memory factors{};  // without its arrays
 
-  size_t tiles() const { return (count + gpu::kTile - 1) / gpu::kTile; }
+  size_t tiles() const { return verb == Verb::second_of_pair ? 0 : (count + gpu::kTile - 1) / gpu::kTile; }
   bool leaves_gaps() const { return verb == Verb::encode && format.kind == Kind::threshold; }
 };
 

@@ -134,21 +134,51 @@ void Encoding::take_joined(const Joining& joining, const Bytes& output) {
 Decoding::Decoding(TaskPtr task) : TaskProgram(std::move(task)) {
   for (const OperationPtr& operation : operations()) {
     if (!operation->transfer.whole || operation->transfer.results.empty()) continue;
-    const Layout& layout = operation->layout();
-    Job job = job_on_share(*operation, operation->resident->target, Verb::decode, layout.downlink.format);
-    std::vector<std::pair<Bytes, size_t>> pieces;
-    for (const auto& [chunks, payload] : sorted_results(*operation)) pieces.emplace_back(payload, layout.elements(chunks));
+    const std::vector<Transfer::Result>& results = sorted_results(*operation);
     try {
-      upload_payload(job, pieces);
+      size_t done = 0;
+      // If one of two machines dies, the later results are no pair's.
+      for (auto first = results.begin(); first != results.end();) {
+        const auto end = std::find_if(first, results.end(), [&](const auto& result) { return !result.second.data != !first->second.data; });
+        done += add_run(*operation, first, end, done);
+        first = end;
+      }
+      require(done == own_share(*operation).count, "the payload is truncated");
     } catch (const std::invalid_argument& error) {
       throw corrupt_result(*operation, error.what());
     }
-    set_round(job, *operation, kServer);
-    if (operation->ranges.size) job.ranges = upload({operation->ranges});
-    add(job);
-    decoded_.push_back(operation.get());
   }
   reserve_tables();
+}
+
+size_t Decoding::add_run(Operation& operation, Results first, Results end, size_t offset) {
+  const Layout& layout = operation.layout();
+  const bool paired = first->second.data;
+  Job job = job_on_share(operation, operation.resident->target, Verb::decode, layout.way_back(paired).format);
+  job.values = job.values + offset * item_bytes(job.dtype);
+  job.first += offset;
+  job.count = layout.elements({first->chunks.first, std::prev(end)->chunks.end});
+  const auto add_payloads = [&](Bytes Transfer::Result::*payload, int64_t sender) {
+    std::vector<std::pair<Bytes, size_t>> pieces;
+    for (auto result = first; result != end; ++result) pieces.emplace_back(*result.*payload, layout.elements(result->chunks));
+    upload_payload(job, pieces);
+    set_round(job, operation, sender);
+    if (operation.ranges.size) job.ranges = upload({operation.ranges});
+    add(job);
+    decoded_.push_back(&operation);
+  };
+  if (!paired) {
+    add_payloads(&Transfer::Result::payload, kServer);
+    return job.count;
+  }
+  const Topology::Pair pair = *operation.transfer.pair;
+  job.divisor = layout.averages ? float(pair[0].ranks + pair[1].ranks) : 1;
+  for (const bool second : {false, true}) {
+    job.verb = second ? Verb::second_of_pair : Verb::decode_pair;
+    job.factors.gain = layout.averages ? float(pair[second].ranks) : 1;
+    add_payloads(second ? &Transfer::Result::second : &Transfer::Result::payload, pair[second].index);
+  }
+  return job.count;
 }
 
 void Decoding::finish(const Bytes& output) {
@@ -156,7 +186,7 @@ void Decoding::finish(const Bytes& output) {
     Operation& operation = *decoded_[job];
     const uint32_t found = flags(output, job);
     if (found & gpu::kCorruptFlag) throw corrupt_result(operation, "an index lies outside its block");
-    operation.transfer.finite = !(operation.checks_finite && found);
+    operation.transfer.finite &= !(operation.checks_finite && found);
   }
 }
 

@@ -65,6 +65,11 @@ class Decoding : public TaskProgram {
   void finish(const Bytes& output) override;
 
  private:
+  using Results = std::vector<Transfer::Result>::const_iterator;
+
+  // Neighbours that are all a pair's, or none. They start `offset` elements into the share. Returns their elements.
+  size_t add_run(Operation& operation, Results first, Results end, size_t offset);
+
   std::vector<Operation*> decoded_;  // by job
 };
 

@@ -89,7 +89,7 @@ class WorkerIo : Sockets::Handler, WorkerCore::Sink {
       const int server = route->second.index;
       const double arrived = monotonic();
       try {
-        const auto [parts, complete, tensor, span] = core.on_server_frame(server, header, payload, arrived);
+        const auto [answers, complete, tensor, span] = core.on_server_frame(server, header, payload, arrived);
         if (core.traces && tensor) core_->events.trace({"decode", arrived, monotonic(), server, 0, payload.size, tensor, span.round, span.chunks.first});
       } catch (const Error& error) {
         if (error.kind != "ProtocolError") throw;

@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from psrt import _native
-from psrt._native import Kind, Task, TaskKind, TaskQueues
+from psrt._native import Kind, Program, Task, TaskKind, TaskQueues
 from psrt.cuda import copies, steps
 from psrt.cuda.chores import Chores
 from psrt.cuda.device import Buffer, Device, Event
@@ -86,6 +86,18 @@ class Pipeline:
     def call(self, function: Callable[[PinnedRing], T]) -> T:
         """On a thread and a stream of psrt's, beside the tasks."""
         return self._chores.start(function, self._ring_for_chores).result()
+
+    def run_in_turn(self, program: Program) -> None:
+        """As if on the calling thread's stream, and without waiting for the device."""
+        ready = self.device.mark()
+
+        def launch(ring: PinnedRing) -> Event:
+            loaded = steps.load(ring, program)
+            ring.stream.wait(ready)
+            steps.launch(ring.stream, loaded.launches)
+            return ring.stream.record()
+
+        self.device.follow(self.call(launch))
 
     def _serve(self, number: int, ring: PinnedRing) -> None:
         self.device.adopt_thread()

@@ -6,7 +6,7 @@ from psrt import _native
 from psrt._native import Format, Job, JobList, Kind, Verb
 from psrt.compression.arrays import bytes_of
 from psrt.compression.layout import Contribution, Layout, Run, layout_of
-from psrt.cuda import steps
+from psrt.cuda import second_moment, steps
 from psrt.cuda.device import Buffer
 from psrt.cuda.ring import PinnedRing
 
@@ -93,12 +93,44 @@ class _Trial:
         is_same = self._ring.download(self._values) == self._on_cpu(result, layout.down.format, self._dense)
         return is_same and not program.flags(output, 0)
 
+    def decodes_pair(self) -> bool:
+        if not self._layout.native.pairs:
+            return True
+        format, length, expected = self._layout.up.format, self._layout.length, _native.new_buffer(len(self._x))
+        sources = [(self._payload, 2.0, format, _STREAM), (self._payload, 1.0, format, _SHARED_STREAM)]
+        _native.transcode(sources, 3, expected, self._dense, 0, 0, length)
+        place = format, self._dense.kind, self._values.address, length, self._payload, 0
+        jobs = [
+            Job(verb, *place, stream, divisor=3, factors=(1, 0, 0, weight, False))
+            for verb, (_, weight, _, stream) in zip((Verb.decode_pair, Verb.second_of_pair), sources, strict=True)
+        ]
+        steps.output_of(self._ring, JobList(jobs))
+        return self._ring.download(self._values) == expected
+
+    def denoises(self) -> bool:
+        format, wide = self._layout.up.format, Format(Kind.float32)
+        if format.kind != Kind.rotate:
+            return True
+        narrow = self._on_cpu(bytes_of(np.square(self._residual)), wide, self._dense)
+        gradient, moment = (np.frombuffer(self._on_cpu(x, self._dense, wide), np.float32) for x in (self._x, narrow))
+        rule = self._layout.length // format.block * format.block, format.block, 0.1 / format.block, 0.3 / format.block
+        _native.denoise([(gradient.ctypes.data, moment.ctypes.data, *rule)])
+        values, moments = uploaded(self._ring, self._x), uploaded(self._ring, narrow)
+        steps.output_of(self._ring, second_moment.program(self._dense.kind, [(values.address, moments.address, *rule)]))
+        return self._ring.download(moments) == self._on_cpu(bytes_of(moment), wide, self._dense)
+
 
 def fault_of(ring: PinnedRing, spec: str, dtype: str) -> str:
     """Empty if the kernels of the codec do as the CPU does."""
     try:
         trial = _Trial(ring, layout_of(dtype, _SHAPE, "mean", spec), dtype)
-        for verb, check in (("measures", trial.finds_ranges), ("encodes", trial.encodes), ("decodes", trial.decodes)):
+        for verb, check in (
+            ("measures", trial.finds_ranges),
+            ("encodes", trial.encodes),
+            ("decodes", trial.decodes),
+            ("averages", trial.decodes_pair),
+            ("corrects", trial.denoises),
+        ):
             if not check():
                 return f"the GPU {verb} a sample of {dtype} for {spec} differently from the CPU"
     except Exception as error:  # CUDA and CuPy have many kinds

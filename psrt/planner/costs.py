@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from psrt._native import Kind
 from psrt.compression.gpu_support import TILE
 from psrt.compression.layout import Layout, layout_of
+from psrt.compression.noise import Noise, Senders, is_noisy, noise_table, relative_noise
 from psrt.compression.rules import applied_spec
 from psrt.compression.spec import parse_spec
 from psrt.planner.profile import Cluster, Profile
@@ -69,6 +70,8 @@ def link_bytes(cluster: Cluster, up: Seconds, down: Seconds) -> Seconds:
 
 def _result_bytes(layout: Layout, cluster: Cluster) -> float:
     format = layout.down.format
+    if cluster.machines == 2 and layout.native.pairs:
+        return layout.total_bytes
     if format.kind == Kind.grid:  # a sum of codes is only as wide as the job's ranks need
         width = (cluster.machines * cluster.gpus * (2**format.bits - 1)).bit_length()
         return layout.total_bytes + layout.length * (width - format.bits) / 8
@@ -90,6 +93,7 @@ class CostModel:
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self._elements = np.array([math.prod(tensor.shape) for tensor in profile.tensors], float)
+        self._agreement = np.array([tensor.agreement for tensor in profile.tensors], float)
         self.payloads = functools.cache(functools.partial(_payloads, profile))  # by spec
 
     def traffic(self, option: Option) -> Traffic:
@@ -115,6 +119,16 @@ class CostModel:
         applies, costs, dense = self.payloads(option.codec)[0], self._of(option, free), self._of(Option(), free)
         return Costs(*(np.where(applies, ours.T, theirs.T).T for ours, theirs in zip(costs, dense, strict=True)))
 
+    def _errors(self, spec: str) -> Seconds:
+        """A codec's stated error is for gradients with nothing in common, on more than two machines."""
+        stated, cluster = np.full_like(self._agreement, self._profile.codecs[spec].error), self._profile.cluster
+        if not is_noisy(spec):
+            return stated
+        noise = Noise(*noise_table([spec], [(TILE, TILE)]))
+        senders = Senders(cluster.machines * cluster.gpus, 1 / cluster.machines, is_pair=cluster.machines == 2)
+        usual = relative_noise(noise, senders._replace(is_pair=False), np.zeros(1))
+        return stated * relative_noise(noise, senders, self._agreement) / usual
+
     def _of(self, option: Option, free: bool) -> Costs:
         cluster, hardware, facts = self._profile.cluster, self._profile.hardware, self._profile.codecs
         codec, ranks, machines = parse_spec(option.codec), cluster.gpus, cluster.machines
@@ -128,7 +142,8 @@ class CostModel:
         # A rank encodes its share of the machine's sum. Before the reduction, it also encodes the whole of its own
         # gradient and decodes the whole result, and decodes and encodes again what it passes on.
         passes = 1.0 if codec.per_rank else 1 / ranks + option.before_reduction
-        coding = passes * values * (1 / speed.encode + 1 / speed.decode)
+        is_paired = machines == 2 and layout_of("float32", (TILE, TILE), "mean", option.codec).native.pairs
+        coding = passes * values * (1 / speed.encode + (1 + is_paired) / speed.decode)
         if option.codec == "none":
             coding = coding / 2  # only the result is copied
         launches = 0 if free else 2 * (1 + option.before_reduction) * hardware.launch_seconds
@@ -143,7 +158,7 @@ class CostModel:
             engine = engine + local
 
         fold = values * (machines / cpu.decode + 1 / cpu.encode)
-        if codec.per_rank or option.codec == "none":
+        if codec.per_rank or option.codec == "none" or is_paired:
             fold = machines * payload / facts["none"].cpu.decode * (not free)
         colocated, spare = shares(cluster)
         overhead = rounds * hardware.tensor_seconds
@@ -155,6 +170,6 @@ class CostModel:
         queued = np.stack([engine / hardware.codec_threads + overhead, local, link, folding, cores], axis=-1)
         crowded = not on_cuda and hardware.training_cores >= hardware.cores
         error = (
-            facts[option.codec].error * (1 + option.before_reduction) * self._elements / max(1, self._elements.sum())
+            self._errors(option.codec) * (1 + option.before_reduction) * self._elements / max(1, self._elements.sum())
         )
         return Costs(queued, cores if crowded else gpu, gpu + local + rounds * cluster.latency, error)

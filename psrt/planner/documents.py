@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from psrt.errors import SetupError
 
-VERSION = 1
+VERSIONS = {"plan": 1, "profile": 2}  # later ones have only added optional keys
 _Record = TypeVar("_Record")
 _NOUNS = {
     bool: "true or false",
@@ -47,8 +47,8 @@ def from_document(document: Any, record: type[_Record], kind: str, source: str) 
     if stated != f"psrt-{kind}":
         other = f"a {stated.removeprefix('psrt-')}" if stated in ("psrt-plan", "psrt-profile") else "something else"
         raise SetupError(f'{source} holds {other}, not a {kind}, whose "format" is "psrt-{kind}"')
-    if (version := document.get("version")) != VERSION:
-        raise SetupError(f"{source} is a {kind} of version {version!r}, and this psrt reads version {VERSION}")
+    if (version := document.get("version")) not in range(1, VERSIONS[kind] + 1):
+        raise SetupError(f"{source} is a {kind} of version {version!r}, and this psrt reads up to {VERSIONS[kind]}")
     try:
         fields = {key: value for key, value in document.items() if key not in ("format", "version")}
         return typing.cast(_Record, _convert(fields, record, ""))
@@ -105,7 +105,7 @@ def require_positive(record: object, *names: str) -> None:
 def to_text(record: Any, kind: str) -> str:
     """A tensor to a line, so that the file reads and compares well."""
     lines = []
-    for key, value in {"format": f"psrt-{kind}", "version": VERSION, **dataclasses.asdict(record)}.items():
+    for key, value in {"format": f"psrt-{kind}", "version": VERSIONS[kind], **dataclasses.asdict(record)}.items():
         text = json.dumps(value)
         if key == "tensors":
             text = "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"

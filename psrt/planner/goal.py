@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from psrt.compression.settings import Setting, read_real
 from psrt.compression.spec import parse_spec
@@ -11,8 +11,15 @@ from psrt.errors import SetupError
 # Those that trained as well as dense gradients in benchmarks/convergence.py, mildest first. None keeps state.
 # fp16 is left out for bf16, which has the same size and cannot overflow or flush a small gradient to zero.
 SAFE_CODECS = ("bf16", "quant:bits=8", "rotate:bits=4", "rotate:bits=3", "rotate")
-# An optimizer that normalises its update, as Muon does, amplifies noise, and psrt can take that out only of Adam.
-CODECS_FOR_ANY_OPTIMIZER = SAFE_CODECS[:3]
+# By the fewest bits that an optimizer bears. One that normalises its update, as Muon does, amplifies noise, and psrt
+# can take that out only of Adam. The way up gets the fewer bits, since its noise partly averages out.
+CODECS_BY_BITS = {
+    4: SAFE_CODECS[:3],
+    2: SAFE_CODECS,
+    1: (*SAFE_CODECS, "rotate:bits=1,downlink=rotate", "rotate:bits=1"),
+}
+# Extra steps to a loss, for each unit of error. It is a rough fit to uncorrected runs, so on the safe side.
+STEPS_PER_ERROR = 0.15
 
 _SETTINGS = {
     "error": Setting(math.inf, read_real, lambda x: x >= 0, "a number from 0 up, such as 0.02"),
@@ -24,7 +31,12 @@ _SETTINGS = {
 class Goal:
     codecs: tuple[str, ...] = SAFE_CODECS
     error: float = _SETTINGS["error"].default  # the most for the mean over all elements of `CodecFacts.error`
-    slack: float = _SETTINGS["slack"].default  # how much longer than the best a milder plan's step may be
+    slack: float = _SETTINGS["slack"].default  # how much later than the best a milder plan may reach a loss
+
+    def down_to(self, bits: int, machines: int = 0) -> "Goal":
+        """Between two machines the way down has no bits of its own."""
+        codecs = tuple(spec for spec in CODECS_BY_BITS[bits] if machines != 2 or "downlink" not in spec)
+        return replace(self, codecs=codecs) if self.codecs == SAFE_CODECS else self
 
 
 def is_auto(text: str) -> bool:

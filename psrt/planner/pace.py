@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from psrt.planner.costs import RESOURCES, CostModel, Option
-from psrt.planner.goal import SAFE_CODECS, Goal
+from psrt.planner.goal import SAFE_CODECS, STEPS_PER_ERROR, Goal
 from psrt.planner.plan import PlannedPace
 from psrt.planner.profile import Profile
 from psrt.sync.schedule import cut
@@ -21,7 +21,7 @@ _COPIES = 6  # passes over a fragment's memory in a round, outside the codec
 
 # The steps that a loss takes, over those of dense lockstep. They are rough fits to short runs of the demo.
 _PER_ROOT_OF_PERIOD, _PER_STEP_OF_DELAY = 0.09, 0.035
-_PER_ERROR_IN_LOCKSTEP, _PER_ERROR = 0.15, 0.03
+_PER_ERROR = 0.03
 
 
 class Exchange(NamedTuple):
@@ -80,7 +80,7 @@ class PacePlanner:
         if pace.lockstep:
             hidden = _HIDDEN_BY_BACKWARD * self._step * (self._profile.hardware.device != "cpu")
             seconds = self._step + max(exchange.longest - hidden, exchange.stall) + latency
-            return Candidate(pace, codec, seconds, 1 + _PER_ERROR_IN_LOCKSTEP * exchange.error)
+            return Candidate(pace, codec, seconds, 1 + STEPS_PER_ERROR * exchange.error)
         step = self._step + exchange.stall / pace.steps
         late = max(0.0, self._round_seconds(exchange, pace.fragments) - pace.delay * step)
         # Rounds that overlap wait together.

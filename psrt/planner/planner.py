@@ -9,7 +9,7 @@ import numpy as np
 from psrt.compression.spec import parse_spec
 from psrt.planner import speeds
 from psrt.planner.costs import CostModel, Costs, Option
-from psrt.planner.goal import Goal
+from psrt.planner.goal import STEPS_PER_ERROR, Goal
 from psrt.planner.plan import Plan, PlannedTensor
 from psrt.planner.profile import Profile
 from psrt.planner.search import Search
@@ -32,6 +32,7 @@ def on_cpu(spec: str) -> str:
 class Planner:
     def __init__(self, profile: Profile, goal: Goal, before_reduction: bool = False) -> None:
         """With `before_reduction`, choices may include what psrt cannot run, and `to_plan` refuses those."""
+        goal = goal.down_to(profile.least_bits, profile.cluster.machines)
         self.profile, self.goal = with_speeds(profile, *goal.codecs), goal
         self.ready = np.array([tensor.ready for tensor in profile.tensors])
         self._model = CostModel(self.profile)
@@ -44,7 +45,17 @@ class Planner:
         self.options += [Option(codec, on_gpu) for codec in goal.codecs for on_gpu in self._devices(codec)[1:]]
         movable = np.any([self._model.payloads(option.codec)[0] for option in self.options], axis=0)
         self.timeline = Timeline(self.ready, self._model.table(self.options), np.flatnonzero(movable))
-        self.search = Search(self.timeline, self._model.payloads("none")[1], goal.error)
+
+    def _search(self, timeline: Timeline, price: float = STEPS_PER_ERROR) -> Search:
+        return Search(timeline, self._model.payloads("none")[1], self.goal.error, price)
+
+    def cost(self, choices: Choices) -> float:
+        """The seconds in which it gains what one uncompressed step gains."""
+        return self.timeline.cost(choices, STEPS_PER_ERROR)
+
+    def fastest_seconds(self) -> float:
+        """The shortest step within the error budget."""
+        return self.timeline.seconds(self._search(self.timeline, price=0).cheapest())
 
     def _devices(self, spec: str) -> tuple[bool, ...]:
         """Whether on the GPU, with the runtime's default first."""
@@ -55,12 +66,12 @@ class Planner:
 
     def choose(self) -> Choices:
         """Codecs leave the GPU only for a clear gain, since the script needs the host's cores and bus as well."""
-        anywhere = self.search.mildest(self.goal.slack)
+        anywhere = self._search(self.timeline).mildest(self.goal.slack)
         if anywhere.max() < self._usual_options:
             return anywhere
         timeline = Timeline(self.ready, self._model.table(self.options[: self._usual_options]), self.timeline.movable)
-        search = Search(timeline, self._model.payloads("none")[1], self.goal.error)
-        is_close = timeline.seconds(search.fastest()) <= (1 + self.goal.slack) * self.timeline.seconds(anywhere)
+        search = self._search(timeline)
+        is_close = self.cost(search.cheapest()) <= (1 + self.goal.slack) * self.cost(anywhere)
         return search.mildest(self.goal.slack) if is_close else anywhere
 
     def plan(self) -> Plan:

@@ -14,6 +14,7 @@ from psrt.config import MAX_MEMBERS, Config
 from psrt.errors import SetupError
 from psrt.planner import documents
 from psrt.planner.documents import require_positive
+from psrt.planner.goal import CODECS_BY_BITS
 
 _FORWARD_OVER_BACKWARD = 0.5  # for a table that times only backward
 
@@ -25,8 +26,11 @@ class Gradient:
     # Seconds from the last step's results, were nothing exchanged: optimizer, forward, and backward so far.
     ready: float
     dtype: str = "float32"
+    agreement: float = 0.0  # the share of the mean's energy that all ranks' gradients have in common
 
     def __post_init__(self) -> None:
+        if self.agreement > 1:
+            raise ValueError(f"agreement is {self.agreement}, but must be from 0 to 1")
         layout_of(self.dtype, self.shape, "mean", "none")
 
 
@@ -103,8 +107,11 @@ class Profile:
     hardware: Hardware = Hardware()
     codecs: dict[str, CodecFacts] = field(default_factory=dict)  # by spec
     min_compress_bytes: int = Config.min_compress_bytes
+    least_bits: int = 2  # that auto may choose for the job's optimizers
 
     def __post_init__(self) -> None:
+        if self.least_bits not in CODECS_BY_BITS:
+            raise ValueError(f"least_bits is {self.least_bits}, but must be 1, 2 or 4")
         if not self.tensors:
             raise ValueError("it lists no tensors")
         require_distinct(tensor.name for tensor in self.tensors)

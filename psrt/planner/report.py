@@ -63,7 +63,7 @@ def _with_spare(planner: Planner, added: int) -> tuple[float, float]:
     cluster = planner.profile.cluster
     cluster = dataclasses.replace(cluster, servers=cluster.servers + added, spare_servers=cluster.spare_servers + added)
     other = Planner(dataclasses.replace(planner.profile, cluster=cluster), planner.goal)
-    return other.timeline.seconds(other.search.fastest()), other.uniform_seconds("none")
+    return other.fastest_seconds(), other.uniform_seconds("none")
 
 
 def _spare_servers(planner: Planner) -> Iterator[str]:
@@ -82,7 +82,7 @@ def _spare_servers(planner: Planner) -> Iterator[str]:
 def _before_reduction(planner: Planner) -> Iterator[str]:
     wider = Planner(planner.profile, planner.goal, before_reduction=True)
     if len(wider.options) > len(planner.options):
-        now, then = (each.timeline.seconds(each.search.fastest()) for each in (planner, wider))
+        now, then = (each.fastest_seconds() for each in (planner, wider))
         if then * (1 + planner.goal.slack) < now:
             yield (
                 f"Compressing before the reduction inside a machine would give {duration(then)}, "

@@ -26,6 +26,8 @@ ASSUMED = {
     "rotate:bits=4": CodecFacts(0.019, Speed(2e9, 4e9), _GPU_CODEC),
     "rotate:bits=3": CodecFacts(0.071, Speed(2e9, 4e9), _GPU_CODEC),
     "rotate": CodecFacts(0.28, Speed(3e9, 4e9), _GPU_CODEC),
+    "rotate:bits=1,downlink=rotate": CodecFacts(0.78, Speed(3e9, 4e9), _GPU_CODEC),
+    "rotate:bits=1": CodecFacts(1.47, Speed(3e9, 4e9), _GPU_CODEC),
 }
 
 Work = Callable[[], object]

@@ -66,6 +66,9 @@ class Timeline:
     def error(self, choices: Choices) -> float:
         return float(self._table.error[self._all, choices].sum())
 
+    def cost(self, choices: Choices, price: float) -> float:
+        return self.seconds(choices) * (1 + price * self.error(choices))
+
     def neighbours(self, choices: Choices) -> Seconds:
         """By movable tensor and option: the step, if that tensor alone took that option."""
         costs, movable = self.costs(choices), self.movable

@@ -6,6 +6,8 @@
 import copy
 import datetime
 import importlib
+import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -58,15 +60,9 @@ def copy_each(sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
-def aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """A GPU's order of summing depends on the alignment, and ranks may lay their gradients out differently."""
-    return tensor if tensor.is_cpu or tensor.data_ptr() % 32 == 0 else tensor.clone()
-
-
 def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """By the kernel of `clip_grad_norm_`, on whose bits replicas rely already."""
     wide = torch.promote_types(tensors[0].dtype, torch.float32)
-    return torch.stack(torch._foreach_norm(list(map(aligned, tensors)), dtype=wide))
+    return torch.stack(torch._foreach_norm(tensors, dtype=wide))
 
 
 # Autograd
@@ -349,9 +345,17 @@ class FsdpGroup:
             parameter.reset_sharded_param()
 
 
+_HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def with_hooks(parameters: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """It runs no Python for the others."""
+    return itertools.compress(parameters, map(any, map(_HOOKS, parameters)))
+
+
 def hooks_of(parameter: torch.Tensor) -> list[Any]:
     """Those that see its gradient."""
-    return [*(parameter._backward_hooks or {}).values(), *(parameter._post_accumulate_grad_hooks or {}).values()]
+    return [hook for hooks in _HOOKS(parameter) if hooks for hook in hooks.values()]
 
 
 def post_accumulate_hooks(parameter: torch.Tensor) -> dict[Any, Callable[..., Any]]:

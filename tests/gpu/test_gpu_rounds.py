@@ -5,11 +5,14 @@ import parity
 import pytest
 import simulated
 import torch
+from simulation import Simulation
 
-from psrt import config
-from psrt.cuda import pipeline, ring
+from psrt import _native, config
+from psrt.cuda import pipeline, ring, steps
 from psrt.errors import PsrtError
 from psrt.protocol.messages import TensorSpec
+from psrt.torch._runtime.buffers import bytes_of
+from psrt.worker.core import Core
 from psrt.worker.engine import Engine
 from psrt.worker.operation import Operation
 
@@ -78,3 +81,43 @@ def test_an_error_on_the_device_is_raised_with_its_cause_and_stays(job, monkeypa
     for _ in range(2):
         with pytest.raises(PsrtError, match=r"work on the GPU failed: .*out of memory"):
             job.mean_of_a_late_gradient()
+
+
+class InlineDevice(Core):
+    """A worker's core in the simulator, which runs its device's tasks at once."""
+
+    def _start(self, task):
+        if task.kind is _native.TaskKind.encode:
+            steps.encode(self.ring, task, None)
+        else:
+            program = _native.Decoding(task)
+            program.finish(steps.output_of(self.ring, program))
+        self.task_done(task)
+
+
+def test_a_device_decodes_a_result_of_which_only_some_chunks_are_a_pairs(shim_library):
+    device, queues = simulated.SimulatedGpu(shim_library), _native.TaskQueues([])
+    device.load_kernels()
+    tensor = TensorSpec("x", "float32", (157, 131), "mean", "rotate")
+
+    def chunks(sizes, on_device=False, fatal_move=None):
+        job = Simulation(sizes, [0.5, 0.5], lambda rank: (1, 1), seed=1, min_workers=1)
+        values = torch.randn(3, 157 * 131, generator=torch.manual_seed(0))
+        operations = [Operation(tensor, bytes_of(own), bytes_of(own)) for own in values[: sum(sizes)]]
+        if on_device:
+            survivor = job.workers[0]
+            survivor.core = InlineDevice(survivor.native, survivor.meter)
+            survivor.core.ring = ring.PinnedRing(device, 2, 1 << 16)
+            resident = pipeline.DeviceTensor(queues, values[0], values[0], device.mark(), True)
+            operations[0] = Operation(tensor, None, None, resident=resident)
+        strike = lambda: job.moves == fatal_move and job.kill(job.workers[1:])  # noqa: E731
+        job.run([iter([operation, [operation]]) for operation in operations], strike)
+        return job.moves, values[0].split(4096)
+
+    (moves, both), (_, own), mixtures = chunks((1, 2)), chunks((1,)), 0
+    for move in range(moves // 4, moves, 4):
+        found = chunks((1, 2), True, move)[1]
+        is_of_both = list(map(torch.equal, found, both))
+        assert all(np.logical_xor(is_of_both, list(map(torch.equal, found, own)))), move
+        mixtures += len(set(is_of_both)) == 2
+    assert mixtures

@@ -33,7 +33,7 @@ def test_in_a_job(job, check):
 @pytest.mark.slow
 def test_the_plan_is_logged_with_its_gain(job):
     output = job.verdicts_of("check_auto_switches_every_rank_after_seven_steps").output
-    assert re.search(r"model 0: auto chose 2 with rotate, 4 exact .* predicts .* dense \([\d.]+x\)", output)
+    assert re.search(r"model 0: auto chose 2 with rotate:bits=1, 4 exact .* predicts .* dense \([\d.]+x\)", output)
 
 
 def test_a_launcher_refuses_a_mistaken_goal_or_a_damaged_plan(tmp_path):

@@ -14,7 +14,7 @@ Kind = enum.IntEnum("Kind", "push result grant stable held needs ping pong repor
 
 HEAD, PUSH_HEAD, OFFER = struct.Struct("<BBHI"), struct.Struct("<QQII"), struct.Struct("<QqdIIIi")
 SPAN, RESULT_HEAD, NEEDS_HEAD = struct.Struct("<QIIII"), struct.Struct("<QQQII"), struct.Struct("<II")
-WHOLE = 1 << 31
+WHOLE, PAIRED = 1 << 30, 1 << 31
 
 
 class Offer(NamedTuple):
@@ -82,4 +82,4 @@ def result(number, spans=(), resumes=False):
 
 def payload_lengths_in(header):
     """Of a result's spans."""
-    return [fields[-1] & ~WHOLE for fields in SPAN.iter_unpack(header[HEAD.size + RESULT_HEAD.size :])]
+    return [fields[-1] & ~(WHOLE | PAIRED) for fields in SPAN.iter_unpack(header[HEAD.size + RESULT_HEAD.size :])]

@@ -396,6 +396,8 @@ class Job:
             down = self.downlink, {k.split(".")[1]: v for k, v in self.settings.items() if k.startswith("downlink.")}
         elif self.settings.get("rescale"):
             down = "none", {}
+        if len(inputs) == 2 and up[0] == down[0] == "rotate" and not self._has_feedback("rotate", "server"):
+            down = ("none", {}) if up[1].get("bits", 2) <= down[1].get("bits", 2) else down
         return self._send(np.mean([self._send(x, machine, *up) for machine, x in enumerate(inputs)], 0), SERVER, *down)
 
     def mean(self, inputs):

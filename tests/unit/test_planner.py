@@ -4,11 +4,11 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks.planner import brute_force_seconds, random_planner
+from benchmarks.planner import brute_force_cost, random_planner
 from psrt import SetupError
 from psrt.planner import speeds
 from psrt.planner.costs import PAYLOAD_SHARE, Costs
-from psrt.planner.goal import SAFE_CODECS, Goal, parse_goal
+from psrt.planner.goal import STEPS_PER_ERROR, Goal, parse_goal
 from psrt.planner.planner import Planner
 from psrt.planner.profile import Cluster, CodecFacts, Gradient, Hardware, Profile, Speed
 from psrt.planner.timeline import Timeline, step_seconds
@@ -19,6 +19,11 @@ MEGABYTE = 256, 1024  # in fp32
 def layers(count=12, rows=4096, gap=0.002):
     weights = [Gradient(f"{i}.weight", (rows, 1024), 0.02 + i * gap) for i in range(count)]
     return (*weights, *(Gradient(f"{i}.bias", (1 << 16,), 0.02 + i * gap) for i in range(count)))
+
+
+def best_of_one_codec(planner):
+    errors = {spec: planner.uniform_costs(spec).error.sum() for spec in ("none", *planner.goal.codecs)}
+    return min(planner.uniform_seconds(spec) * (1 + STEPS_PER_ERROR * error) for spec, error in errors.items())
 
 
 def latest_first_queue(arrivals, work):
@@ -65,8 +70,8 @@ def test_a_slow_link_carries_what_the_placement_gives_it(colocated, spare, model
 @pytest.mark.parametrize("seed", range(16))
 def test_the_search_comes_within_two_percent_of_brute_force(seed):
     planner = random_planner(seed)
-    choices, best = planner.choose(), brute_force_seconds(planner)
-    assert best * (1 - 1e-6) <= planner.timeline.seconds(choices) <= 1.02 * best
+    choices, best = planner.choose(), brute_force_cost(planner)
+    assert best * (1 - 1e-6) <= planner.cost(choices) <= 1.02 * best
     assert planner.timeline.error(choices) <= planner.goal.error * (1 + 1e-6)
 
 
@@ -75,9 +80,9 @@ def test_the_search_comes_within_two_percent_of_brute_force(seed):
 def test_a_plan_lies_between_free_compression_and_any_one_codec(gigabits, hardware):
     planner = Planner(Profile(layers(), Cluster(bandwidth=gigabits * 1e9), hardware), Goal())
     plan = planner.plan()
-    fixed = min(map(planner.uniform_seconds, ("none", *SAFE_CODECS)))
     exact = set(plan.codecs.values()) == {"none"}
-    assert planner.free_seconds() <= plan.predicted_seconds <= fixed * (1.03 if exact else 1 + 1e-9)
+    assert planner.free_seconds() <= plan.predicted_seconds
+    assert planner.cost(planner.choose()) <= best_of_one_codec(planner) * (1.03 if exact else 1 + 1e-9)
     assert {codec for name, codec in plan.codecs.items() if "bias" in name} == {"none"}
 
 
@@ -93,6 +98,36 @@ def test_a_tensor_that_backward_hides_stays_exact():
     tensors = Gradient("early", (4096, 1024), 0.0), Gradient("last", (16384, 1024), 0.1)
     codecs = Planner(Profile(tensors, Cluster(bandwidth=10e9)), Goal()).plan().codecs
     assert codecs["early"] == "none" != codecs["last"]
+
+
+def planned_for(gigabits, least_bits, tensors=None, machines=8):
+    cluster = Cluster(machines, servers=machines, bandwidth=gigabits * 1e9)
+    return Planner(Profile(tensors or layers(gap=0.01), cluster, least_bits=least_bits), Goal())
+
+
+@pytest.mark.parametrize(("least_bits", "spec"), [(1, "rotate:bits=1"), (2, "rotate"), (4, "rotate:bits=4")])
+def test_a_very_slow_link_gets_the_fewest_bits_that_the_optimizer_bears(least_bits, spec):
+    assert set(planned_for(0.01, least_bits).plan().codecs.values()) == {"none", spec}
+
+
+def test_a_slightly_shorter_step_is_not_worth_more_steps():
+    tensors = (Gradient("w", (4096, 1024), 0.1),)
+    planner = planned_for(1, 1, tensors)
+    assert planner.fastest_seconds() < 0.95 * planner.plan().predicted_seconds
+    assert planner.plan().codecs["w"] == "rotate"
+
+
+def test_the_tensor_whose_ranks_agree_gets_the_fewer_bits_up():
+    tensors = Gradient("agrees", (4096, 1024), 0.2, agreement=1), Gradient("differs", (4096, 1024), 0.2)
+    assert planned_for(0.6, 1, tensors).plan().codecs == {
+        "agrees": "rotate:bits=1,downlink=rotate",
+        "differs": "rotate",
+    }
+
+
+def test_two_machines_have_only_the_error_of_the_way_up():
+    costs = planned_for(1, 1, (Gradient("w", MEGABYTE, 0),), machines=2).uniform_costs("rotate:bits=1")
+    assert costs.error == pytest.approx([0.571], rel=0.01)
 
 
 def test_a_tighter_error_budget_costs_time():
@@ -178,8 +213,8 @@ def test_the_search_looks_at_no_more_plans_for_thousands_of_tensors(monkeypatch)
         planner, priced = Planner(Profile(tensors, Cluster(bandwidth=count * 3e6)), Goal()), []
         with monkeypatch.context() as patch:
             patch.setattr(Timeline, "neighbours", lambda t, c: priced.append(len(c)) or neighbours(t, c))
-            seconds = planner.plan().predicted_seconds
-        assert seconds < 1.01 * min(map(planner.uniform_seconds, ("none", *SAFE_CODECS)))
+            choices = planner.choose()
+        assert planner.cost(choices) < 1.01 * best_of_one_codec(planner)
         return sum(priced)
 
     neighbours = Timeline.neighbours

@@ -48,6 +48,7 @@ struct OpenRound {
   int64_t step;
   double scale;
   TensorPtr tensor;
+  bool is_paired = false;
   std::shared_ptr<const StateView> state;
   ChunkSet folded, granted;
   std::vector<Contributor> contributors;  // in rank order

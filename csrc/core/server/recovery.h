@@ -60,8 +60,8 @@ class Recovery {
         ChunkSet lacking(needed.chunks);
         for (const auto& [_, held] : of_round->second) {
           for (const Range run : lacking & held.span.chunks) {
-            const Bytes part = held.tensor->layout->downlink.cut(held.payload, held.span.chunks.first, run);
-            found.push_back({rank, {needed.round, run, needed.id, uint32_t(part.size), held.span.whole}, part});
+            const Bytes part = held.tensor->layout->way_back(held.span.paired).cut(held.payload, held.span.chunks.first, run);
+            found.push_back({rank, {needed.round, run, needed.id, uint32_t(part.size), held.span.whole, held.span.paired}, part});
           }
           lacking -= held.span.chunks;
         }

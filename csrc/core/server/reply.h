@@ -17,6 +17,17 @@ struct Fold {
   std::vector<Contribution> contributions;  // in rank order
   int ranks;
   std::vector<uint32_t> ids;  // the receivers' for the name
+
+  size_t most_bytes() const { return tensor->layout->way_back(span.paired).most_bytes(span.chunks); }
+
+  // Returns the bytes written.
+  size_t run(const Bytes& out, Plugins* plugins) const {
+    if (!span.paired) return tensor->layout->fold({tensor->name, step, span.chunks, state.get(), loss_scale, {}}, contributions, ranks, out, plugins);
+    std::vector<Bytes> pushes;
+    for (const Contribution& one : contributions) pushes.push_back(one.payload);
+    xor_of(pushes, out);
+    return out.size;
+  }
 };
 
 struct Reply {
@@ -33,22 +44,19 @@ struct Reply {
     size_t sum = 0;
     for (const Fold& fold : folds) {
       const Layout& layout = *fold.tensor->layout;
-      sum += layout.elements(fold.span.chunks) * std::max<size_t>(1, fold.contributions.size()) * (layout.transcodes() ? 4 : 1);
+      sum += layout.elements(fold.span.chunks) * std::max<size_t>(1, fold.contributions.size()) * (layout.transcodes() && !fold.span.paired ? 4 : 1);
     }
     return sum;
   }
 
   void run(const PluginFinder& find_plugins = nullptr) {
     size_t room = 0, length = 0;
-    for (const Fold& fold : folds) room += fold.tensor->layout->downlink.most_bytes(fold.span.chunks);
+    for (const Fold& fold : folds) room += fold.most_bytes();
     const Bytes out = Bytes::allocate(room);
     for (Fold& fold : folds) {
-      const Layout& layout = *fold.tensor->layout;
-      const Run run{fold.tensor->name, fold.step, fold.span.chunks, fold.state.get(), fold.loss_scale, {}};
       const std::unique_ptr<Plugins> plugins = uses_plugins && find_plugins ? find_plugins(fold) : nullptr;
       try {
-        const Bytes part = out.part(length, layout.downlink.most_bytes(run.chunks));
-        length += fold.span.payload_bytes = uint32_t(layout.fold(run, fold.contributions, fold.ranks, part, plugins.get()));
+        length += fold.span.payload_bytes = uint32_t(fold.run(out.part(length, fold.most_bytes()), plugins.get()));
       } catch (const std::invalid_argument& error) {
         throw protocol_error("a payload of " + in_quotes(fold.tensor->name) + " is corrupt: " + error.what());
       }

@@ -132,7 +132,8 @@ void ServerCore::recover(int rank, FrameKind kind, FrameReader& reader, const By
     const auto head = reader.get<HeldHead>();
     const TensorPtr tensor = declarations_.parsed(reader.get_text());
     check_chunks(*tensor, head.span.chunks);
-    check_payload(*tensor, tensor->layout->downlink, payload, head.span.chunks);
+    if (head.span.paired && !tensor->layout->pairs()) throw protocol_error("a held result of " + in_quotes(tensor->name) + " cannot be a pair's");
+    check_payload(*tensor, tensor->layout->way_back(head.span.paired), payload, head.span.chunks);
     recovery_.hold(rank, head, tensor, payload);
   }
   reader.expect_end();
@@ -204,6 +205,7 @@ OpenRound* ServerCore::reopen(int rank, const Offer& offer, const TensorPtr& ten
   else closed_.erase(known->second.closed);
   known->second.open = std::prev(open_.end());
   OpenRound& round = open_.back();
+  round.is_paired = tensor->layout->pairs() && round.contributors.size() == 2 && topology_.pair_of(tensor->ranks);
   if (offer.round == known->second.round) round.folded = std::move(known->second.folded);
   try {
     round.state = state_for(round);
@@ -289,7 +291,7 @@ void ServerCore::fold_next(OpenRound& round, ChunkSet& complete) {
   complete -= run;
 
   const size_t length = layout.wider().most_bytes(run);
-  Fold fold{round.tensor, {round.number, run, 0, 0, true}, round.step, known_or_one(round.scale), round.state, {}, round.ranks, {}};
+  Fold fold{round.tensor, {round.number, run, 0, 0, true, round.is_paired}, round.step, known_or_one(round.scale), round.state, {}, round.ranks, {}};
   std::vector<int> receivers;
   for (Contributor& one : round.contributors) {
     const auto piece = one.piece_with(run.first);
@@ -330,7 +332,7 @@ void ServerCore::grant() {
       const ChunkSet promised = round->promised(topology_);
       const ChunkSet chunks = afford(*round, only_held ? promised & round->held() : promised, budget);
       for (const auto& [rank, announced] : round->announced)
-        for (const Range run : chunks & announced.chunks) grants[rank].push_back({round->number, run, announced.id, 0, true});
+        for (const Range run : chunks & announced.chunks) grants[rank].push_back({round->number, run, announced.id, 0, true, false});
     }
     if (granted_bytes_) break;
   }

@@ -28,8 +28,8 @@ void Exchange::begin_epoch(const std::vector<double>& shares, uint32_t epoch, in
     for (const auto& [tensor, span, payload] : old[i].retention.everything())
       for (const auto& [server, stripe] : placement_.stripes(*tensor))
         if (const Range run = stripe & span.chunks; !run.empty()) {
-          const Bytes part = tensor->layout->downlink.cut(payload, span.chunks.first, run);
-          lanes_[server].retention.inherited.push_back({tensor, {span.round, run, span.id, uint32_t(part.size), span.whole}, part});
+          const Bytes part = tensor->layout->way_back(span.paired).cut(payload, span.chunks.first, run);
+          lanes_[server].retention.inherited.push_back({tensor, {span.round, run, span.id, uint32_t(part.size), span.whole, span.paired}, part});
         }
 
   // Inputs stay untouched until their results arrive, and encoding repeats, so a lost push is made again.
@@ -39,7 +39,7 @@ void Exchange::begin_epoch(const std::vector<double>& shares, uint32_t epoch, in
     for (const auto& [server, chunks] : entry.unanswered) unanswered |= chunks;
     place(entry, unanswered);
     for (const auto& [server, chunks] : entry.unanswered)
-      for (const Range run : chunks & entry.in_flight) needs[server].push_back({{entry.operation->round, run, id, 0, true}, entry.operation->tensor->name});
+      for (const Range run : chunks & entry.in_flight) needs[server].push_back({{entry.operation->round, run, id, 0, true, false}, entry.operation->tensor->name});
   }
   for (const Lane& lane : lanes_) {
     uint32_t held = 0;
@@ -108,7 +108,7 @@ Exchange::Declared* Exchange::declared(const Operation& operation) {
 
 Part Exchange::part_of(const Lane& lane, const Segment& segment, Range chunks) {
   const Declared* known = declared(*segment.operation);
-  return {segment.operation, chunks, segment.gives, !known || !known->servers[lane.server], {}};
+  return {segment.operation, chunks, segment.gives, !known || !known->servers[lane.server]};
 }
 
 std::vector<Partition> Exchange::next_partitions(double now) {
@@ -246,8 +246,11 @@ Exchange::Arrival Exchange::on_result(Lane& lane, FrameReader& reader, const Byt
     const auto unanswered = entry->unanswered.find(lane.server);
     if (unanswered == entry->unanswered.end() || !(entry->in_flight & unanswered->second).contains(span.chunks)) continue;
     const OperationPtr operation = entry->operation;
+    Transfer::Result result{span.chunks, values};
     try {
-      require_size(values.size, operation->layout().downlink.measure(values, span.chunks));
+      const Direction& way = operation->layout().way_back(span.paired);
+      require_size(values.size, way.measure(values, span.chunks));
+      if (span.paired && values.size) result = operation->transfer.unpaired(way, span.chunks, values);
     } catch (const std::invalid_argument& error) {
       throw protocol_error("the result for " + in_quotes(operation->tensor->name) + " is corrupt: " + error.what());
     }
@@ -257,7 +260,7 @@ Exchange::Arrival Exchange::on_result(Lane& lane, FrameReader& reader, const Byt
     delivered += operation->layout().wider().most_bytes(span.chunks);
     operation->transfer.whole &= span.whole;
     if (values.size && span.whole && !(span.chunks & operation->transfer.wants).empty())
-      arrival.parts.push_back({operation, span.chunks, false, false, values});
+      arrival.answers.push_back({operation, std::move(result)});
     entry->in_flight -= span.chunks;
     unanswered->second -= span.chunks;
     if (unanswered->second.empty()) entry->unanswered.erase(unanswered);

@@ -18,8 +18,12 @@ constexpr size_t kRetainedBytes = 64 << 20;
 struct Part {
   OperationPtr operation;
   Range chunks;
-  bool gives = false, declares = false;  // on the way up
-  Bytes payload;                         // on the way down
+  bool gives, declares;
+};
+
+struct Answer {
+  OperationPtr operation;
+  Transfer::Result result;
 };
 
 struct Partition {
@@ -36,7 +40,7 @@ struct ServerMessage {
 class Exchange {
  public:
   struct Arrival {
-    std::vector<Part> parts;             // to decode
+    std::vector<Answer> answers;         // to decode
     std::vector<OperationPtr> complete;  // after that
     TensorPtr first_tensor;              // these two identify it in a trace
     Span first_span{};

@@ -4,6 +4,7 @@
 #include <list>
 
 #include "../tensor_spec.h"
+#include "../topology.h"
 #include "ticket.h"
 
 namespace psrt {
@@ -46,6 +47,7 @@ struct Transfer {
   struct Result {
     Range chunks;
     Bytes payload;
+    Bytes second = {};  // a pair's result is the first machine's push, and this
   };
 
   enum class Awaits { nothing, reduction, gather };  // which order of its machine's local rank 0
@@ -63,6 +65,21 @@ struct Transfer {
   Bytes payload;
   std::vector<size_t> edges;  // of the share's chunks in the payload, if their length varies
   std::vector<Result> results;
+
+  // Only where a result may be the XOR of two machines' pushes. A push without values has no data.
+  std::optional<Topology::Pair> pair;
+  std::vector<Result> pushes;
+
+  // Throws std::invalid_argument unless the chunks lie in one push.
+  Result unpaired(const Direction& way, Range chunks, const Bytes& both) const {
+    const auto holds = [&](const Result& push) { return push.chunks.first <= chunks.first && chunks.end <= push.chunks.end; };
+    const auto push = std::find_if(pushes.rbegin(), pushes.rend(), holds);
+    require(push != pushes.rend(), "it answers no push of a pair");
+    const Bytes own = push->payload.data ? way.cut(push->payload, push->chunks.first, chunks) : Bytes::zeros(both.size);
+    const Bytes other = Bytes::allocate(both.size);
+    xor_of({own, both}, other);
+    return (*pair)[0].index == seat.machine ? Result{chunks, own, other} : Result{chunks, other, own};
+  }
 
   Bytes encoded(const Layout& layout, Range run) const {
     if (edges.empty()) return payload.part(layout.uplink.most_bytes({share.first, run.first}), layout.uplink.most_bytes(run));
@@ -131,10 +148,16 @@ struct Operation {
   }
 
   // Into the transfer's targets.
-  bool decode(Range chunks, const Bytes& payload, Plugins* plugins = nullptr) const {
-    const Bytes result = part(transfer.targets[0], chunks);
-    layout().decode(run(chunks), payload, result, plugins);
-    return spread(result, chunks);
+  bool decode(const Transfer::Result& result, Plugins* plugins = nullptr) const {
+    const auto& [chunks, payload, second] = result;
+    const Bytes values = part(transfer.targets[0], chunks);
+    if (second.data) {
+      const auto [one, other] = *transfer.pair;
+      layout().decode_pair(run(chunks), {{payload, one.ranks, one.index}, {second, other.ranks, other.index}}, values);
+    } else {
+      layout().decode(run(chunks), payload, values, plugins);
+    }
+    return spread(values, chunks);
   }
 
   size_t encode(Range chunks, const Bytes& out, Plugins* plugins = nullptr) const {

@@ -6,30 +6,30 @@ namespace {
 constexpr size_t kSliceElements = 1 << 16;  // what is checked and copied after decoding should still be in a cache
 constexpr size_t kSharedElements = 1 << 17;  // less work than this is over before another thread has woken
 
-struct Slice {
+struct Slice : Transfer::Result {
+  Operation* operation;
   size_t part;
-  Range chunks;
-  Bytes bytes;
   bool finite = true;
 };
 
 // Chunks of variable length can be found only by walking them, so those stay whole.
-void cut(size_t index, const Part& part, const Direction& way, const Bytes& bytes, std::vector<Slice>& slices) {
-  if (way.format.framed()) return slices.push_back({index, part.chunks, bytes});
+void cut(const Slice& whole, const Direction& way, std::vector<Slice>& slices) {
+  if (way.format.framed()) return slices.push_back(whole);
   const auto stride = uint32_t(kSliceElements / way.chunk_length);
-  for (uint32_t first = part.chunks.first; first < part.chunks.end; first += stride) {
-    const Range run{first, std::min(part.chunks.end, first + stride)};
-    slices.push_back({index, run, bytes.part(way.most_bytes({part.chunks.first, first}), way.most_bytes(run))});
+  for (uint32_t first = whole.chunks.first; first < whole.chunks.end; first += stride) {
+    const Range run{first, std::min(whole.chunks.end, first + stride)};
+    const auto of = [&](const Bytes& bytes) { return bytes.data ? way.cut(bytes, whole.chunks.first, run) : Bytes(); };
+    slices.push_back({{run, of(whole.payload), of(whole.second)}, whole.operation, whole.part});
   }
 }
 
 template <class Work>
-uint64_t work_on(std::vector<Slice>& slices, const std::vector<Part>& parts, CodecThreads& threads, Work work) {
+uint64_t work_on(std::vector<Slice>& slices, CodecThreads& threads, Work work) {
   size_t elements = 0;
-  for (const Slice& slice : slices) elements += parts[slice.part].operation->layout().elements(slice.chunks);
+  for (const Slice& slice : slices) elements += slice.operation->layout().elements(slice.chunks);
   const size_t shares = std::min(slices.size(), elements < kSharedElements ? 1 : threads.count());
   return !shares ? 0 : threads.run(shares, [&](size_t share) {
-    for (size_t i = share; i < slices.size(); i += shares) work(*parts[slices[i].part].operation, slices[i]);
+    for (size_t i = share; i < slices.size(); i += shares) work(*slices[i].operation, slices[i]);
   });
 }
 
@@ -78,11 +78,11 @@ Message encode_partition(const Partition& partition, uint32_t epoch, uint64_t tr
     const Direction& way = parts[i].operation->layout().uplink;
     payloads[i] = rest.part(0, way.most_bytes(parts[i].chunks));
     rest = rest.from(payloads[i]->size);
-    cut(i, parts[i], way, *payloads[i], slices);
+    cut({{parts[i].chunks, *payloads[i]}, parts[i].operation.get(), i}, way, slices);
   }
-  counters.encode_nanoseconds += work_on(slices, parts, threads, [&](const Operation& operation, const Slice& slice) {
+  counters.encode_nanoseconds += work_on(slices, threads, [&](const Operation& operation, const Slice& slice) {
     try {
-      const size_t written = operation.encode(slice.chunks, slice.bytes);
+      const size_t written = operation.encode(slice.chunks, slice.payload);
       if (operation.layout().uplink.format.framed()) payloads[slice.part]->size = written;
     } catch (const std::invalid_argument& error) {
       throw cannot_encode(operation, error);
@@ -94,27 +94,27 @@ Message encode_partition(const Partition& partition, uint32_t epoch, uint64_t tr
   Payload payload;
   for (size_t i = 0; i < parts.size(); ++i) {
     put_offer(writer, parts[i], parts[i].gives ? int32_t(payloads[i]->size) : -1);
+    if (Transfer& transfer = parts[i].operation->transfer; transfer.pair) transfer.pushes.push_back({parts[i].chunks, *payloads[i]});
     payload.append(std::move(*payloads[i]));
   }
   for (const Part& part : partition.announced) put_offer(writer, part, -1);
   return {writer.frame(), std::move(payload)};
 }
 
-void decode_parts(const std::vector<Part>& parts, CodecThreads& threads, Counters& counters) {
+void decode_answers(const std::vector<Answer>& answers, CodecThreads& threads, Counters& counters) {
   std::vector<Slice> slices;
-  for (size_t i = 0; i < parts.size(); ++i) {
-    const auto& [operation, chunks, gives, declares, payload] = parts[i];
-    if (operation->transfer.elsewhere) operation->transfer.results.push_back({chunks, payload});
-    else cut(i, parts[i], operation->layout().downlink, payload, slices);
+  for (const auto& [operation, result] : answers) {
+    if (operation->transfer.elsewhere) operation->transfer.results.push_back(result);
+    else cut({result, operation.get(), 0}, operation->layout().way_back(result.second.data), slices);
   }
-  counters.decode_nanoseconds += work_on(slices, parts, threads, [](const Operation& operation, Slice& slice) {
+  counters.decode_nanoseconds += work_on(slices, threads, [](const Operation& operation, Slice& slice) {
     try {
-      slice.finite = operation.decode(slice.chunks, slice.bytes);
+      slice.finite = operation.decode(slice);
     } catch (const std::invalid_argument& error) {
       throw corrupt_result(operation, error);
     }
   });
-  for (const Slice& slice : slices) parts[slice.part].operation->transfer.finite &= slice.finite;
+  for (const Slice& slice : slices) slice.operation->transfer.finite &= slice.finite;
 }
 
 void encode_share(Operation& operation, Plugins& plugins) {
@@ -137,7 +137,7 @@ void encode_share(Operation& operation, Plugins& plugins) {
 
 void decode_share(Operation& operation, Plugins& plugins) {
   try {
-    for (const auto& [chunks, payload] : operation.transfer.results) operation.transfer.finite &= operation.decode(chunks, payload, &plugins);
+    for (const Transfer::Result& result : operation.transfer.results) operation.transfer.finite &= operation.decode(result, &plugins);
   } catch (const std::invalid_argument& error) {
     throw corrupt_result(operation, error);
   }

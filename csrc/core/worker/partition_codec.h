@@ -23,7 +23,7 @@ struct CodecThreads {
 };
 
 Message encode_partition(const Partition& partition, uint32_t epoch, uint64_t trace, CodecThreads& threads, Counters& counters);
-void decode_parts(const std::vector<Part>& parts, CodecThreads& threads, Counters& counters);
+void decode_answers(const std::vector<Answer>& answers, CodecThreads& threads, Counters& counters);
 
 // The two halves of a plug-in's task.
 void encode_share(Operation& operation, Plugins& plugins);

@@ -126,7 +126,10 @@ void WorkerCore::encode(const OperationPtr& operation) {
 
 void WorkerCore::carry(const OperationPtr& operation) {
   Transfer& transfer = operation->transfer;
-  if (!transfer.share.empty() && transfer.seat.leaves_machine) return exchange_.submit(operation);
+  if (!transfer.share.empty() && transfer.seat.leaves_machine) {
+    if (operation->layout().pairs()) transfer.pair = topology_.pair_of(operation->tensor->ranks);
+    return exchange_.submit(operation);
+  }
   // A round that never leaves the machine is exact. A device's encoder has done this already.
   if (!transfer.share.empty() && !transfer.sources.empty() && !transfer.targets.empty()) {
     const Bytes result = operation->part(transfer.targets[0], transfer.share);
@@ -149,6 +152,7 @@ void WorkerCore::on_decoded(const OperationPtr& operation) {
   Transfer& transfer = operation->transfer;
   transfer.payload = {};
   transfer.results.clear();
+  transfer.pushes.clear();
   if (transfer.seat.members == 1) return complete(operation, transfer.finite, transfer.whole);
   transfer.awaits = Transfer::Awaits::gather;
   ++report_.settled;

@@ -78,7 +78,7 @@ Exchange::Arrival WorkerCore::on_server_frame(int server, const Bytes& header, c
   if (failure_) return {};
   counters_->bytes_received += header.size + payload.size;
   Exchange::Arrival arrival = exchange_.on_frame(server, header, payload, now);
-  decode_parts(arrival.parts, threads_, *counters_);
+  decode_answers(arrival.answers, threads_, *counters_);
   for (const OperationPtr& operation : arrival.complete) on_carried(operation);
   close_tasks();
   return arrival;

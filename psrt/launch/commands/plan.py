@@ -76,6 +76,6 @@ def run(options: argparse.Namespace) -> int:
     if options.output:
         planner.to_plan(choices).save(options.output)
     print("\n".join(report(planner, choices, options.all)))
-    if assumed := [codec for codec in goal.codecs if codec not in profile.codecs]:
+    if assumed := [codec for codec in planner.goal.codecs if codec not in profile.codecs]:
         print(f"The profile has no speeds for {', '.join(assumed)}, so these are estimates.")
     return 0

@@ -42,6 +42,8 @@ class HookState:
         self.sent: list[tuple[dist.GradBucket, Handle[torch.Tensor]]] = []  # the dense ones of a lossy step
         # Buckets that the machine's GPUs have yet to gather, each with what DDP waits for.
         self.ungathered: list[tuple[Handle[torch.Tensor], torch.futures.Future[torch.Tensor]]] = []
+        # The same for buckets whose means land in place. Completing each on arrival would wake the engine's thread.
+        self.in_place: list[tuple[torch.Tensor, torch.futures.Future[torch.Tensor]]] = []
         self.sends_every_bucket = True  # or the last may never come, and with it the gathers
         # In its first step, DDP then waits for the means straight after the last hook. A script may set it late.
         self.has_static_graph: Callable[[], bool] = lambda: False
@@ -118,10 +120,18 @@ def _send(
     machine = lockstep.machine(buffer.device) if state.sends_every_bucket else None
     request, route, *_ = lockstep.batch(bucket.parameters(), buffer, views, machine)
     handle = group.start([Collective([request], route.deliver or (lambda: None))], buffer, lockstep.submit)
-    if not route.gathers:
+    if route.gathers:
+        state.ungathered.append((handle, torch.futures.Future()))
+        return state.ungathered[-1]
+    if route.deliver or not state.sends_every_bucket or _is_awaited_early(state, lockstep):
         return handle, handle.future(inline=route.deliver is None)
-    state.ungathered.append((handle, torch.futures.Future()))
-    return state.ungathered[-1]
+    state.in_place.append((buffer, torch.futures.Future()))
+    return handle, state.in_place[-1][1]
+
+
+def _is_awaited_early(state: HookState, lockstep: Lockstep) -> bool:
+    """Whether DDP may go on before the callback that ends the step."""
+    return state.has_static_graph() or lockstep.source.is_joined() or _compat.is_in_compiled_backward()
 
 
 def _gather(state: HookState) -> None:
@@ -183,7 +193,7 @@ def _average(
 ) -> torch.futures.Future[torch.Tensor]:
     lockstep, buffer = owner.lockstep, bucket.buffer()
     if bucket.index() <= state.last_bucket:  # the last pass may have failed before its end
-        state.sent, state.ungathered = [], []
+        state.sent, state.ungathered, state.in_place = [], [], []
         lockstep.end_step()
     state.last_bucket = bucket.index()
     _remove_triggers(state)
@@ -207,9 +217,7 @@ def _average(
     if bucket.is_last() or not state.sends_every_bucket:
         lockstep.release()
     # Under join(), a rank without batches gathers here, so all must: DDP's own all-reduce of unused parameters follows.
-    if bucket.is_last() and (
-        state.has_static_graph() or lockstep.source.is_joined() or _compat.is_in_compiled_backward()
-    ):
+    if bucket.is_last() and _is_awaited_early(state, lockstep):
         interruptible(functools.partial(_gather, state))()
     if bucket.is_last() and has_joined:
         _end_step(state, lockstep, factor)
@@ -224,6 +232,9 @@ def _end_step(state: HookState, lockstep: Lockstep, factor: float) -> None:
     lockstep.after_own_gradients()
     _gather(state)
     lockstep.end_step()
+    while state.in_place:
+        buffer, future = state.in_place.pop()
+        future.set_result(buffer)
     if left_out:
         left_out.pruning.agree()
         # In a static graph's first step, DDP has copied the means already.

@@ -4,7 +4,7 @@ import array
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -139,9 +139,12 @@ class Group:
 
     def vote(self, name: str, numbers: Sequence[int], op: str = "max", label: str = "") -> Handle[list[int]]:
         """For decisions that all ranks must make alike. It overtakes gradients."""
-        tally = array.array("q", numbers)
-        memory = memoryview(tally).cast("B")
-        described = TensorSpec(name, "int64", (len(tally),), op, "none", self.ranks, label)
+        return self.tally(name, array.array("q", numbers), op, label)
+
+    def tally(self, name: str, tally: "array.array[Any]", op: str, label: str = "") -> Handle[list[Any]]:
+        """A vote of 64-bit integers or of fp32, in place."""
+        memory, dtype = memoryview(tally).cast("B"), "int64" if tally.typecode == "q" else "float32"
+        described = TensorSpec(name, dtype, (len(tally),), op, "none", self.ranks, label)
         operation = Operation(described, memory, memory, priority=_BEFORE_ALL_GRADIENTS)
         operation.ticket.timeout = self.timeout or 0.0
         return Handle(self.engine, [operation], tally.tolist)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from psrt.compression.noise import noise_of
+from psrt.compression.noise import is_noisy, noise_table
 from psrt.cuda.machine import Cut, Machine, Shares
 from psrt.protocol.messages import TensorSpec
 from psrt.torch._c10d.collectives import Group
@@ -61,11 +61,15 @@ class Route(NamedTuple):
 class Batch:
     """What would take Python a look at each tensor, and holds from step to step."""
 
-    def __init__(self, form: tuple[object, ...], specs: Sequence[TensorSpec], kept_steps: KeptSteps) -> None:
-        self.form, self.specs, self.tensors = form, specs, TensorList(specs)
+    def __init__(
+        self, form: tuple[object, ...], ids: tuple[int, ...], specs: Sequence[TensorSpec], kept_steps: KeptSteps
+    ) -> None:
+        self.form, self.ids, self.specs, self.tensors = form, ids, specs, TensorList(specs)
         self.slots = kept_steps.slots(tensor.name for tensor in specs)
         self.lengths = [math.prod(tensor.shape) for tensor in specs]
-        self.noises = [(index, noise) for index, tensor in enumerate(specs) if (noise := noise_of(tensor.codec))]
+        self.noise = noise_table([tensor.codec for tensor in specs], [tensor.shape for tensor in specs])
+        self.is_noisy = any(is_noisy(tensor.codec) for tensor in specs)
+        self.is_real = not specs[0].dtype.startswith("complex")
         self._codecs = frozenset((tensor.codec, tensor.dtype) for tensor in specs)
         self._is_exact = all(tensor.codec == "none" for tensor in specs)
         self._shares: Shares | None = None
@@ -74,7 +78,7 @@ class Batch:
     def route(self, engine: Engine, buffer: torch.Tensor, machine: Machine | None, is_reused: bool) -> Route:
         """With a `machine`, this is a collective. A buffer that `is_reused` comes again in the next step."""
         accelerator = residents.accelerator_for(engine, buffer.device)
-        if accelerator is None or not residents.can_stay(buffer) or self.specs[0].dtype.startswith("complex"):
+        if accelerator is None or not residents.can_stay(buffer) or not self.is_real:
             host = on_host(buffer)
             return Route(bytes_of(host), host, None if buffer.is_cpu else lambda: write_back(host, buffer))
         has_kernels = not self._is_exact and accelerator.kernels.allows(self._codecs)

@@ -17,7 +17,7 @@ from psrt.log import logger
 from psrt.protocol.messages import TensorSpec
 from psrt.torch._c10d.collectives import Group
 from psrt.torch._c10d.shares import own_elements
-from psrt.torch._runtime.kept_steps import Counts, KeptSteps
+from psrt.torch._runtime.kept_steps import KeptSteps
 from psrt.worker.stats import SquaredNorms
 
 _FIRST_STEP = 5
@@ -71,13 +71,12 @@ class CodecCheck:
         self._sizes: dict[str, collections.deque[_Size]] = {}
         self._warned: set[str] = set()
 
-    def is_due(self, steps: Counts | int) -> bool:
-        due = self._period and steps % self._period == _FIRST_STEP % self._period
-        return bool(due.any() if isinstance(due, np.ndarray) else due)
+    def is_due(self, steps: list[int]) -> bool:
+        return bool(self._period) and any((step - _FIRST_STEP) % self._period == 0 for step in set(steps))
 
     def begin(self, tensor: TensorSpec, step: int, values: torch.Tensor) -> Sample | None:
         """Before the gradient leaves."""
-        if not (self.is_due(step) and values.numel() and tensor.codec != "none"):
+        if not (self.is_due([step]) and values.numel() and tensor.codec != "none"):
             return None
         if not layout_of(tensor.dtype, tensor.shape, tensor.op, tensor.codec).lossy:
             return None

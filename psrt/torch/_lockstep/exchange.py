@@ -97,7 +97,7 @@ class Lockstep:
         self.left_out: LeftOut | None = None  # of the exchange that is under way, if that is lossy
         self.between_steps = threading.RLock()  # a step does not begin while another thread holds it
         self.has_stepped = self.was_lossy = self._has_joined = self._sparse_overflow = False
-        self._in_step = self._is_changing = self._has_warned_of_edits = False
+        self._in_step = self._is_surveyed = self._is_changing = self._has_warned_of_edits = False
         self._generation, self._earlier = table.engine.generation, weakref.WeakSet(sessions.current().wrappers.values())
         self._tensors: dict[torch.Tensor, TensorSpec] = {}
         self._batches: dict[int, Batch] = {}  # by the id of the first parameter
@@ -217,7 +217,8 @@ class Lockstep:
         if self.table.choice.compressor or (self.table.choice.rules.text != "none" and self.table.crosses_servers):
             self.left_out = self.earlier_passes.leave_out(self.group, self.table.prefix)
         self._in_step, self._has_joined, self.has_stepped, self.machine_in_use = True, has_joined, True, None
-        self._held = [] if self._listener.watcher and self._listener.watcher.times_backward_alone else None
+        self._is_surveyed = bool(self._listener.watcher and self._listener.watcher.times_backward_alone)
+        self._held = [] if self._is_surveyed else None
 
     def submit(self, requests: Sequence[Request]) -> None:
         self.group.engine.submit(requests) if self._held is None else self._held.extend(requests)
@@ -318,14 +319,14 @@ class Lockstep:
             for member in ids:  # DDP has rebuilt its buckets, and an old one may hold its buffer
                 self._batches.pop(member, None)
             tensors = [self._tensor_like(*pair) for pair in zip(parameters, views(), strict=True)]
-            batch = self._batches[ids[0]] = Batch(form, tensors, self.table.kept_steps)
+            batch = self._batches[ids[0]] = Batch(form, ids, tensors, self.table.kept_steps)
         route = batch.route(self.group.engine, buffer, machine, is_reused=shapes is None)
         self.machine_in_use = machine if route.gathers else self.machine_in_use
         steps, samples = self.table.kept_steps.at(batch.slots), []
-        if self.table.counts_steps and not parameters[0].is_complex() and self._codec_check.is_due(steps):
+        if self.table.counts_steps and batch.is_real and self._codec_check.is_due(steps.tolist()):
             parts = route.values.split(batch.lengths)
             samples = list(filter(None, map(self._codec_check.begin, batch.specs, steps.tolist(), parts)))
-        reading = self.noise.before_sending(batch, steps, route.values)
+        reading = self.noise.before_sending(batch, steps, route.values, self._is_surveyed)
         request = Bucket(batch.tensors, route.memory, priority, steps, self._attachment.scale, self.table.counts_steps)
         self._step.update(dict.fromkeys(ids, Sent(request, (batch.slots, steps) if self.table.counts_steps else None)))
         return Departure(request, route, samples, reading)

@@ -1,128 +1,153 @@
 """How much noise the codecs have added to each gradient of a step, and the optimizer steps that hear of it."""
 
-import math
+import array
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
-from torch.nn.parameter import is_lazy
-from torch.optim import SGD, Adam
+from torch.optim import Adam
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from psrt.compression.noise import Noise, Senders, noise_of, relative_noise
+from psrt.compression.noise import Noise, Numbers, Senders, agreement_of, is_noisy, noise_at, relative_noise
 from psrt.torch import _compat
 from psrt.torch._c10d.handle import Handle
-from psrt.torch._c10d.shares import neighbours_of
+from psrt.torch._c10d.shares import machines_of, neighbours_of
 from psrt.torch._lockstep.batches import Batch
-from psrt.torch._lockstep.second_moment import denoise, steps_as
+from psrt.torch._lockstep.norms import SquaredNorms
+from psrt.torch._lockstep.second_moment import Lowering, lower_all, lowering
 from psrt.torch._patches.patching import once, undoers
 from psrt.torch._replica.table import Table
 from psrt.torch._runtime import residents
 from psrt.torch._runtime.kept_steps import Counts
-
-_BEFORE_ALL_GRADIENTS = 1 << 40
+from psrt.torch._runtime.optimizers import steps_as
 
 
 class Reading:
-    """The norms of a batch's noisy gradients, and of their means."""
+    """The norms of a batch's gradients, and of their means."""
 
-    def __init__(self, parts: list[torch.Tensor]) -> None:
-        self._parts = parts
-        self.own = _compat.norms(parts)
-        self.means: torch.Tensor | None = None
+    def __init__(self, batch: Batch, steps: Counts, values: torch.Tensor) -> None:
+        self.batch, self.steps, self.own = batch, steps, SquaredNorms(values, batch.lengths)
+        self._values: torch.Tensor | None = values
+        self.means: SquaredNorms | None = None
+        self.is_taken = False
 
     def on_arrival(self) -> None:
         """Before anything changes the means."""
-        if self._parts:
-            self.means, self._parts = _compat.norms(self._parts), []
-
-
-class _Sent(NamedTuple):
-    noise: Noise
-    reading: Reading
-    place: int
+        if self._values is not None:
+            self.means, self._values = SquaredNorms(self._values, self.batch.lengths), None
 
 
 class NoiseMeter:
     def __init__(self, table: Table) -> None:
         self._table, self._is_on = table, table.engine.config.corrects_noise
-        self._sent: dict[str, _Sent] = {}  # by name, until an optimizer has stepped it
-        self._tally: tuple[list[str], Handle[torch.Tensor]] | None = None
-        self._squares: dict[str, float] = {}  # the sums of the ranks' squared norms
-        self._senders = Senders(1, 1.0, 1)
-        self._seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self.has_unknown_optimizer = False  # one that steps a matrix, and is neither Adam nor SGD
+        self._slots: Counts = np.zeros(0, np.int64)  # of all tensors, in the order of their names
+        self._readings: list[Reading] = []
+        self._tally: Handle[list[float]] | None = None
+        self._sent: Numbers | None = None  # by slot: the sum of the ranks' squared norms
+        self._senders = Senders(1, 1.0, False)
+        self._due: dict[int, tuple[float, float]] = {}  # by a parameter's id, until it is stepped: block and noise
         self.is_paused = False  # during a step() that leaves the work for later
 
-    def watch_optimizers(self) -> None:
-        _meters.add(self)
-        _watch_steps()
-
-    def before_sending(self, batch: Batch, steps: Counts, values: torch.Tensor) -> Reading | None:
-        noisy = [(index, noise) for index, noise in batch.noises if steps[index] >= noise.first_step]
-        if not (noisy and self._is_on and self._table.crosses_servers):
+    def before_sending(self, batch: Batch, steps: Counts, values: torch.Tensor, is_surveyed: bool) -> Reading | None:
+        is_wanted = is_surveyed or (batch.is_noisy and (self._is_on or self._table.choice.goal))
+        if not (is_wanted and batch.is_real and self._table.crosses_servers):
             return None
-        parts = values.detach().split(batch.lengths)
-        reading = Reading([parts[index] for index, _ in noisy])
-        self._sent |= {batch.specs[i].name: _Sent(noise, reading, place) for place, (i, noise) in enumerate(noisy)}
-        return reading
+        self._readings.append(Reading(batch, steps, values))
+        return self._readings[-1]
 
     def share_norms(self, adds_to_earlier_pass: bool) -> None:
         """A rank with the correction off says so, and then all leave it off."""
+        if any(is_noisy(rule.codec.spec) for rule in self._table.choice.rules.rules):
+            self._tally = self._sum_norms("norms", adds_to_earlier_pass, not self._is_on)
+            _meters.add(self)
+            _watch_steps()
+
+    def _sum_norms(self, purpose: str, *flags: bool) -> Handle[list[float]]:
         table, group = self._table, self._table.group
-        if not any(noise_of(rule.codec.spec) for rule in table.choice.rules.rules):
-            return
-        names = [table.names[parameter] for parameter in table.in_name_order()]
-        own = {reading: reading.own.tolist() for reading in {sent.reading for sent in self._sent.values()}}
-        norms = (own[sent.reading][sent.place] if sent else 0.0 for sent in map(self._sent.get, names))
-        counts = [1, len(neighbours_of(group, group.engine.rank)), adds_to_earlier_pass, not self._is_on]
-        tally = torch.tensor([*counts, *(norm * norm for norm in norms)], dtype=torch.float32, device="cpu")
-        summing = group.reduce(f"{table.prefix}/(norms)", tally, tally, "sum", priority=_BEFORE_ALL_GRADIENTS)
-        self._tally = names, group.start([summing], tally)
-        self.watch_optimizers()
+        if len(self._slots) != len(table.names):
+            self._slots = table.kept_steps.slots(map(table.names.__getitem__, table.in_name_order()))
+        own = np.zeros(1 + self._slots.max(), np.float32)
+        if self._readings:
+            with np.errstate(over="ignore"):
+                own[_slots_of(self._readings)] = SquaredNorms.read([reading.own for reading in self._readings])
+        counts = [1, len(neighbours_of(group, group.engine.rank)), *flags]
+        return group.tally(f"{table.prefix}/({purpose})", array.array("f", counts + own[self._slots].tolist()), "sum")
+
+    def _read(self, tally: Handle[list[float]]) -> tuple[Senders, list[float], Numbers]:
+        """Also the flags' sums, and those of the squared norms by slot."""
+        numbers, sent = tally.wait(), np.zeros(1 + self._slots.max())
+        (ranks, neighbours, *flags), sent[self._slots] = numbers[: -len(self._slots)], numbers[-len(self._slots) :]
+        is_pair = len(machines_of(self._table.group)) == 2 and neighbours < ranks**2
+        return Senders(int(ranks), neighbours / ranks**2, is_pair), flags, sent
 
     def after_exchange(self) -> None:
-        for sent in self._sent.values():
-            sent.reading.on_arrival()
+        for reading in self._readings:
+            reading.on_arrival()
+        if self._readings:  # now, while a GPU is idle anyway
+            SquaredNorms.read([reading.means for reading in self._readings if reading.means])
         self._count()
 
     def _count(self) -> None:
         if self._tally:
-            (names, tally), self._tally = self._tally, None
-            ranks, neighbours, accumulating, off, *squares = tally.wait().tolist()
-            self._senders = Senders(int(ranks), neighbours / ranks**2, 1 + self._senders.passes * bool(accumulating))
-            self._squares = {} if off else dict(zip(names, squares, strict=True))
+            tally, self._tally = self._tally, None
+            senders, (accumulating, off), sent = self._read(tally)
+            self._senders = senders._replace(passes=1 + self._senders.passes * bool(accumulating))
+            self._sent = None if off else sent
+
+    def agreements(self) -> dict[str, float]:
+        """Every rank calls it straight after an exchange. By name, for those that were read."""
+        (senders, _, sent), readings = self._read(self._sum_norms("agreement")), self._readings
+        prefix = f"{self._table.prefix}/"
+        names = [tensor.name.removeprefix(prefix) for reading in readings for tensor in reading.batch.specs]
+        found = _agreement(readings, senders, sent)[1].tolist() if readings else []
+        return {name: agreement for name, agreement in zip(names, found, strict=True) if agreement >= 0}
 
     def forget(self) -> None:
         """Other gradients take the place of the last exchange's."""
         self._count()
-        self._sent, self._squares = {}, {}
-
-    def note(self, optimizer: torch.optim.Optimizer) -> None:
-        if optimizer not in self._seen:
-            self._seen.add(optimizer)
-            passes_steps_on = hasattr(optimizer, "consolidate_state_dict")  # ZeroRedundancyOptimizer
-            if not (steps_as(optimizer, Adam) or steps_as(optimizer, SGD) or passes_steps_on):
-                own = (p for group in optimizer.param_groups for p in group["params"] if p in self._table.names)
-                self.has_unknown_optimizer |= any(not is_lazy(parameter) and parameter.dim() > 1 for parameter in own)
+        self._readings, self._due, self._sent = [], {}, None
 
     def correct(self, optimizer: torch.optim.Optimizer) -> None:
         """After its step. Each exchange counts once, since a later step may be on gradients that never travelled."""
-        if self.is_paused or not self._sent or residents.is_capturing(self._table.in_name_order()[0].device):
+        if self.is_paused or not self._readings:
             return
-        self._count()
-        means = dict[Reading, list[float]]()
-        for group in optimizer.param_groups if _has_stepped_adam(optimizer) else ():
+        if not residents.is_capturing(self._table.in_name_order()[0].device):
+            self._count()
+            if _has_stepped_adam(optimizer):
+                self._take_arrived()
+                lower_all(self._table.engine, self._lowerings(optimizer))
+
+    def _take_arrived(self) -> None:
+        arrived = [reading for reading in self._readings if reading.means and not reading.is_taken]
+        for reading in arrived:
+            reading.is_taken = True
+        if arrived and self._sent is not None:
+            noise, agreement = _agreement(arrived, self._senders, self._sent)
+            shares = relative_noise(noise, self._senders, agreement)
+            ids = [number for reading in arrived for number in reading.batch.ids]
+            self._due.update(zip(ids, zip(noise.block.tolist(), shares.tolist(), strict=True), strict=True))
+
+    def _lowerings(self, optimizer: torch.optim.Optimizer) -> Iterator[Lowering]:
+        for group in optimizer.param_groups:
+            beta2 = float(group["betas"][1])
             for parameter in () if group["differentiable"] else group["params"]:
-                name = self._table.names.get(parameter, "")
-                sent = self._sent.pop(name, None) if name in self._squares else None
-                if sent is None or sent.reading.means is None or parameter.grad is None:
-                    continue
-                if sent.reading not in means:
-                    means[sent.reading] = sent.reading.means.tolist()
-                received, beta2 = means[sent.reading][sent.place] ** 2, float(group["betas"][1])
-                if math.isfinite(noise := relative_noise(sent.noise, self._senders, self._squares[name], received)):
-                    denoise(parameter.grad, optimizer.state[parameter], beta2, sent.noise.block, noise)
+                block, noise = self._due.pop(id(parameter), (0, 0))
+                if noise > 0 and parameter.grad is not None:
+                    yield lowering(parameter.grad, optimizer.state[parameter]["exp_avg_sq"], beta2, int(block), noise)
+
+
+def _slots_of(readings: list[Reading]) -> Counts:
+    return np.concatenate([reading.batch.slots for reading in readings])
+
+
+def _agreement(readings: list[Reading], senders: Senders, sent: Numbers) -> tuple[Noise, Numbers]:
+    """Of readings whose means have arrived."""
+    table = np.concatenate([reading.batch.noise for reading in readings], axis=1)
+    noise = noise_at(table, np.concatenate([reading.steps for reading in readings]))
+    received = SquaredNorms.read([reading.means for reading in readings if reading.means])
+    return noise, agreement_of(noise, senders, sent[_slots_of(readings)], received)
 
 
 def _has_stepped_adam(optimizer: torch.optim.Optimizer) -> bool:
@@ -136,7 +161,6 @@ _meters: "weakref.WeakSet[NoiseMeter]" = weakref.WeakSet()
 @_compat.untraced
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for meter in list(_meters):
-        meter.note(optimizer)
         meter.correct(optimizer)
 
 

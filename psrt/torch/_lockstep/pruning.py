@@ -22,7 +22,7 @@ class Pruning:
 
     def __init__(self, group: Group, prefix: str, parameters: Sequence[torch.Tensor]) -> None:
         self._group, self._name, self._parameters = group, f"{prefix}/(pruned)", parameters
-        self._candidates = set(filter(_may_be_pruned, parameters))
+        self._candidates = set(filter(_may_be_pruned, _compat.with_hooks(parameters)))
         self._own: dict[torch.Tensor, torch.Tensor] = {}
         self._vote: Handle[list[int]] | None = None
         self.masks: dict[torch.Tensor, torch.Tensor] = {}  # where the true mean is zero

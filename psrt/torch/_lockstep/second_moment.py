@@ -1,43 +1,81 @@
 """Takes a codec's noise out of Adam's second moment, where it would shorten the steps."""
 
-import inspect
-from typing import Any
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
 from psrt import _native
+from psrt.cuda import second_moment
+from psrt.cuda.pipeline import KINDS
 from psrt.torch import _compat
-from psrt.torch._runtime.buffers import bytes_of, in_memory_order, is_plain
+from psrt.torch._runtime import residents
+from psrt.torch._runtime.buffers import in_memory_order
+from psrt.worker.engine import Engine
 
 # An element keeps at least 15% of the noise in its block, which bounds how much longer its steps become.
 _FLOOR = 0.15 / 0.85
 
 
-def steps_as(optimizer: torch.optim.Optimizer, kind: type[torch.optim.Optimizer]) -> bool:
-    """A subclass with a step of its own may mean something else by the same state."""
-    plain_class = getattr(optimizer, "_plain_class", type(optimizer))
-    return inspect.unwrap(plain_class.step) is inspect.unwrap(kind.step)
+class Lowering(NamedTuple):
+    """Of a moment's whole blocks, in memory order. Zeros in the gradient have had no noise, and are left alone."""
+
+    gradient: torch.Tensor
+    moment: torch.Tensor
+    block: int
+    noise: float  # a share of the sum of a block's squared gradients
+    floor: float  # and of the sum of its moments
+
+    @property
+    def length(self) -> int:
+        return self.moment.numel() // self.block * self.block
+
+    def fields(self) -> tuple[int, int, int, int, float, float]:
+        return self.gradient.data_ptr(), self.moment.data_ptr(), self.length, self.block, self.noise, self.floor
 
 
-def denoise(gradient: torch.Tensor, state: dict[str, Any], beta2: float, block: int, noise: float) -> None:
+def lowering(gradient: torch.Tensor, moment: torch.Tensor, beta2: float, block: int, noise: float) -> Lowering:
     """After a step with `gradient`, in which the codec's noise had `noise` times the energy of the true one."""
-    gradient, moment = (_compat.local_part(tensor).detach() for tensor in (gradient, state["exp_avg_sq"]))
-    if gradient.stride() != moment.stride():
-        gradient = torch.empty_like(moment).copy_(gradient)
+    gradient, moment = _compat.local_part(gradient), _compat.local_part(moment)
+    if gradient.dtype != moment.dtype or gradient.stride() != moment.stride():
+        gradient = torch.empty_like(moment).copy_(gradient.detach())
     gradient, moment = in_memory_order(gradient), in_memory_order(moment)
-    shares = (1 - beta2) * noise / (1 + noise), _FLOOR * noise
-    if is_plain(moment) and moment.dtype == gradient.dtype == torch.float32:
-        _native.denoise(bytes_of(gradient), bytes_of(moment), block, *shares)
-    elif moment.is_contiguous():
-        denoise_with_torch(gradient, moment, block, *shares)
+    return Lowering(gradient, moment, block, (1 - beta2) * noise / (1 + noise) / block, _FLOOR * noise / block)
 
 
-def denoise_with_torch(gradient: torch.Tensor, moment: torch.Tensor, block: int, noise: float, floor: float) -> None:
-    """`noise` is a share of each block's mean square, and `floor` one of its mean moment. Zeros have had no noise."""
-    length, wide = moment.numel() // block * block, torch.promote_types(moment.dtype, torch.float32)
-    gradient, moment = (tensor.view(-1)[:length].view(-1, block) for tensor in (gradient, moment))
-    added = (
-        torch.linalg.vector_norm(_compat.aligned(gradient.to(wide)), dim=1, keepdim=True).square_().mul_(noise / block)
+def lower_all(engine: Engine, lowerings: Iterable[Lowering]) -> None:
+    """The three ways give the same bits, so ranks may differ in which they take."""
+    alike: dict[tuple[torch.device, torch.dtype], list[Lowering]] = {}
+    for one in lowerings:
+        if one.moment.is_contiguous():
+            alike.setdefault((one.moment.device, one.moment.dtype), []).append(one)
+    for (place, dtype), group in alike.items():
+        accelerator = residents.accelerator_for(engine, place)
+        if accelerator and dtype in KINDS and accelerator.kernels.allows(frozenset()):
+            accelerator.pipeline.run_in_turn(second_moment.program(KINDS[dtype], map(Lowering.fields, group)))
+        elif place.type == "cpu" and dtype == torch.float32:
+            _native.denoise(list(map(Lowering.fields, group)))
+        else:
+            for one in group:
+                lower_with_torch(one)
+
+
+def _sum_in_pairs(blocks: torch.Tensor) -> torch.Tensor:
+    """In the kernels' order."""
+    terms = blocks.unflatten(-1, (-1, 8))
+    while terms.shape[-2] > 1:
+        terms = terms[..., 0::2, :] + terms[..., 1::2, :]
+    while terms.shape[-1] > 1:
+        terms = terms[..., 0::2] + terms[..., 1::2]
+    return terms.squeeze(-1)
+
+
+def lower_with_torch(task: Lowering) -> None:
+    stored, gradient = (
+        t.detach().view(-1)[: task.length].unflatten(0, (-1, task.block)) for t in (task.moment, task.gradient)
     )
-    room = torch.sub(moment, moment.mean(1, keepdim=True, dtype=wide), alpha=floor).clamp_(min=0)
-    moment.sub_(room.clamp_(max=added).mul_(gradient != 0))
+    gradient, moment = (t.to(torch.promote_types(t.dtype, torch.float32)) for t in (gradient, stored))
+    squares, moments = _sum_in_pairs(torch.stack([gradient * gradient, moment]))
+    room, noise = moment - moments * task.floor, squares * task.noise
+    changes = (room > 0) & (gradient.abs() > 0)
+    stored.copy_(torch.where(changes, moment - torch.where(room > noise, noise, room), moment))

@@ -5,12 +5,13 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from psrt.compression.small_tensors import min_bytes_by_cost
 from psrt.compression.spec import parse_spec
 from psrt.log import logger
-from psrt.planner.goal import CODECS_FOR_ANY_OPTIMIZER, SAFE_CODECS, Goal
+from psrt.planner.goal import SAFE_CODECS, Goal
 from psrt.planner.plan import Plan
 from psrt.planner.planner import Planner, on_cpu, with_speeds, without_stalls
 from psrt.planner.profile import Cluster, Hardware, Profile
@@ -21,6 +22,7 @@ from psrt.torch._c10d.handle import Handle
 from psrt.torch._lockstep.exchange import Lockstep
 from psrt.torch._paces.local_steps import LocalStepsPacer
 from psrt.torch._replica.choice import LOSSY, rules_by_name
+from psrt.torch._runtime import optimizers
 from psrt.torch._tuning.contest import CHANCE, Contest
 from psrt.torch._tuning.pace_choice import PaceChooser, keep_in_plan_directory
 from psrt.torch._tuning.sparse_tables import SPARSE, as_sent, sparse_bytes
@@ -30,7 +32,7 @@ from psrt.torch._tuning.survey import Survey
 _WARM_UP_STEPS = 2  # DDP rebuilds its buckets after the first
 _BANDWIDTH_DRIFT = 1.25  # a change that is worth a new plan
 _AFFORDABLE_SECONDS = 2.0  # for the exchange of a dense step, while it times backward
-_FIRST_PRIORITY = 1 << 40
+_AGREEMENT_DRIFT = 0.2
 
 
 def _is_lossy(plan: Plan) -> bool:
@@ -44,14 +46,15 @@ class Auto:
         """It chooses the pace of the `pacer`, and the codecs if the table's choice has a goal."""
         self._lockstep, self._table, self._pacer = lockstep, lockstep.table, pacer
         self._goal = self._table.choice.goal or Goal()
-        self._specs = ["none", SPARSE, *self._goal.codecs, *map(on_cpu, self._goal.codecs)]
+        self._specs = ["none", SPARSE, *(codecs := self._goal.down_to(1).codecs), *map(on_cpu, codecs)]
         self._tuner = Tuner()
         self._clock = StepClock(self._table.engine.meter)
         self._paces = PaceChooser(lockstep, pacer)
-        self._ballot: Handle[torch.Tensor] | None = None
+        self._ballot: Handle[list[int]] | None = None
         self._steps, self._step_ended = 0, 0.0
         self._contest: Contest | None = None
         self._ready_alone: dict[str, float] = {}
+        self._agreements, self._bits = dict[str, float](), 2
         self._roster = self._table.engine.observer.roster
         self.profile: Profile | None = None
         self.plan: Plan | None = None  # of the codecs in lockstep
@@ -59,7 +62,7 @@ class Auto:
         self._is_regular = self._may_glance = self._table.is_model and not (
             pacer or self._table.engine.config.min_workers
         )
-        lockstep.noise.watch_optimizers()
+        optimizers.watch_steps()
 
     def before_exchange(self) -> None:
         """The first steps are dense only if the link can afford them. A checkpoint may have brought a plan."""
@@ -84,14 +87,11 @@ class Auto:
         if self._ballot is None and self._contest is None:
             self._ballot = self._vote(self._wants_survey())
 
-    def _vote(self, wish: bool) -> Handle[torch.Tensor]:
-        group = self._table.holders
+    def _vote(self, wish: bool) -> Handle[list[int]]:
         # Under DDP's join(), a rank without batches runs the hook outside backward, and its clock means nothing.
         is_ddp = self._table.is_model and not self._table.shard
         present = not is_ddp or _compat.backward_pass_number() != -1
-        votes = torch.tensor([present, wish], dtype=torch.int32, device="cpu")
-        name = f"{self._table.holders_prefix}/(auto)"
-        return group.start([group.reduce(name, votes, votes, "sum", priority=_FIRST_PRIORITY)], votes)
+        return self._table.holders.vote(f"{self._table.holders_prefix}/(auto)", [present, wish], "sum")
 
     def _wants_survey(self) -> bool:
         if self.profile is None or self._table.engine.observer.roster is not self._roster:
@@ -112,7 +112,7 @@ class Auto:
             return self._continue(self._contest)
         if self._clock.steps:
             self._tuner.on_step(self._clock.last_step, time.monotonic())
-        present, wishes = ballot.wait().tolist() if ballot else (0, 0)
+        present, wishes = ballot.wait() if ballot else (0, 0)
         # A rank that has called join() would miss the switch. Ranks learn of a death at different moments.
         if wishes and (present == len(group.members) or group.engine.config.min_workers):
             self._survey(in_lockstep=True)
@@ -172,10 +172,18 @@ class Auto:
         if dataclasses.replace(cluster, bandwidth=known.bandwidth, latency=known.latency) != known:
             return "the members have changed"
         slower, faster = sorted((cluster.bandwidth, known.bandwidth))
-        return "the bandwidth has changed" if faster > _BANDWIDTH_DRIFT * slower else ""
+        if faster > _BANDWIDTH_DRIFT * slower:
+            return "the bandwidth has changed"
+        if self._bits != self.profile.least_bits:
+            return "the optimizers have changed"
+        drifts = [self._agreements.get(each.name, each.agreement) - each.agreement for each in self.profile.tensors]
+        drift = np.average(drifts, weights=[1 + math.prod(tensor.shape) for tensor in self.profile.tensors])
+        return "the gradients have changed" if abs(drift) > _AGREEMENT_DRIFT else ""
 
     def _plan_lockstep(self, survey: Survey, cluster: Cluster, hardware: Hardware) -> bool:
         """Whether anything was decided anew."""
+        self._agreements = self._lockstep.noise.agreements()
+        self._bits = int(survey.reduce("bits", [self._least_bits()])[0]) or 2
         table, reason = self._table, self._reason_to_plan(cluster)
         is_due = bool(survey.reduce("decision", [bool(reason)])[0])
         if not (is_due or self._pacer) or not (profile := self._profile(survey, cluster, hardware)):
@@ -187,8 +195,9 @@ class Auto:
         if not (is_due and table.choice.goal):
             return False
         # One rank plans, since CPUs may round differently.
-        goal, leads = self._goal_for_optimizers(), table.holders.position == 0
-        sparse = sparse_bytes(table, survey, goal.codecs[-1]) if self._goal.codecs == SAFE_CODECS else {}
+        goal, leads = self._goal, table.holders.position == 0
+        strongest = goal.down_to(max(2, profile.least_bits)).codecs[-1]
+        sparse = sparse_bytes(table, survey, strongest) if goal.codecs == SAFE_CODECS else {}
         planner, names = Planner(as_sent(profile, sparse), goal), list(map(table.own_name, table.in_name_order()))
         chosen, dense = planner.plan().codecs if leads else {}, Planner(profile, goal).uniform_seconds("none")
         if dense > (1 + goal.slack) * planner.seconds_of(chosen):
@@ -206,15 +215,16 @@ class Auto:
             min_compress_bytes=planner.profile.min_compress_bytes,
         )
         if leads:
-            self._publish(with_speeds(profile, *goal.codecs), self.plan, reason or "the members have changed")
+            self._publish(with_speeds(profile, *planner.goal.codecs), self.plan, reason or "the members have changed")
             self._paces.advise(cluster, hardware, step_alone)
         self._challenge(survey, cluster, self.plan)
         return True
 
-    def _goal_for_optimizers(self) -> Goal:
-        if self._goal.codecs == SAFE_CODECS and self._lockstep.noise.has_unknown_optimizer:
-            return dataclasses.replace(self._goal, codecs=CODECS_FOR_ANY_OPTIMIZER)
-        return self._goal
+    def _least_bits(self) -> int:
+        """0 on a rank that has taken no step yet."""
+        rules = optimizers.rules_for(self._table.names)
+        is_uncorrected = torch.optim.Adam in rules and not self._table.engine.config.corrects_noise
+        return 4 if torch.optim.Optimizer in rules else 2 if is_uncorrected else int(bool(rules))
 
     def _use(self, codecs: Mapping[str, str]) -> None:
         self._lockstep.switch(self._table.choice._replace(rules=rules_by_name(codecs), min_bytes=0))
@@ -243,7 +253,8 @@ class Auto:
         hardware = speeds.applied_to(hardware, self._clock.device)
         strongest = [(tensor.dtype, tensor.shape, parse_spec(self._goal.codecs[-1])) for tensor in tensors]
         least = min_bytes_by_cost(strongest, table.group.engine.config)
-        measured = Profile(tuple(tensors), cluster, hardware, dict(speeds.codecs), least)
+        tensors = [dataclasses.replace(each, agreement=self._agreements.get(each.name, 0.0)) for each in tensors]
+        measured = Profile(tuple(tensors), cluster, hardware, dict(speeds.codecs), least, self._bits)
         in_use = {table.own_name(parameter): table.codec_of(parameter).spec for parameter in table.names}
         if self.profile is None:
             self._ready_alone = {tensor.name: tensor.ready for tensor in tensors}

@@ -16,9 +16,9 @@ _STEPS_BETWEEN_LOOKS, _SLOWER = 500, 1.5
 
 
 class _Phase(enum.Enum):
-    TIMING_STOCK = enum.auto()
+    TIMING_RIVAL = enum.auto()
     TIMING_PLAN = enum.auto()
-    STOCK_HAS_WON = enum.auto()
+    RIVAL_HAS_WON = enum.auto()
 
 
 class Contest:
@@ -37,9 +37,9 @@ class Contest:
         self._table, self._stock, self._clock, self._use_plan = table, stock, clock, use_plan
         self._rival = stock or "psrt's exact exchange"
         self._margin, self._promised = max(slack, _MARGIN), promised
-        self._steps, self._with_stock = 0, 0.0
+        self._steps, self._with_rival = 0, 0.0
         self.is_over = self.is_outdated = False
-        self._enter(_Phase.TIMING_STOCK)
+        self._enter(_Phase.TIMING_RIVAL)
 
     def _enter(self, phase: _Phase) -> None:
         self._phase = phase
@@ -53,30 +53,30 @@ class Contest:
     def count_step(self) -> bool:
         """Whether to `advance`, as soon as all ranks are there for it."""
         self._steps += 1
-        return self._steps >= (_STEPS_BETWEEN_LOOKS if self._phase is _Phase.STOCK_HAS_WON else _STEPS)
+        return self._steps >= (_STEPS_BETWEEN_LOOKS if self._phase is _Phase.RIVAL_HAS_WON else _STEPS)
 
     def advance(self, survey: Survey) -> None:
         seconds, self._steps = float(survey.reduce("step", [self._clock.usual_step()], "mean")[0]), 0
-        if self._phase is _Phase.STOCK_HAS_WON:
-            if seconds > _SLOWER * self._with_stock:
+        if self._phase is _Phase.RIVAL_HAS_WON:
+            if seconds > _SLOWER * self._with_rival:
                 self._choose_stock(False)
                 self.is_over = self.is_outdated = True
                 self._table.announce(f"a step now takes {duration(seconds)} with {self._rival}, so auto measures again")
-        elif self._phase is _Phase.TIMING_STOCK:
-            self._with_stock = seconds
+        elif self._phase is _Phase.TIMING_RIVAL:
+            self._with_rival = seconds
             if self._would_win(self._promised):
                 return self._enter(_Phase.TIMING_PLAN)
-            self._leave_to_stock(f"the plan, which stays unused, promises {duration(self._promised)}")
+            self._leave_to_rival(f"the plan, which stays unused, promises {duration(self._promised)}")
         elif self._would_win(seconds):
-            self.is_over, times = True, f"{duration(seconds)} with it, and {duration(self._with_stock)}"
+            self.is_over, times = True, f"{duration(seconds)} with it, and {duration(self._with_rival)}"
             self._table.announce(f"auto keeps its plan: a step takes {times} with {self._rival}")
         else:
-            self._leave_to_stock(f"{_STEPS} steps with the plan took {duration(seconds)} each")
+            self._leave_to_rival(f"{_STEPS} steps with the plan took {duration(seconds)} each")
 
     def _would_win(self, seconds: float) -> bool:
-        return seconds * (1 + self._margin) < self._with_stock
+        return seconds * (1 + self._margin) < self._with_rival
 
-    def _leave_to_stock(self, of_plan: str) -> None:
-        self._enter(_Phase.STOCK_HAS_WON)
-        reason = f"a step takes {duration(self._with_stock)}, and {of_plan}; a plan must be {self._margin:.0%} faster"
+    def _leave_to_rival(self, of_plan: str) -> None:
+        self._enter(_Phase.RIVAL_HAS_WON)
+        reason = f"a step takes {duration(self._with_rival)}, and {of_plan}; a plan must be {self._margin:.0%} faster"
         self._table.announce(f"auto leaves the gradients to {self._rival}: {reason}")

@@ -54,7 +54,8 @@ class PaceChooser:
 
     def speeds(self, survey: Survey) -> Speeds:
         """Measured once, and again for a newcomer."""
-        specs = sorted({"none", "fp16", *itertools.chain(*self._choices().values())})
+        in_lockstep = self._table.choice.goal.down_to(1).codecs if self._table.choice.goal else ()
+        specs = sorted({"none", "fp16", *in_lockstep, *itertools.chain(*self._choices().values())})
         if survey.reduce("speeds", [not self._speeds.codecs.keys() >= set(specs)])[0]:
             self._speeds = survey.speeds(specs, self._table.in_name_order()[0].device, self._lockstep.machine_in_use)
         return self._speeds

@@ -108,10 +108,13 @@ class Survey:
     def _probe(self, length: int) -> tuple[float, float]:
         return self._timed("probe", [torch.zeros(length // 4, dtype=torch.float32, device="cpu")])
 
+    def _gradient_bytes(self) -> int:
+        trained = (p for p in self._table.names if p.requires_grad and not torch.nn.parameter.is_lazy(p))
+        return int(self.reduce("bytes", [sum(_compat.local_part(p).nbytes for p in trained)])[0])
+
     def dense_seconds(self) -> float:
         """For a step's gradients to travel uncompressed, going by a small part of as many bytes."""
-        trained = (p for p in self._table.names if p.requires_grad and not torch.nn.parameter.is_lazy(p))
-        nbytes = int(self.reduce("bytes", [sum(_compat.local_part(p).nbytes for p in trained)])[0])
+        nbytes = self._gradient_bytes()
         if (length := min(nbytes // _GLANCE_SHARE, _MAX_GLANCE_BYTES)) < _BRIEF_BYTES_PER_SERVER:
             return 0.0
         latency = self._probe(4)[0]
@@ -164,8 +167,7 @@ class Survey:
 
     def stock_seconds(self, stock: Stock, cluster: Cluster) -> float:
         """For the script's own all-reduce to carry a step's gradients, going by a probe."""
-        trained = (_compat.local_part(parameter) for parameter in self._table.names if parameter.requires_grad)
-        nbytes = self.reduce("bytes", [sum(values.nbytes for values in trained)])[0]
+        nbytes = self._gradient_bytes()
         on_link = cluster.bandwidth / 8 * _STOCK_PROBE_SECONDS / (cluster.gpus if self._table.shard else 1)
         probe = torch.zeros(
             int(min(nbytes, on_link, _MAX_PROBE_BYTES)) // 4 + 1, dtype=torch.float32, device=stock.place

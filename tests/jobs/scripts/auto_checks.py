@@ -30,7 +30,7 @@ from psrt.torch._tuning import auto, contest, survey
 ps.init()
 RANK, FOLDER, WIDTH = ps.rank(), Path(sys.argv[1]), 256
 GLOO, (ALONE, _) = dist.new_group(backend="gloo"), dist.new_subgroups(1, backend="gloo")
-SLOW, FAST = 1e6, 1e13
+SLOW, FAST, ONE_BIT = 1e6, 1e13, "rotate:bits=1"
 link = {"bandwidth": SLOW}
 measure_network = survey.Survey.network
 
@@ -89,10 +89,10 @@ def check_auto_switches_every_rank_after_seven_steps():
         assert training.codec() == "none"
         with pytest.raises(SetupError, match="has not planned yet"):
             training.control.save_plan(FOLDER / "early.json")
-        assert training.run(1).codec() == "rotate" and training.ratio() > 5
+        assert training.run(1).codec() == ONE_BIT and training.ratio() > 5
     written = Path(os.environ["PSRT_PLAN_DIR"])
     plan, profile = load_plan(written / "model-0.plan.json"), load_profile(written / "model-0.profile.json")
-    assert plan.codecs["2.weight"] == "rotate" and plan.predicted_seconds < plan.dense_seconds / 5
+    assert plan.codecs["2.weight"] == ONE_BIT and plan.predicted_seconds < plan.dense_seconds / 5
     assert (profile.cluster.machines, len(profile.tensors), profile.hardware.device) == (2, 6, "cpu")
 
 
@@ -131,11 +131,28 @@ def check_auto_sends_a_large_table_exactly_and_sparsely():
         assert (ps.stats() - before).bytes_sent < 130_000
 
 
-def check_auto_gives_four_bits_to_an_optimizer_that_it_cannot_correct():
-    for kind, codec in ((torch.optim.AdamW, "rotate"), (torch.optim.RMSprop, "rotate:bits=4")):
+def check_auto_gives_each_optimizer_the_fewest_bits_that_it_bears():
+    for kind, codec in ((torch.optim.AdamW, ONE_BIT), (torch.optim.RMSprop, "rotate:bits=4")):
         training = Training("auto")
         training.optimizer = kind(training.network.parameters(), 1e-3)
         assert training.run(7).codec() == codec
+
+
+def check_auto_measures_how_much_the_ranks_agree_on_each_tensor():
+    class Two(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.agrees, self.differs = (torch.nn.Parameter(torch.zeros(256, 256)) for _ in range(2))
+
+        def forward(self, step):
+            return (self.agrees * batch(step, 0, 256, 256) + self.differs * batch(step, RANK, 256, 256)).sum()
+
+    link["bandwidth"], model = SLOW, ps.DistributedDataParallel(Two(), compression="auto")
+    for step in range(7):
+        model.zero_grad(), model(step).backward()
+    model.save_profile(path := FOLDER / f"agreement {RANK}.json")
+    found = {tensor.name: tensor.agreement for tensor in load_profile(path).tensors}
+    assert found == pytest.approx({"agrees": 1, "differs": 0}, abs=0.02)
 
 
 @contextlib.contextmanager
@@ -159,7 +176,7 @@ def check_one_rank_seeing_a_new_roster_brings_all_to_a_survey():
     observer, link["bandwidth"] = sessions.current().engine.observer, SLOW
     if RANK == 1:
         observer.roster = observer.roster._replace()
-    assert training.run(6).codec() == "rotate"
+    assert training.run(6).codec() == ONE_BIT
 
 
 def check_a_checkpoint_brings_its_plan_to_a_new_auto_run():
@@ -176,11 +193,11 @@ def check_auto_waits_while_a_rank_has_joined():
         training = Training("auto")
         with training.model.join():
             training.run(steps)
-        assert training.codec() == "none" and training.run(7).codec() == "rotate"
+        assert training.codec() == "none" and training.run(7).codec() == ONE_BIT
 
     training = Training("auto", ps.DistributedOptimizer).run(3 if RANK == 0 else 10)
     ps.broadcast_parameters(training.network.state_dict(), ps.join())
-    assert training.codec() == "none" and training.run(7).codec() == "rotate"
+    assert training.codec() == "none" and training.run(7).codec() == ONE_BIT
 
 
 def contested(compression, wrapper, stock_seconds, psrt_seconds, bandwidth=1e8):

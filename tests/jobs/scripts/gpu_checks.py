@@ -236,6 +236,27 @@ def check_ddp_trains_as_through_the_host():
     assert losses["device"][-2:].sum() < 0.7 * losses["device"][:2].sum()
 
 
+def check_adam_is_corrected_in_one_launch_and_as_through_the_host():
+    for dtype in (torch.float32, torch.bfloat16):
+        moments = {}
+        for name, path in PATHS.items():
+            model = Given(gradient(0, dtype))
+            wrapper, optimizer = (
+                ps.DistributedDataParallel(model, compression="rotate"),
+                torch.optim.Adam([model.given]),
+            )
+            for step in range(2):
+                with through_the_host():
+                    model.zero_grad(), wrapper(gradient(step, dtype)).backward()
+                assert ps.push_pull(gradient(0, dtype), name=f"load {dtype}", compression="rotate").any()
+                before = device_counts()
+                with path():
+                    optimizer.step()
+            launches, moments[name] = (device_counts() - before)["launches"], optimizer.state[model.given]["exp_avg_sq"]
+            assert launches == (name == "device" and COMPRESSES and HAS_KERNELS and RIG.simulated)
+        assert torch.equal(moments["device"], moments["host"])
+
+
 def check_codec_errors_are_sampled_as_on_the_host_and_residuals_stay_on_the_device():
     spec, reported, wanted = "topk:ratio=0.3", {}, None
 

@@ -15,7 +15,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 import psrt.torch as ps
 
 ps.init()
-RANK, SHAPE, STEPS, CODEC = ps.rank(), (64, 256), 40, "rotate:bits=1"
+RANK, SHAPE, STEPS = ps.rank(), (64, 256), 40
+CODEC = "rotate:bits=1,block=128,downlink=rotate,downlink.bits=1"  # smaller on the way down, so the server encodes
 GLOO, (ALONE, _) = dist.new_group(backend="gloo"), dist.new_subgroups(1, backend="gloo")
 
 
@@ -99,6 +100,10 @@ def check_every_variant_of_adam_is_corrected():
 def check_ranks_and_passes_that_agree_have_less_noise_taken_out():
     for common, passes in ((3.0, 1), (0.0, 3), (3.0, 3)):
         assert_corrected(Training().run(common=common, passes=passes).moment, common=common, passes=passes)
+
+
+def check_two_machines_have_only_the_noise_of_the_way_up_taken_out():
+    assert over_exact(Training(codec="rotate:bits=1").run().moment) == pytest.approx(1, abs=0.05)
 
 
 def check_a_closure_and_clipping_change_nothing_but_the_scale():
