@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 from benchmarks import cluster
+from benchmarks.network import bits_per_second
 
 _UNCORRECTED = " uncorrected"
 _WARM_UP, _DECAY_SHARE = 20, 0.4
@@ -48,13 +49,13 @@ def _train(name: str, share: float, spec: str, seed: int) -> float:
     return float(total) / dist.get_world_size()
 
 
-def _measure(runs: list[Run], workers: int) -> dict[Run, float]:
+def _measure(runs: list[Run], hosts: cluster.Cluster) -> dict[Run, float]:
     losses: dict[Run, float] = {}
     for is_off in (False, True):
         if own := [run for run in runs if run[2].endswith(_UNCORRECTED) == is_off]:
             plain = [(task, share, spec.removesuffix(_UNCORRECTED), seed) for task, share, spec, seed in own]
             with mock.patch.dict(os.environ, PSRT_NOISE_CORRECTION=str(int(not is_off))):
-                found = cluster.Cluster(workers, 1, 0, None).run("benchmarks.quality", ["--runs", json.dumps(plain)])
+                found = hosts.run("benchmarks.quality", ["--runs", json.dumps(plain)])
             losses |= dict(zip(own, found, strict=True))
     return losses
 
@@ -80,7 +81,10 @@ def main() -> None:
     parser.add_argument("--shares", type=_numbers(float), default=[1, 0.5], help="of each task's learning rate")
     parser.add_argument("--seeds", type=_numbers(int), default=[0, 1, 2])
     parser.add_argument("--workers", type=int, default=4)
-    parser.add_argument("--results", type=Path, help="a file of JSON lines that keeps finished runs, to resume from")
+    parser.add_argument("--rate", type=bits_per_second, default=50e6, help="of the links, for the contender auto")
+    parser.add_argument(
+        "--results", type=Path, help="a file of JSON lines that keeps finished runs of these workers, to resume from"
+    )
     parser.add_argument("--runs", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_intermixed_args()
     if cluster.is_worker():
@@ -95,7 +99,12 @@ def main() -> None:
     for task in options.tasks:
         for share in options.shares:
             runs = [(task, share, spec, seed) for spec in ("none", *options.contenders) for seed in options.seeds]
-            losses |= _measure([run for run in runs if run not in losses], options.workers)
+            missing = [run for run in runs if run not in losses]
+            losses |= _measure(
+                [run for run in missing if run[2] != "auto"], cluster.Cluster(options.workers, 1, 0, None)
+            )
+            slow_links = cluster.Cluster(options.workers, options.workers, 0, options.rate)
+            losses |= _measure([run for run in missing if run[2] == "auto"], slow_links)
             if options.results:
                 options.results.write_text("".join(f"{json.dumps([*run, loss])}\n" for run, loss in losses.items()))
             _report(losses, task, share, options)
