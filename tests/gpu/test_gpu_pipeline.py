@@ -91,7 +91,7 @@ def test_a_job_says_once_that_it_lacks_the_kernels(equal_machines, shape):
 )
 def test_a_faulty_kernel_ends_in_the_cpus_weights_and_one_line(fault, spec, line, tmp_path, shim_library):
     if fault == "wrong":
-        right = "  const bool finite = store(job.dtype"
+        right = "  return deliver(job, block, x, sound);"
         assert right in kernel_source()
         shim_library = simulated.build(tmp_path, source=kernel_source().replace(right, f"x[3] *= 1.01f;{right}"))
     log = psrt_run(script("gpu_faulty.py", fault, spec), 2, 1, 2, SHIM_LIBRARY=shim_library, PSRT_TIMEOUT=60).stderr

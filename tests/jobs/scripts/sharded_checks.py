@@ -132,7 +132,7 @@ def check_every_codec_family_keeps_the_replicas_identical():
 def check_rules_see_whole_parameters_and_auto_plans():
     exact = Trainer("stock").train(range(1))
     for way in WAYS:
-        got = Trainer(way, {"size>=38000": "rotate"}).train(range(1))
+        got = Trainer(way, {"size>=38000": "rotate:bits=1"}).train(range(1))
         errors = {name: float((got[name] - exact[name]).norm() / 0.03) for name in got}
         assert max(errors, key=errors.get) == "table.weight" and errors["table.weight"] > 0.01
     with logged() as lines:
