@@ -66,7 +66,7 @@ def _report(losses: dict[Run, float], task: str, share: float, options: argparse
     for contender in options.contenders:
         gaps = [losses[task, share, contender, seed] - own for seed, own in zip(options.seeds, dense, strict=True)]
         print(
-            f"  {contender:<28}{statistics.median(gaps):+.3f}  ({' '.join(f'{gap:+.3f}' for gap in gaps)})", flush=True
+            f"  {contender:<27} {statistics.median(gaps):+.3f}  ({' '.join(f'{gap:+.3f}' for gap in gaps)})", flush=True
         )
 
 

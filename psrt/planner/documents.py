@@ -48,7 +48,8 @@ def from_document(document: Any, record: type[_Record], kind: str, source: str) 
         other = f"a {stated.removeprefix('psrt-')}" if stated in ("psrt-plan", "psrt-profile") else "something else"
         raise SetupError(f'{source} holds {other}, not a {kind}, whose "format" is "psrt-{kind}"')
     if (version := document.get("version")) not in range(1, VERSIONS[kind] + 1):
-        raise SetupError(f"{source} is a {kind} of version {version!r}, and this psrt reads up to {VERSIONS[kind]}")
+        known = " or ".join(map(str, range(1, VERSIONS[kind] + 1)))
+        raise SetupError(f"{source} is a {kind} of version {version!r}, and this psrt reads the number {known}")
     try:
         fields = {key: value for key, value in document.items() if key not in ("format", "version")}
         return typing.cast(_Record, _convert(fields, record, ""))

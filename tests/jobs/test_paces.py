@@ -7,7 +7,7 @@ from verdicts import Verdicts, checks_in, on_machines_of_2_and_1, shared_job
 SCRIPTS = "stream_checks.py", "pace_checks.py"
 
 
-@pytest.fixture(scope="module", params=["machines of 2 and 1", pytest.param("alone", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["machines of 2 and 1", "alone"])
 def job(request):
     def start(folder):
         command = script("torch_checks.py", folder, *SCRIPTS)
@@ -19,6 +19,7 @@ def job(request):
     return shared_job(request, start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", [check for name in SCRIPTS for check in checks_in(name)])
 def test_pace(job, check):
     job.assert_passed(check)
