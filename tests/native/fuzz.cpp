@@ -73,8 +73,12 @@ void fold_declared(std::string_view input, uint8_t choice) {
     }
   const std::vector<ServerCore::Outgoing> results = server.core.drain();
   CHECK(!results.empty());
+  FrameReader answer(results.back().message.header.view());
+  answer.get_head();
+  const bool is_paired = answer.get<ResultHead>().spans && answer.get<Span>().paired;
+  const Bytes result = Bytes::copy_of(results.back().message.payload.joined().view());
   try {
-    layout.decode(run, Bytes::copy_of(results.back().message.payload.joined().view()), values);
+    is_paired ? layout.decode_pair(run, {{payload, 2, 0}, {result, 1, 1}}, values) : layout.decode(run, result, values);
   } catch (const std::invalid_argument&) {
     CHECK(!noise.empty());
   }
