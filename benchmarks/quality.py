@@ -5,6 +5,7 @@ Four workers train, with 20 steps of warm-up and a linear decay over the last 40
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -18,10 +19,10 @@ from benchmarks.network import bits_per_second
 _UNCORRECTED = " uncorrected"
 _WARM_UP, _DECAY_SHARE = 20, 0.4
 
-Run = tuple[str, float, str, int]  # task, share of its learning rate, contender and seed
+Run = tuple[str, float, str, int]  # task, learning rate, contender and seed
 
 
-def _train(name: str, share: float, spec: str, seed: int) -> float:
+def _train(name: str, rate: float, spec: str, seed: int) -> float:
     import torch
     import torch.distributed as dist
 
@@ -32,7 +33,7 @@ def _train(name: str, share: float, spec: str, seed: int) -> float:
     task = recipe.task()
     network = task.model(seed)
     model = ps.DistributedDataParallel(network, compression=spec)
-    optimizers = recipe.optimizers(network, share * recipe.rate)
+    optimizers = recipe.optimizers(network, rate)
 
     def schedule(step: int) -> float:
         return min((step + 1) / _WARM_UP, 1, (1 - step / recipe.steps) / _DECAY_SHARE)
@@ -53,18 +54,18 @@ def _measure(runs: list[Run], hosts: cluster.Cluster) -> dict[Run, float]:
     losses: dict[Run, float] = {}
     for is_off in (False, True):
         if own := [run for run in runs if run[2].endswith(_UNCORRECTED) == is_off]:
-            plain = [(task, share, spec.removesuffix(_UNCORRECTED), seed) for task, share, spec, seed in own]
+            plain = [(task, rate, spec.removesuffix(_UNCORRECTED), seed) for task, rate, spec, seed in own]
             with mock.patch.dict(os.environ, PSRT_NOISE_CORRECTION=str(int(not is_off))):
                 found = hosts.run("benchmarks.quality", ["--runs", json.dumps(plain)])
             losses |= dict(zip(own, found, strict=True))
     return losses
 
 
-def _report(losses: dict[Run, float], task: str, share: float, options: argparse.Namespace) -> None:
-    dense = [losses[task, share, "none", seed] for seed in options.seeds]
-    print(f"{task}, at {share:g} of its rate: {statistics.median(dense):.3f} ({min(dense):.3f} to {max(dense):.3f})")
+def _report(losses: dict[Run, float], task: str, rate: float, options: argparse.Namespace) -> None:
+    dense = [losses[task, rate, "none", seed] for seed in options.seeds]
+    print(f"{task}, at a rate of {rate:g}: {statistics.median(dense):.3f} ({min(dense):.3f} to {max(dense):.3f})")
     for contender in options.contenders:
-        gaps = [losses[task, share, contender, seed] - own for seed, own in zip(options.seeds, dense, strict=True)]
+        gaps = [losses[task, rate, contender, seed] - own for seed, own in zip(options.seeds, dense, strict=True)]
         print(
             f"  {contender:<27} {statistics.median(gaps):+.3f}  ({' '.join(f'{gap:+.3f}' for gap in gaps)})", flush=True
         )
@@ -97,17 +98,15 @@ def main() -> None:
     lines = options.results.read_text().splitlines() if options.results and options.results.exists() else []
     losses: dict[Run, float] = {tuple(run): loss for *run, loss in map(json.loads, lines)}
     for task in options.tasks:
-        for share in options.shares:
-            runs = [(task, share, spec, seed) for spec in ("none", *options.contenders) for seed in options.seeds]
-            missing = [run for run in runs if run not in losses]
-            losses |= _measure(
-                [run for run in missing if run[2] != "auto"], cluster.Cluster(options.workers, 1, 0, None)
-            )
-            slow_links = cluster.Cluster(options.workers, options.workers, 0, options.rate)
-            losses |= _measure([run for run in missing if run[2] == "auto"], slow_links)
-            if options.results:
-                options.results.write_text("".join(f"{json.dumps([*run, loss])}\n" for run, loss in losses.items()))
-            _report(losses, task, share, options)
+        rates, specs = [share * TASKS[task].rate for share in options.shares], {"none", *options.contenders}
+        missing = sorted(set(itertools.product([task], rates, specs, options.seeds)) - losses.keys())
+        losses |= _measure([run for run in missing if run[2] != "auto"], cluster.Cluster(options.workers, 1, 0, None))
+        slow_links = cluster.Cluster(options.workers, options.workers, 0, options.rate)
+        losses |= _measure([run for run in missing if run[2] == "auto"], slow_links)
+        if options.results:
+            options.results.write_text("".join(f"{json.dumps([*run, loss])}\n" for run, loss in losses.items()))
+        for rate in rates:
+            _report(losses, task, rate, options)
 
 
 if __name__ == "__main__":

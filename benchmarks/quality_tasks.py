@@ -1,4 +1,4 @@
-"""The training recipes of `benchmarks.quality`. Only the rate of `short` has been tuned, uncompressed."""
+"""The training recipes of `benchmarks.quality`. Each rate is the best for uncompressed training, to a factor of two."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -30,12 +30,20 @@ class Characters:
         return self._corpus.held_out_loss(model, share)
 
 
+class _MeanOfTokens(nn.Module):
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return tokens.mean(1)
+
+
 class TopicsWithLora(Topics):
+    """It classifies the tokens' mean, since through BERT's frozen pooler it learns only how common each topic is."""
+
     def model(self, seed: int) -> nn.Module:
         from peft import LoraConfig, get_peft_model
 
         settings = LoraConfig(task_type="SEQ_CLS", r=8, target_modules="all-linear")
-        model: nn.Module = get_peft_model(super().model(seed), settings)
+        (encoder := super().model(seed)).set_submodule("bert.pooler", _MeanOfTokens())
+        model: nn.Module = get_peft_model(encoder, settings)
         return model
 
 
@@ -70,9 +78,9 @@ class Recipe(NamedTuple):
 TASKS = {
     "short": Recipe(Characters, _adamw, 4e-3, 300),
     "long": Recipe(Characters, _adamw, 2e-3, 1500),
-    "large-batches": Recipe(functools.partial(Characters, batches=6), _adamw, 4e-3, 150),
-    "fine-tune": Recipe(Topics, _adamw, 2e-4, 100),
+    "large-batches": Recipe(functools.partial(Characters, batches=6), _adamw, 8e-3, 150),
+    "fine-tune": Recipe(Topics, _adamw, 4e-4, 100),
     "lora": Recipe(TopicsWithLora, _adamw, 4e-3, 100),
     "convolutions": Recipe(SharedDigits, _sgd, 0.06, 200),
-    "muon": Recipe(Characters, _muon, 4e-3, 200),
+    "muon": Recipe(Characters, _muon, 16e-3, 200),
 }
