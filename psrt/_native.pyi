@@ -181,6 +181,7 @@ class LayoutSettings:
         seed: int,
         up: Format | None,
         down: Format | None,
+        relays: bool,
     ) -> None: ...
 
 class WorkerCodec:
@@ -397,6 +398,8 @@ class Ticket:
         steps: NDArray[np.int64],
         scale: float,
         checks_finite: bool,
+        gives: bool,
+        wants: bool,
     ) -> Ticket: ...
     timeout: float
     disposable: bool
@@ -528,7 +531,13 @@ class Window:
 
 class Epoch:
     def __init__(
-        self, number: int, local_sizes: Sequence[int], rank: int, shares: Sequence[float], renumbers: bool
+        self,
+        number: int,
+        local_sizes: Sequence[int],
+        rank: int,
+        shares: Sequence[float],
+        renumbers: bool,
+        server_machines: Sequence[int],
     ) -> None: ...
 
 class WorkerCore:

@@ -93,11 +93,11 @@ void bind_settings(nb::module_& module) {
   nb::enum_<StateMove>(module, "StateMove").value("none", StateMove::none).value("fetch", StateMove::fetch).value("store", StateMove::store);
   nb::class_<LayoutSettings>(module, "LayoutSettings")
       .def(nb::new_([](Dtype dtype, Op op, bool averages, bool server_feedback, bool copies, StateMove move, uint64_t length,
-                       uint64_t chunk_length, uint64_t seed, std::optional<Format> up, std::optional<Format> down) {
-             return LayoutSettings{dtype, op, averages, server_feedback, copies, move, length, chunk_length, seed, up, down};
+                       uint64_t chunk_length, uint64_t seed, std::optional<Format> up, std::optional<Format> down, bool relays) {
+             return LayoutSettings{dtype, op, averages, server_feedback, copies, move, length, chunk_length, seed, up, down, relays};
            }),
            "dtype"_a, "op"_a, "averages"_a, "server_feedback"_a, "copies"_a, "move"_a, "length"_a, "chunk_length"_a, "seed"_a,
-           "up"_a.none(), "down"_a.none());
+           "up"_a.none(), "down"_a.none(), "relays"_a);
   nb::class_<WorkerCodec>(module, "WorkerCodec")
       .def(nb::new_([](size_t placement_bytes, bool carries_floats, bool counts_steps, bool keeps_state, bool clips, bool per_rank,
                        bool low_rank, bool has_kernels, bool clears_sent, double beta, double momentum, double look_ahead, double gain,

@@ -68,9 +68,9 @@ TicketHandle single(const RegistrationHandle& tensor, std::optional<Bytes> sourc
   return {std::make_shared<Ticket>(std::vector{operation})};
 }
 
-// In place. Priorities rise along the list.
+// In place. Priorities rise along the list. In a relay, a rank may only give or only want.
 TicketHandle bucket(const TensorList& list, std::optional<Writable> memory, const ResidentFields& on_device, const ShareFields& shares,
-                    int64_t priority, Bytes steps, double scale, bool checks_finite) {
+                    int64_t priority, Bytes steps, double scale, bool checks_finite, bool gives, bool wants) {
   require_size(steps.size, 8 * list.tensors.size());
   require(memory.has_value() != on_device.has_value(), "a bucket lies on the host or on a device");
   if (memory) require_size(memory->size, list.bytes);
@@ -84,6 +84,8 @@ TicketHandle bucket(const TensorList& list, std::optional<Writable> memory, cons
     const std::optional<Bytes> values = memory ? std::optional(memory->part(offset, size)) : std::nullopt;
     if (shares) resident->share = {shares->first, size_t(next_share.get<int64_t>())};
     Operation& operation = *operations.emplace_back(new_operation(tensor, values, values, resident));
+    if (!gives) operation.gives = {};
+    if (!wants) operation.wants = {};
     operation.priority = priority++;
     operation.step = next_step.get<int64_t>();
     operation.scale = scale;
@@ -169,7 +171,8 @@ void bind_operations(nb::module_& module) {
   nb::class_<TicketHandle>(module, "Ticket")
       .def_static("single", &single, "tensor"_a, "source"_a.none(), "target"_a.none(), "resident"_a.none(), "priority"_a, "step"_a.none(),
                   "scale"_a, "gives"_a.none(), "wants"_a.none(), "checks_finite"_a)
-      .def_static("bucket", &bucket, "tensors"_a, "memory"_a.none(), "resident"_a.none(), "shares"_a.none(), "priority"_a, "steps"_a, "scale"_a, "checks_finite"_a)
+      .def_static("bucket", &bucket, "tensors"_a, "memory"_a.none(), "resident"_a.none(), "shares"_a.none(), "priority"_a, "steps"_a, "scale"_a, "checks_finite"_a,
+                  "gives"_a, "wants"_a)
       .def_prop_rw("timeout", [](const TicketHandle& self) { return self->timeout; }, [](const TicketHandle& self, double seconds) { self->timeout = seconds; })
       .def_prop_rw("disposable", [](const TicketHandle& self) { return self->disposable; }, [](const TicketHandle& self, bool is) { self->disposable = is; })
       .def_prop_ro("done", [](const TicketHandle& self) { return self->done(); })

@@ -143,10 +143,11 @@ void bind_worker(nb::module_& module) {
       .def("delivered", &Window::delivered);
 
   nb::class_<Epoch>(module, "Epoch")
-      .def(nb::new_([](uint32_t number, std::vector<int> local_sizes, int rank, std::vector<double> shares, bool renumbers) {
-             return Epoch{number, std::move(local_sizes), rank, std::move(shares), renumbers};
+      .def(nb::new_([](uint32_t number, std::vector<int> local_sizes, int rank, std::vector<double> shares, bool renumbers,
+                       std::vector<int> server_machines) {
+             return Epoch{number, std::move(local_sizes), rank, std::move(shares), renumbers, std::move(server_machines)};
            }),
-           "number"_a, "local_sizes"_a, "rank"_a, "shares"_a, "renumbers"_a);
+           "number"_a, "local_sizes"_a, "rank"_a, "shares"_a, "renumbers"_a, "server_machines"_a);
 
   nb::class_<Handle<GuardedCore>> core(module, "WorkerCore");
   core.def(nb::new_([](const StateStoreHandle& states, const CountersHandle& counters, int local_rank, const std::vector<Writable>& staging,

@@ -12,7 +12,7 @@
 
 namespace psrt {
 
-constexpr uint8_t kProtocolVersion = 14;
+constexpr uint8_t kProtocolVersion = 15;
 constexpr uint8_t kDataMark = 0xc1;  // no msgpack value starts with it
 constexpr size_t kMaxHeaderBytes = 32 << 20, kMaxPartitionBytes = 64 << 20, kMaxWindowBytes = 256 << 20;
 constexpr uint64_t kRoundsPerOperation = 4;  // numbers set aside for its stages

@@ -42,6 +42,7 @@ Layout::Layout(const LayoutSettings& settings, const WorkerCodec& codec) : Layou
   const bool floating = dtype <= Dtype::float64, sums_floats = floating && op == Op::sum;
   require(!floating || op < Op::band, "bitwise operations need integers");
   require(sums_floats || !(averages || transcodes()), "only floating-point sums can be averaged or compressed");
+  require(!relays || !(averages || server_feedback || move != StateMove::none), "a relay passes its payloads on as they are");
   require(move == StateMove::none || (dtype == Dtype::float32 && !transcodes()), "state moves as fp32");
   require(kMinChunkLength <= chunk_length && chunk_length <= kMaxSparseBlock && !(chunk_length & (chunk_length - 1)), "unsupported chunks");
   item_bytes = item_size(dtype);
@@ -50,6 +51,7 @@ Layout::Layout(const LayoutSettings& settings, const WorkerCodec& codec) : Layou
   chunks = uint32_t(std::max<size_t>(1, (length + chunk_length - 1) / chunk_length));
   plain = {floating ? Format{Kind(int(dtype))} : kFloat32, true, length, chunk_length, chunk_length * item_bytes, dense_bytes};
   uplink = direction(up);
+  if (relays) down = up;
   downlink = direction(down);
 }
 
@@ -70,7 +72,9 @@ bool Layout::is_finite(const Bytes& values) const {
   return dtype > Dtype::float64 || kernels().all_finite(plain.format.kind, values.data, values.size / item_bytes);
 }
 
-uint64_t Layout::stream(const Run& run, int64_t sender) const { return stream_key(seed, run.name, run.step, sender); }
+uint64_t Layout::stream(const Run& run, int64_t sender) const {
+  return stream_key(seed, run.name, run.step, relays && sender != kEveryone ? kServer : sender);
+}
 
 Memory Layout::worker_factors(const StateView& state) const {
   Memory memory;
@@ -122,6 +126,7 @@ std::vector<Layout::Input> Layout::inputs_of(const Run& run, const std::vector<C
 
 size_t Layout::fold(const Run& run, const std::vector<Contribution>& parts, int ranks, const Bytes& out, Plugins* plugins) const {
   if (!length) return 0;
+  if (relays && parts.size() == 1) return copy(parts[0].payload, out.part(0, parts[0].payload.size)), parts[0].payload.size;
   const float divisor = averages ? float(ranks) : 1;
   if (transcodes()) {
     std::vector<Input> inputs = inputs_of(run, parts);

@@ -74,6 +74,7 @@ struct LayoutSettings {
   StateMove move = StateMove::none;
   uint64_t length = 0, chunk_length = 4096, seed = 0;
   std::optional<Format> up, down;
+  bool relays = false;  // one machine gives, and its push is the result, which only the others are sent
 };
 
 // What only workers must know.
@@ -99,7 +100,7 @@ class Layout : public LayoutSettings {
   // Between two machines the result is then the XOR of their pushes. From that each gets the other's, and decodes both,
   // so the way down adds no error and no bytes.
   bool pairs() const {
-    return up && down && up->kind == Kind::rotate && down->kind == Kind::rotate && !server_feedback && uplink.chunk_bytes <= downlink.chunk_bytes;
+    return !relays && up && down && up->kind == Kind::rotate && down->kind == Kind::rotate && !server_feedback && uplink.chunk_bytes <= downlink.chunk_bytes;
   }
   const Direction& way_back(bool paired) const { return paired ? uplink : downlink; }
   // The most that chunks weigh in either direction, which is what windows count.

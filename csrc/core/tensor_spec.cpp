@@ -19,7 +19,7 @@ struct DeclarationHead {
   uint64_t lineage, length, seed;
   FormatRecord up, down;
   uint32_t chunk_length, owner_bytes, ranks;
-  uint8_t dtype, op, move, averages, server_feedback, copies, may_shrink, unused[5];
+  uint8_t dtype, op, move, averages, server_feedback, copies, may_shrink, relays, unused[4];
 };
 
 static_assert(sizeof(FormatRecord) == 32 && sizeof(DeclarationHead) == 112, "declarations are compared as bytes, so nothing is padded");
@@ -47,7 +47,7 @@ TensorSpec::TensorSpec(std::string identity_, std::string name_, size_t owner_by
   const Layout& l = *layout;
   FrameWriter writer;
   writer.put(DeclarationHead{lineage, l.length, l.seed, record_of(l.up), record_of(l.down), uint32_t(l.chunk_length), uint32_t(owner.size()),
-                             uint32_t(ranks.size()), uint8_t(l.dtype), uint8_t(l.op), uint8_t(l.move), l.averages, l.server_feedback, l.copies, may_shrink, {}});
+                             uint32_t(ranks.size()), uint8_t(l.dtype), uint8_t(l.op), uint8_t(l.move), l.averages, l.server_feedback, l.copies, may_shrink, l.relays, {}});
   writer.put_text(identity).put_text(name);
   for (const int32_t rank : ranks) writer.put(rank);
   declaration = writer.bytes();
@@ -63,7 +63,8 @@ TensorPtr TensorSpec::declared(std::string_view declaration) {
   reader.expect_end();
   try {
     const LayoutSettings settings{Dtype(head.dtype), Op(head.op), bool(head.averages), bool(head.server_feedback), bool(head.copies),
-                                  StateMove(head.move), head.length, head.chunk_length, head.seed, format_of(head.up), format_of(head.down)};
+                                  StateMove(head.move), head.length, head.chunk_length, head.seed, format_of(head.up), format_of(head.down),
+                                  bool(head.relays)};
     return std::make_shared<TensorSpec>(std::string(identity), std::string(name), head.owner_bytes, head.lineage, std::move(ranks),
                                         std::make_shared<Layout>(settings), head.may_shrink != 0);
   } catch (const std::invalid_argument& error) {

@@ -43,6 +43,7 @@ class Codec:
     per_rank: ClassVar[bool] = False  # it takes several rounds, so each rank keeps its own state, not each machine
     clears_sent_momentum: ClassVar[bool] = False
     only_for_means: ClassVar[bool] = False
+    votes: ClassVar[bool] = False  # the result is the majority's sign, not a mean
 
     def __init__(self, given: Mapping[str, Any], downlink: "Codec | None" = None) -> None:
         """Raises ValueError for settings that are sound alone but not together."""
@@ -79,6 +80,14 @@ class Codec:
 
     def objection_to_feedback(self) -> str | None:
         """Feedback needs an error smaller than the input, or the residual grows without bound."""
+        return None
+
+    def objection_to_relays(self) -> str | None:
+        """Their receivers add up what each sender has encoded, without a server's help."""
+        if self.stateful or self.values["clip"]:
+            return f"{self.spec} has feedback, momentum or clipping, which need a sender's whole gradient"
+        if self.per_rank or self.only_for_means or self.votes:
+            return f"{self.name} needs a server to combine the senders' payloads"
         return None
 
     @property

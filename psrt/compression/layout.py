@@ -19,6 +19,8 @@ MAX_TENSOR_BYTES = 1 << 37
 
 # These two move a tensor's residual from and to the servers that own its chunks, as fp32.
 FETCH, STORE = "fetch", "store"
+# One rank gives a tensor, and the others decode the very payload that it has encoded.
+RELAY = "relay"
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -52,8 +54,10 @@ class Contribution(NamedTuple):
 
 def _carrier(dtype: str, op: str) -> tuple[str, int, str]:
     """The native dtype that carries `dtype`, how many of it make an element, and the native operation."""
-    if op == "copy" and dtype == "bytes":
+    if op in ("copy", RELAY) and dtype == "bytes":
         return "uint8", 1, "bor"
+    if op == RELAY and dtype in FLOATS:
+        return dtype, 1, "sum"
     if op in (FETCH, STORE) and dtype in FLOATS:
         return "float32", 1, "sum"
     for names, carrier, parts, ops in (
@@ -82,12 +86,14 @@ class Layout:
             raise ValueError(f"only sums and means of real floating-point tensors can be compressed with {spec}")
         if self.codec.only_for_means and op == "sum":
             raise ValueError(f"{self.codec.name} averages each place over its senders, so it cannot take a sum")
+        if op == RELAY and (objection := self.codec.objection_to_relays()):
+            raise ValueError(objection)
         self._key, self.moves_state = (dtype, shape, op, spec), op in (FETCH, STORE)
 
         # Chunks and their owners are those of the steady phase throughout, so that no residual has to move.
         steady = self._formats(STEADY)
         blocks = [format.block for format in steady if format]
-        self.chunk_length = COPY_CHUNK_BYTES if op == "copy" else max([CHUNK_ELEMENTS, *blocks])
+        self.chunk_length = COPY_CHUNK_BYTES if dtype == "bytes" else max([CHUNK_ELEMENTS, *blocks])
         self.placement_bytes = steady[0].payload_bytes(self.chunk_length) if steady[0] else 4 * CHUNK_ELEMENTS
         self.chunks = max(1, -(-self.length // self.chunk_length))
 
@@ -108,6 +114,7 @@ class Layout:
             seed=self.codec.values["seed"],
             up=up,
             down=down,
+            relays=op == RELAY,
         )
         self.native = _native.Layout(settings, self._worker_codec(carries_floats, bool(factored)))
         self.up, self.down = self.native.up, self.native.down
@@ -141,7 +148,7 @@ class Layout:
         way_back = Use(dtype, shape, phase, codec.server_feedback, downlink=True)
         if isinstance(codec, Thc):  # a sum travels as a mean, which stays in range, and its payload counts the ranks
             return up, codec.format(way_back, decodes_sum=op == "sum")
-        return up, codec.downlink.format(way_back)
+        return up, up if op == RELAY else codec.downlink.format(way_back)
 
     @property
     def only_casts(self) -> bool:
@@ -202,7 +209,7 @@ class Layout:
         plugin.decode_blocks(self._plugin(downlink), payload, first, stream, loss_scale, floats_of(floats))
 
     def _plugin(self, downlink: bool) -> plugin.NumpyCodec:
-        codec = self.codec.downlink if downlink else self.codec
+        codec = self.codec.downlink if downlink and self._key[2] != RELAY else self.codec
         if not isinstance(codec, plugin.NumpyCodec):
             raise ValueError(f"{codec.name} is no plug-in")
         return codec

@@ -26,6 +26,7 @@ class SignSgd(Codec):
     name = "signsgd"
     advice = "a majority vote, so gradients are ±1: use plain SGD at about 1e-3"
     serves_as_downlink = False
+    votes = True
 
     def format(self, use: Use) -> Format:
         return Format(Kind.vote, 4096, row_width=use.row_width)

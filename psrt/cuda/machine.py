@@ -120,6 +120,19 @@ class Machine:
                 torch.split_with_sizes_copy(rows, section.counts, out=list(pieces))
         self._device.follow(self._stream.record())
 
+    def scatter_sum(self, out: torch.Tensor, parts: torch.Tensor) -> None:
+        self._in_turn(_reduce_scatter, out, parts)
+
+    def gather_parts(self, out: torch.Tensor, part: torch.Tensor) -> None:
+        self._in_turn(_all_gather, out, part)
+
+    def _in_turn(self, collective: Callable[..., object], out: torch.Tensor, source: torch.Tensor) -> None:
+        """As if on the calling thread's stream, which owns the memory."""
+        self._stream.wait(self._device.mark())
+        with self._stream.as_current():
+            collective(out, source, group=self.group)
+        self._device.follow(self._stream.record())
+
     def close(self, failed: bool) -> None:
         """Unless the job has failed, NCCL waits for the machine's other ranks, however long they take."""
         self.group.abort() if failed else self.group.shutdown()

@@ -68,9 +68,13 @@ def link_bytes(cluster: Cluster, up: Seconds, down: Seconds) -> Seconds:
     return np.maximum.reduce(loads)
 
 
+def _is_paired(layout: Layout, cluster: Cluster) -> bool:
+    return cluster.machines == 2 and layout.native.pairs
+
+
 def _result_bytes(layout: Layout, cluster: Cluster) -> float:
     format = layout.down.format
-    if cluster.machines == 2 and layout.native.pairs:
+    if _is_paired(layout, cluster):
         return layout.total_bytes
     if format.kind == Kind.grid:  # a sum of codes is only as wide as the job's ranks need
         width = (cluster.machines * cluster.gpus * (2**format.bits - 1)).bit_length()
@@ -142,7 +146,7 @@ class CostModel:
         # A rank encodes its share of the machine's sum. Before the reduction, it also encodes the whole of its own
         # gradient and decodes the whole result, and decodes and encodes again what it passes on.
         passes = 1.0 if codec.per_rank else 1 / ranks + option.before_reduction
-        is_paired = machines == 2 and layout_of("float32", (TILE, TILE), "mean", option.codec).native.pairs
+        is_paired = _is_paired(layout_of("float32", (TILE, TILE), "mean", option.codec), cluster)
         coding = passes * values * (1 / speed.encode + (1 + is_paired) / speed.decode)
         if option.codec == "none":
             coding = coding / 2  # only the result is copied

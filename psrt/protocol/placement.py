@@ -31,3 +31,9 @@ def server_shares(machine_addresses: Sequence[str], server_addresses: Sequence[s
 def shares_in(roster: Roster) -> list[float]:
     servers = [server.address for server in roster.servers]
     return server_shares(roster.machine_addresses, servers) if servers else []
+
+
+def server_machines(roster: Roster) -> list[int]:
+    """-1 for a spare server."""
+    machines = {address: machine for machine, address in enumerate(roster.machine_addresses)}
+    return [machines.get(server.address, -1) for server in roster.servers]

@@ -11,7 +11,7 @@ import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -58,6 +58,11 @@ def end_to_end(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, Sequence[torc
 def copy_each(sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+@torch.no_grad()
+def add_each(sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
+    torch._foreach_add_(targets, sources)
 
 
 def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -304,6 +309,39 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 FSDP_STATE_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_state"
 
 
+class FsdpShard(NamedTuple):
+    """This rank's part of one parameter."""
+
+    key: Any
+
+    @property
+    def parameter(self) -> torch.Tensor:
+        return cast(torch.Tensor, self.key.sharded_param)
+
+    @property
+    def padded(self) -> torch.Tensor:
+        """The flat memory that FSDP gathers."""
+        return cast(torch.Tensor, self.key._sharded_param_data.detach())
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        return tuple(self.key.padded_sharded_param_size)
+
+    @property
+    def gathered_dtype(self) -> torch.dtype:
+        own, wanted = self.key._sharded_param_data.dtype, getattr(self.key, "param_dtype", None)
+        return cast(torch.dtype, wanted or own)
+
+
+class FsdpReduction(NamedTuple):
+    """Of the shards of one group that have gradients."""
+
+    name: str
+    shards: list[FsdpShard]
+    divisor: float  # which FSDP applies to the result
+    may_wait: bool  # nothing reads the result before backward ends, and it goes straight into `.grad`
+
+
 class FsdpGroup:
     """Parameters that FSDP gathers and reduces together."""
 
@@ -333,6 +371,44 @@ class FsdpGroup:
         """FSDP's own hook for the all-reduce between replicas runs only after that has been paid for."""
         self.key.mesh_info = copy.copy(self.key.mesh_info)
         self.key.mesh_info.replicate_process_group = stand_in
+
+    @property
+    def shards(self) -> list[FsdpShard]:
+        return list(map(FsdpShard, self.key.fsdp_params))
+
+    @property
+    def shard_group(self) -> Any:
+        return getattr(self.key.mesh_info, "shard_process_group", None)
+
+    @property
+    def is_idle(self) -> bool:
+        """Outside forward and backward."""
+        return bool(self.key._training_state.name == "IDLE") and backward_pass_number() == -1
+
+    @property
+    def gather(self) -> Any:
+        """None in torch 2.7."""
+        return getattr(self.key, "_all_gather_comm", None)
+
+    @gather.setter
+    def gather(self, stand_in: Any) -> None:
+        self.key._all_gather_comm = stand_in
+
+    @property
+    def scatter(self) -> Any:
+        return self.key._reduce_scatter_comm
+
+    @scatter.setter
+    def scatter(self, stand_in: Any) -> None:
+        self.key._reduce_scatter_comm = stand_in
+
+    @property
+    def reads_gradients_at_once(self) -> bool:
+        """Or keeps them elsewhere than in the `.grad` of its device."""
+        key, shards = self.key, self.key.fsdp_params
+        is_partial = not key.all_reduce_grads or key._partial_reduce_output is not None
+        has_hooks = self.has_all_reduce_hook or any(map(post_accumulate_hooks, self.parameters))
+        return has_hooks or (is_partial and self.replicas is not None) or any(each.offload_to_cpu for each in shards)
 
     @property
     def has_all_reduce_hook(self) -> bool:

@@ -33,7 +33,7 @@ from psrt.protocol.messages import (
     WatchSends,
 )
 from psrt.protocol.pace_messages import PaceAnswer
-from psrt.protocol.placement import shares_in
+from psrt.protocol.placement import server_machines, shares_in
 from psrt.worker.membership import Membership
 from psrt.worker.observer import Observer
 from psrt.worker.pacing import Pacing
@@ -211,7 +211,8 @@ class EventLoop:
         self._servers.follow(roster)
         self._pacing.on_roster(roster)
         self._observer.on_roster(roster, self.control.root, self._native)
-        epoch = _native.Epoch(roster.epoch, roster.local_sizes, roster.rank, shares_in(roster), regrouped)
+        shares, machines = shares_in(roster), server_machines(roster)
+        epoch = _native.Epoch(roster.epoch, roster.local_sizes, roster.rank, shares, regrouped, machines)
         self._membership.io.begin_epoch(epoch, [server.number for server in roster.servers])
         if regrouped:
             self._state_requests = []

@@ -102,11 +102,13 @@ class Bucket(Request):
         steps: NDArray[np.int64],
         scale: float,
         checks_finite: bool,
+        gives: bool = True,
+        wants: bool = True,
     ) -> None:
         self.name = tensors.name
         if isinstance(memory, memoryview):
             host, on_device, shares = memory, None, None
         else:
             host, on_device, shares = None, memory.fields(), memory.share_fields()
-        settings = priority, steps, scale, checks_finite
+        settings = priority, steps, scale, checks_finite, gives, wants
         self.ticket = _native.Ticket.bucket(tensors.native, host, on_device, shares, *settings)

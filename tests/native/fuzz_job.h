@@ -32,6 +32,7 @@ inline std::vector<LayoutSettings> codecs() {
     for (const bool feedback : {false, true}) all.push_back(compressed(format, format, feedback));
   all.push_back(compressed(topk, threshold, false));
   all.push_back(compressed(threshold, onebit, true));
+  for (const LayoutSettings& relayed : {LayoutSettings(), compressed(threshold, threshold, false)}) all.emplace_back(relayed).relays = true;
   all.push_back(compressed(grid, grid, false));
   all.back().averages = true;
   return all;

@@ -142,7 +142,9 @@ class Worker:
         self.roster, self.rank, self.member = roster, roster.rank, roster.members[roster.rank]
         self.servers = [self.job.servers[endpoint.port] for endpoint in roster.servers]
         shares = self.job.shares_in(roster)
-        self.native.begin_epoch(_native.Epoch(roster.epoch, roster.local_sizes, roster.rank, shares, renumbers))
+        machines = [endpoint.port for endpoint in roster.servers]  # each server is on the machine of its number
+        epoch = _native.Epoch(roster.epoch, roster.local_sizes, roster.rank, shares, renumbers, machines)
+        self.native.begin_epoch(epoch)
         if renumbers:
             self.native.release(BARRIER.name)
             self.job.fired["renumbering"] += 1

@@ -8,7 +8,7 @@ from psrt import _native
 from psrt.compression.arrays import bytes_of
 from psrt.compression.layout import Contribution, Layout, Run
 from psrt.compression.noise import Noise, Senders, agreement_of, noise_table, relative_noise
-from psrt.torch._lockstep.norms import SquaredNorms
+from psrt.torch._lockstep.norms import BufferNorms
 from psrt.torch._lockstep.second_moment import Lowering, lower_all, lower_with_torch, lowering
 from psrt.torch._runtime.optimizers import steps_as
 
@@ -73,7 +73,7 @@ def test_the_kernels_and_torch_follow_the_rule_with_the_same_bits(level, block):
     lower_with_torch(Lowering(gradient, by_torch, *rule))
     _native.use_simd_level(level)
     _native.denoise([Lowering(gradient, moment, *rule).fields()])
-    norms = SquaredNorms.read([SquaredNorms(gradient, [1, 0, 8999])])
+    norms = BufferNorms.read([BufferNorms(gradient, [1, 0, 8999])])
     _native.use_simd_level(before)
     torch.testing.assert_close(moment, expected)
     assert torch.equal(moment, by_torch)

@@ -35,6 +35,7 @@ struct Reply {
 
   uint32_t epoch;
   std::vector<int> receivers;
+  std::optional<int> giver;  // of a relay: the receiver that has the payload already
   bool uses_plugins, traced;
   std::vector<Fold> folds;
   Bytes payload;  // everyone gets the same bytes
@@ -44,7 +45,7 @@ struct Reply {
     size_t sum = 0;
     for (const Fold& fold : folds) {
       const Layout& layout = *fold.tensor->layout;
-      sum += layout.elements(fold.span.chunks) * std::max<size_t>(1, fold.contributions.size()) * (layout.transcodes() && !fold.span.paired ? 4 : 1);
+      sum += layout.elements(fold.span.chunks) * std::max<size_t>(1, fold.contributions.size()) * (layout.transcodes() && !fold.span.paired && !layout.relays ? 4 : 1);
     }
     return sum;
   }

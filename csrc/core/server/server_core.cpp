@@ -166,8 +166,12 @@ void ServerCore::fold_done(const Reply& reply) {
   const std::vector<ResultHead> heads = receipts_.stamp(reply.receivers);
   std::vector<Span> spans(reply.folds.size());
   for (size_t receiver = 0; receiver < heads.size(); ++receiver) {
-    for (size_t i = 0; i < spans.size(); ++i) (spans[i] = reply.folds[i].span).id = reply.folds[i].ids[receiver];
-    send_result(reply.receivers[receiver], heads[receiver], spans, reply.payload);
+    const bool has_payload = reply.receivers[receiver] == reply.giver;
+    for (size_t i = 0; i < spans.size(); ++i) {
+      (spans[i] = reply.folds[i].span).id = reply.folds[i].ids[receiver];
+      if (has_payload) spans[i].payload_bytes = 0;
+    }
+    send_result(reply.receivers[receiver], heads[receiver], spans, has_payload ? Bytes() : reply.payload);
   }
 }
 
@@ -293,11 +297,13 @@ void ServerCore::fold_next(OpenRound& round, ChunkSet& complete) {
   const size_t length = layout.wider().most_bytes(run);
   Fold fold{round.tensor, {round.number, run, 0, 0, true, round.is_paired}, round.step, known_or_one(round.scale), round.state, {}, round.ranks, {}};
   std::vector<int> receivers;
+  std::optional<int> giver;
   for (Contributor& one : round.contributors) {
     const auto piece = one.piece_with(run.first);
     if (piece->payload) {
       Bytes values = piece->chunks == run ? std::move(*piece->payload) : layout.uplink.cut(*piece->payload, piece->chunks.first, run);
       fold.contributions.push_back({std::move(values), one.machine.ranks, one.machine.index});
+      giver = layout.relays && fold.contributions.size() == 1 ? std::optional(piece->rank) : std::nullopt;
     }
     receivers.push_back(piece->rank);
     fold.ids.push_back(piece->id);
@@ -306,13 +312,15 @@ void ServerCore::fold_next(OpenRound& round, ChunkSet& complete) {
     round.holding -= one.pieces.empty();
   }
   // Ranks that are named must all be there. Among everyone, only a broadcast has one that it cannot do without.
-  const bool lacks_root = topology_.has_absent() && layout.copies && length && fold.contributions.empty();
+  const bool lacks_root = topology_.has_absent() && (layout.copies || layout.relays) && length && fold.contributions.empty();
   fold.span.whole = (round.tensor->may_shrink || size_t(round.ranks) >= round.tensor->ranks.size()) && !lacks_root;
 
-  const auto suits = [&](const ReplyPtr& reply) { return reply->receivers == receivers && reply->uses_plugins == layout.uses_plugin(); };
+  const auto suits = [&](const ReplyPtr& reply) {
+    return reply->receivers == receivers && reply->giver == giver && reply->uses_plugins == layout.uses_plugin();
+  };
   auto reply = std::find_if(replies_.begin() + first_reply_of_push_, replies_.end(), suits);
   if (reply == replies_.end())
-    reply = replies_.insert(reply, std::make_shared<Reply>(Reply{epoch_, std::move(receivers), layout.uses_plugin(), false, {}, {}}));
+    reply = replies_.insert(reply, std::make_shared<Reply>(Reply{epoch_, std::move(receivers), giver, layout.uses_plugin(), false, {}, {}}));
   (*reply)->folds.push_back(std::move(fold));
 }
 

@@ -9,13 +9,14 @@ constexpr double kPingSeconds = 0.1, kLongestRoundTrip = 1;
 
 }  // namespace
 
-void Exchange::begin_epoch(const std::vector<double>& shares, uint32_t epoch, int machine, bool afresh) {
+void Exchange::begin_epoch(Placement placement, uint32_t epoch, int machine, bool afresh) {
+  placement_ = std::move(placement);
+  const std::vector<double>& shares = placement_.shares();
   const std::vector<Lane> old = std::exchange(lanes_, std::vector<Lane>(shares.size()));
   for (size_t server = 0; server < shares.size(); ++server) {
     lanes_[server].server = int(server);
     lanes_[server].share = shares[server];
   }
-  placement_ = Placement(shares);
   epoch_ = epoch;
   // Machines start at different servers, or all would crowd the first one's link.
   first_lane_ = size_t(machine);
@@ -239,7 +240,7 @@ Exchange::Arrival Exchange::on_result(Lane& lane, FrameReader& reader, const Byt
   for (uint32_t i = 0; i < head.spans; ++i) {
     const auto span = reader.get<Span>();
     if (span.payload_bytes > payload.size - offset) throw protocol_error("a result is shorter than its chunks");
-    const Bytes values = payload.part(offset, span.payload_bytes);
+    Bytes values = payload.part(offset, span.payload_bytes);
     offset += values.size;
     Entry* entry = current(span);
     if (!entry) continue;
@@ -249,6 +250,7 @@ Exchange::Arrival Exchange::on_result(Lane& lane, FrameReader& reader, const Byt
     Transfer::Result result{span.chunks, values};
     try {
       const Direction& way = operation->layout().way_back(span.paired);
+      if (operation->layout().relays && !values.size) result.payload = values = operation->transfer.pushed(way, span.chunks);
       require_size(values.size, way.measure(values, span.chunks));
       if (span.paired && values.size) result = operation->transfer.unpaired(way, span.chunks, values);
     } catch (const std::invalid_argument& error) {

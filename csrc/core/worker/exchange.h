@@ -49,7 +49,7 @@ class Exchange {
   explicit Exchange(Window window, size_t retained_bytes) : window_(std::move(window)), retained_bytes_(retained_bytes) {}
 
   // `afresh` if every machine has every result.
-  void begin_epoch(const std::vector<double>& shares, uint32_t epoch, int machine, bool afresh);
+  void begin_epoch(Placement placement, uint32_t epoch, int machine, bool afresh);
   // The share must not be empty, and no other round of its name may be under way.
   void submit(const OperationPtr& operation);
   // At most one for each server.

@@ -66,16 +66,21 @@ struct Transfer {
   std::vector<size_t> edges;  // of the share's chunks in the payload, if their length varies
   std::vector<Result> results;
 
-  // Only where a result may be the XOR of two machines' pushes. A push without values has no data.
-  std::optional<Topology::Pair> pair;
-  std::vector<Result> pushes;
+  std::optional<Topology::Pair> pair;  // if a result may be the XOR of two machines' pushes
+  std::vector<Result> pushes;          // of a pair or a relay. One without values has no data
 
   // Throws std::invalid_argument unless the chunks lie in one push.
-  Result unpaired(const Direction& way, Range chunks, const Bytes& both) const {
+  Bytes pushed(const Direction& way, Range chunks) const {
     const auto holds = [&](const Result& push) { return push.chunks.first <= chunks.first && chunks.end <= push.chunks.end; };
     const auto push = std::find_if(pushes.rbegin(), pushes.rend(), holds);
-    require(push != pushes.rend(), "it answers no push of a pair");
-    const Bytes own = push->payload.data ? way.cut(push->payload, push->chunks.first, chunks) : Bytes::zeros(both.size);
+    require(push != pushes.rend(), "it answers no push");
+    return push->payload.data ? way.cut(push->payload, push->chunks.first, chunks) : Bytes();
+  }
+
+  Result unpaired(const Direction& way, Range chunks, const Bytes& both) const {
+    require(pair.has_value(), "it answers no push of a pair");
+    Bytes own = pushed(way, chunks);
+    if (!own.data) own = Bytes::zeros(both.size);
     const Bytes other = Bytes::allocate(both.size);
     xor_of({own, both}, other);
     return (*pair)[0].index == seat.machine ? Result{chunks, own, other} : Result{chunks, other, own};

@@ -47,7 +47,8 @@ std::optional<Bytes> ready_payload(const Part& part) {
   const Transfer& transfer = operation.transfer;
   if (!part.gives) return Bytes();
   if (transfer.elsewhere) return transfer.encoded(operation.layout(), part.chunks);
-  const bool untouched = transfer.sources.size() == 1 && operation.layout().uplink.plain && !operation.state_view;
+  // A relay's push is kept for a recovery, after the source has been given back.
+  const bool untouched = transfer.sources.size() == 1 && operation.layout().uplink.plain && !operation.state_view && !operation.layout().relays;
   return untouched ? std::optional(operation.part(transfer.sources[0], part.chunks)) : std::nullopt;
 }
 
@@ -94,7 +95,8 @@ Message encode_partition(const Partition& partition, uint32_t epoch, uint64_t tr
   Payload payload;
   for (size_t i = 0; i < parts.size(); ++i) {
     put_offer(writer, parts[i], parts[i].gives ? int32_t(payloads[i]->size) : -1);
-    if (Transfer& transfer = parts[i].operation->transfer; transfer.pair) transfer.pushes.push_back({parts[i].chunks, *payloads[i]});
+    Operation& operation = *parts[i].operation;
+    if (operation.transfer.pair || operation.layout().relays) operation.transfer.pushes.push_back({parts[i].chunks, *payloads[i]});
     payload.append(std::move(*payloads[i]));
   }
   for (const Part& part : partition.announced) put_offer(writer, part, -1);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "../tensor_spec.h"
+#include "../topology.h"
 
 namespace psrt {
 
@@ -17,8 +18,9 @@ struct Stripe {
 
 class Placement {
  public:
-  // The fraction of the bytes for each server.
-  explicit Placement(const std::vector<double>& shares = {}) {
+  // For each server: its fraction of the bytes, and the machine that it is on, if any.
+  explicit Placement(const std::vector<double>& shares = {}, Topology topology = Topology(), std::vector<int> machines = {})
+      : shares_(shares), topology_(std::move(topology)), machines_(std::move(machines)) {
     double bound = 0;
     for (size_t server = 0; server < shares.size(); bound += shares[server++])
       if (shares[server] > 0) {
@@ -28,6 +30,7 @@ class Placement {
     require(shares.empty() || !servers_.empty(), "no server has a share");
   }
 
+  const std::vector<double>& shares() const { return shares_; }
   size_t used_servers() const { return servers_.size(); }
 
   // One run of chunks for each server, in proportion to its share.
@@ -48,10 +51,29 @@ class Placement {
   }
 
   std::vector<Stripe> stripes(const TensorSpec& tensor) const {
-    return stripes(tensor.owner_point, tensor.layout->chunks, tensor.layout->codec.placement_bytes);
+    const Layout& layout = *tensor.layout;
+    const std::vector<double> nearby = layout.relays ? shares_beside(tensor.ranks) : std::vector<double>();
+    if (nearby.empty()) return stripes(tensor.owner_point, layout.chunks, layout.codec.placement_bytes);
+    return Placement(nearby).stripes(tensor.owner_point, layout.chunks, layout.codec.placement_bytes);
   }
 
  private:
+  // Empty if no server in use is on these ranks' machines. Through any other, a relay would cross the network once more.
+  std::vector<double> shares_beside(const std::vector<int32_t>& ranks) const {
+    std::vector<double> shares(shares_.size());
+    const std::vector<Topology::Machine> members = topology_.machines_of(ranks);
+    double sum = 0;
+    for (size_t server = 0; server < std::min(machines_.size(), shares.size()); ++server)
+      if (std::any_of(members.begin(), members.end(), [&](const auto& member) { return member.index == machines_[server]; }))
+        sum += shares[server] = shares_[server];
+    if (!sum) return {};
+    for (double& share : shares) share /= sum;
+    return shares;
+  }
+
+  std::vector<double> shares_;
+  Topology topology_;
+  std::vector<int> machines_;
   std::vector<int> servers_;
   std::vector<double> bounds_;
 };

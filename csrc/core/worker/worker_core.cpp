@@ -13,7 +13,7 @@ void WorkerCore::begin_epoch(const Epoch& epoch) {
   rank_ = epoch.rank;
   machine_ = topology_.machine_of(rank_);
   has_servers_ = !epoch.shares.empty();
-  if (has_servers_) exchange_.begin_epoch(epoch.shares, epoch.number, machine_, epoch.renumbers);
+  if (has_servers_) exchange_.begin_epoch(Placement(epoch.shares, topology_, epoch.server_machines), epoch.number, machine_, epoch.renumbers);
   if (epoch.renumbers) renumber();
 }
 

@@ -22,6 +22,7 @@ struct Epoch {
   int rank;
   std::vector<double> shares;  // by server; a job on one machine has none
   bool renumbers;              // a step boundary at which the members changed
+  std::vector<int> server_machines = {};  // by server: the machine that it is on, or -1
 };
 
 // A barrier or a join, of which the scheduler must hear.

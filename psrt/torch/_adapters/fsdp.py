@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from psrt.errors import SetupError
 from psrt.torch import _compat
+from psrt.torch._adapters import fsdp_collectives
 from psrt.torch._adapters.model_steps import ModelSteps, pace_of_model, refuse_async
 from psrt.torch._autograd import passes
 from psrt.torch._autograd.averager import Averager
@@ -116,6 +117,18 @@ def _before_forward(root: torch.nn.Module) -> None:
         owner.model_steps.before_forward()
 
 
+def spans_machines() -> bool:
+    """Whether torch's default group does."""
+    engine = sessions.current().engine
+    return dist.get_world_size() == engine.size > engine.config.local_size and not engine.config.min_workers
+
+
+def objection_to_full_sharding(groups: list[FsdpGroup], choice: Choice, pace: Any) -> str:
+    if pace:
+        return 'local steps need a replica on each machine: give the mesh the dimensions ("replicate", "shard")'
+    return choice.objection_to_full_sharding() or next(filter(None, map(fsdp_collectives.objection_to, groups)), "")
+
+
 def average_shards(model: torch.nn.Module, compression: Any, pace: Any) -> Synchronizer:
     refuse_async("register_hook")
     choice, pace, groups = choose_for_gradients(compression), pace_of_model(pace), _compat.fsdp_groups(model)
@@ -126,7 +139,12 @@ def average_shards(model: torch.nn.Module, compression: Any, pace: Any) -> Synch
         raise SetupError("register_hook has been called for this model already: use set_compression to change codecs")
     refuse_sparse(model, parameters)
     sessions.start()
-    owner = take_over(model, groups, named, find_shard(named, _replicas_in_mesh(groups)), choice, pace)
+    if (whole := fsdp_collectives.over_all_ranks(groups)) and spans_machines():
+        if objection := objection_to_full_sharding(whole, choice, pace):
+            raise SetupError(f"this model is sharded over all ranks, and psrt cannot carry it: {objection}")
+        owner = fsdp_collectives.take_over(model, whole, choice)
+    else:
+        owner = take_over(model, groups, named, find_shard(named, _replicas_in_mesh(groups)), choice, pace)
     if outside := [name for name, p in model.named_parameters() if p.requires_grad and p not in parameters]:
         owner.table.log(
             f"{len(outside)} parameters, such as {outside[0]!r}, are outside FSDP, so nothing averages them"

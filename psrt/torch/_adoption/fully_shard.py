@@ -1,5 +1,6 @@
-"""Takes up models that `fully_shard` replicates. As under DDP, a model gets its name when it first communicates."""
+"""Takes up models under `fully_shard`. As under DDP, a model gets its name when it first communicates."""
 
+import functools
 import weakref
 from collections import Counter
 
@@ -7,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from psrt.torch import _compat
-from psrt.torch._adapters import fsdp
+from psrt.torch._adapters import fsdp, fsdp_collectives
 from psrt.torch._adapters.model_steps import pace_of_model
-from psrt.torch._adoption import models, optimizers
+from psrt.torch._adoption import models, optimizers, presence
 from psrt.torch._autograd.shard_hooks import watch_fsdp
 from psrt.torch._c10d import replicas
 from psrt.torch._compat import FsdpGroup
@@ -18,6 +19,7 @@ from psrt.torch._runtime import sessions
 from psrt_autoload.imports import when_imported
 
 _NO_REPLICAS = 'its mesh has no replicate dimension. Use ("replicate", "shard"), of shape (machines, ranks on each)'
+_ONE_MACHINE = "it is sharded inside one machine, so nothing crosses a network"
 
 # By the groups of parameters of each model that has yet to communicate.
 _roots: "weakref.WeakKeyDictionary[object, weakref.ref[torch.nn.Module]]" = weakref.WeakKeyDictionary()
@@ -27,8 +29,37 @@ def _on_forward(root: torch.nn.Module) -> None:
     if models.is_new(root):
         groups = _compat.fsdp_groups(root)
         fsdp.refuse_sparse(root, {p for group in groups for p in group.parameters})  # FSDP would fail later
-        _roots.update({group.key: weakref.ref(root) for group in groups})
+        if whole := fsdp_collectives.over_all_ranks(groups):
+            _await_first_gather(root, whole)
+        else:
+            _roots.update({group.key: weakref.ref(root) for group in groups})
     optimizers.before_pass()
+
+
+def _await_first_gather(root: torch.nn.Module, groups: list[FsdpGroup]) -> None:
+    objections = list(map(fsdp_collectives.objection_to, groups))
+    carried = [group for group, objection in zip(groups, objections, strict=True) if not objection]
+    if models.is_free(root, (parameter for group in groups for parameter in group.parameters), even_frozen=True):
+        _name_those_left(type(root).__name__, groups, objections)
+        fsdp_collectives.after_first_gather(carried, functools.partial(_take_up_whole, root, carried))
+
+
+def _take_up_whole(root: torch.nn.Module, groups: list[FsdpGroup]) -> None:
+    name, is_speaker = type(root).__name__, dist.get_rank() == 0
+    presence.give_up_on_absentees(list(range(dist.get_world_size())))
+    if objection := models.objection_to_job() or _ONE_MACHINE * (not fsdp.spans_machines()):
+        return models.leave_alone(name, objection, is_speaker)
+    choice, pace = models.settings_for(root)
+    if objection := fsdp.objection_to_full_sharding(groups, choice, pace_of_model(pace)):
+        return models.leave_alone(name, objection, is_speaker)
+    models.announce(fsdp_collectives.take_over(root, groups, choice), name, root, groups[0].shard_group)
+
+
+def _name_those_left(name: str, groups: list[FsdpGroup], objections: list[str]) -> None:
+    for objection, count in Counter(filter(None, objections)).items():
+        layer = groups[objections.index(objection)].name
+        what = name if count == len(groups) else f"{layer!r}{f' and {count - 1} more' * (count > 1)} of {name}"
+        models.leave_alone(what, objection, dist.get_rank() == 0)
 
 
 def _objections(groups: list[FsdpGroup]) -> list[str]:
@@ -75,9 +106,7 @@ def _before_reducing(first: FsdpGroup) -> None:
     torchs_group, (choice, pace) = carried[0].replicas, models.settings_for(root)
     owner = fsdp.take_over(root, carried, named, replicas.shard_in_mesh(named, among), choice, pace_of_model(pace))
     models.announce(owner, name, root, torchs_group)
-    for objection, count in Counter(filter(None, objections)).items():
-        layer = groups[objections.index(objection)].name
-        models.leave_alone(f"{layer!r}{f' and {count - 1} more' * (count > 1)} of {name}", objection, is_speaker)
+    _name_those_left(name, groups, objections)
 
 
 def watch() -> None:

@@ -46,9 +46,9 @@ def is_new(model: torch.nn.Module) -> bool:
     return True
 
 
-def is_free(model: torch.nn.Module, parameters: Iterable[torch.Tensor]) -> bool:
+def is_free(model: torch.nn.Module, parameters: Iterable[torch.Tensor], even_frozen: bool = False) -> bool:
     """A new wrapper takes over from one that was adopted, but not from one that the script has set up itself."""
-    forget_dropped_ddp(trained := [parameter for parameter in parameters if parameter.requires_grad])
+    forget_dropped_ddp(trained := [parameter for parameter in parameters if parameter.requires_grad or even_frozen])
     are_models = {owner.table.is_model for owner in map(owner_of, trained) if owner and owner not in _adopted}
     if False in are_models and any(module in wanted for module in model.modules()):
         raise SetupError(

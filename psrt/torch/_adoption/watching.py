@@ -12,7 +12,7 @@ import torch.distributed as dist
 from psrt import _exec, config
 from psrt.torch import _compat
 from psrt.torch._adapters.model_steps import pace_of_model
-from psrt.torch._adoption import ddp, hsdp, models, optimizers, presence
+from psrt.torch._adoption import ddp, fully_shard, models, optimizers, presence
 from psrt.torch._adoption.report import REPORT
 from psrt.torch._patches import default_group
 from psrt.torch._runtime import sessions
@@ -69,7 +69,7 @@ def _on_process_group() -> None:
 @functools.cache
 def _watch_models() -> None:
     ddp.watch()
-    hsdp.watch()
+    fully_shard.watch()
     optimizers.watch_scalers()
     distributed_checkpoints.install()
     default_group.before_end(_finish)

@@ -203,6 +203,12 @@ def shard_in_mesh(named: Named, among: Sequence[int]) -> Shard:
     return Shard(_holding_of(named).label, *(Group(engine, tuple(members)) for members in ranks))
 
 
+def shard_without_replicas(named: Named) -> Shard:
+    """Of a model that is sharded over all ranks."""
+    engine = sessions.current().engine
+    return Shard(_holding_of(named).label, Group(engine, (engine.rank,)), *[Group.everyone(engine)] * 2)
+
+
 def shard_among(replicas: Group, named: Named) -> Shard:
     """Only those ranks call it."""
     engine, holding, siblings = replicas.engine, _holding_of(named), _siblings_in(named)

@@ -1,42 +1,35 @@
 """How much noise the codecs have added to each gradient of a step, and the optimizer steps that hear of it."""
 
 import array
-import weakref
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
-from torch.optim import Adam
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from psrt.compression.noise import Noise, Numbers, Senders, agreement_of, is_noisy, noise_at, relative_noise
-from psrt.torch import _compat
 from psrt.torch._c10d.handle import Handle
 from psrt.torch._c10d.shares import machines_of, neighbours_of
 from psrt.torch._lockstep.batches import Batch
-from psrt.torch._lockstep.norms import SquaredNorms
-from psrt.torch._lockstep.second_moment import Lowering, lower_all, lowering
-from psrt.torch._patches.patching import once, undoers
+from psrt.torch._lockstep.norms import BufferNorms
+from psrt.torch._lockstep.second_moment import Due, has_stepped_adam, lower_after_step
 from psrt.torch._replica.table import Table
 from psrt.torch._runtime import residents
 from psrt.torch._runtime.kept_steps import Counts
-from psrt.torch._runtime.optimizers import steps_as
+from psrt.torch._runtime.optimizers import after_steps
 
 
 class Reading:
     """The norms of a batch's gradients, and of their means."""
 
     def __init__(self, batch: Batch, steps: Counts, values: torch.Tensor) -> None:
-        self.batch, self.steps, self.own = batch, steps, SquaredNorms(values, batch.lengths)
+        self.batch, self.steps, self.own = batch, steps, BufferNorms(values, batch.lengths)
         self._values: torch.Tensor | None = values
-        self.means: SquaredNorms | None = None
+        self.means: BufferNorms | None = None
         self.is_taken = False
 
     def on_arrival(self) -> None:
         """Before anything changes the means."""
         if self._values is not None:
-            self.means, self._values = SquaredNorms(self._values, self.batch.lengths), None
+            self.means, self._values = BufferNorms(self._values, self.batch.lengths), None
 
 
 class NoiseMeter:
@@ -47,7 +40,7 @@ class NoiseMeter:
         self._tally: Handle[list[float]] | None = None
         self._sent: Numbers | None = None  # by slot: the sum of the ranks' squared norms
         self._senders = Senders(1, 1.0, False)
-        self._due: dict[int, tuple[float, float]] = {}  # by a parameter's id, until it is stepped: block and noise
+        self._due: Due = {}
         self.is_paused = False  # during a step() that leaves the work for later
 
     def before_sending(self, batch: Batch, steps: Counts, values: torch.Tensor, is_surveyed: bool) -> Reading | None:
@@ -61,8 +54,7 @@ class NoiseMeter:
         """A rank with the correction off says so, and then all leave it off."""
         if any(is_noisy(rule.codec.spec) for rule in self._table.choice.rules.rules):
             self._tally = self._sum_norms("norms", adds_to_earlier_pass, not self._is_on)
-            _meters.add(self)
-            _watch_steps()
+            after_steps.add(self.correct)
 
     def _sum_norms(self, purpose: str, *flags: bool) -> Handle[list[float]]:
         table, group = self._table, self._table.group
@@ -71,7 +63,7 @@ class NoiseMeter:
         own = np.zeros(1 + self._slots.max(), np.float32)
         if self._readings:
             with np.errstate(over="ignore"):
-                own[_slots_of(self._readings)] = SquaredNorms.read([reading.own for reading in self._readings])
+                own[_slots_of(self._readings)] = BufferNorms.read([reading.own for reading in self._readings])
         counts = [1, len(neighbours_of(group, group.engine.rank)), *flags]
         return group.tally(f"{table.prefix}/({purpose})", array.array("f", counts + own[self._slots].tolist()), "sum")
 
@@ -86,7 +78,7 @@ class NoiseMeter:
         for reading in self._readings:
             reading.on_arrival()
         if self._readings:  # now, while a GPU is idle anyway
-            SquaredNorms.read([reading.means for reading in self._readings if reading.means])
+            BufferNorms.read([reading.means for reading in self._readings if reading.means])
         self._count()
 
     def _count(self) -> None:
@@ -115,9 +107,9 @@ class NoiseMeter:
             return
         if not residents.is_capturing(self._table.in_name_order()[0].device):
             self._count()
-            if _has_stepped_adam(optimizer):
+            if has_stepped_adam(optimizer):
                 self._take_arrived()
-                lower_all(self._table.engine, self._lowerings(optimizer))
+                lower_after_step(self._table.engine, optimizer, self._due)
 
     def _take_arrived(self) -> None:
         arrived = [reading for reading in self._readings if reading.means and not reading.is_taken]
@@ -129,14 +121,6 @@ class NoiseMeter:
             ids = [number for reading in arrived for number in reading.batch.ids]
             self._due.update(zip(ids, zip(noise.block.tolist(), shares.tolist(), strict=True), strict=True))
 
-    def _lowerings(self, optimizer: torch.optim.Optimizer) -> Iterator[Lowering]:
-        for group in optimizer.param_groups:
-            beta2 = float(group["betas"][1])
-            for parameter in () if group["differentiable"] else group["params"]:
-                block, noise = self._due.pop(id(parameter), (0, 0))
-                if noise > 0 and parameter.grad is not None:
-                    yield lowering(parameter.grad, optimizer.state[parameter]["exp_avg_sq"], beta2, int(block), noise)
-
 
 def _slots_of(readings: list[Reading]) -> Counts:
     return np.concatenate([reading.batch.slots for reading in readings])
@@ -146,24 +130,5 @@ def _agreement(readings: list[Reading], senders: Senders, sent: Numbers) -> tupl
     """Of readings whose means have arrived."""
     table = np.concatenate([reading.batch.noise for reading in readings], axis=1)
     noise = noise_at(table, np.concatenate([reading.steps for reading in readings]))
-    received = SquaredNorms.read([reading.means for reading in readings if reading.means])
+    received = BufferNorms.read([reading.means for reading in readings if reading.means])
     return noise, agreement_of(noise, senders, sent[_slots_of(readings)], received)
-
-
-def _has_stepped_adam(optimizer: torch.optim.Optimizer) -> bool:
-    """A loss scaler calls a fused optimizer even when it skips the step."""
-    return steps_as(optimizer, Adam) and not getattr(optimizer, "found_inf", False)
-
-
-_meters: "weakref.WeakSet[NoiseMeter]" = weakref.WeakSet()
-
-
-@_compat.untraced
-def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    for meter in list(_meters):
-        meter.correct(optimizer)
-
-
-@once
-def _watch_steps() -> None:
-    undoers.append(register_optimizer_step_post_hook(_after_step).remove)

@@ -11,7 +11,7 @@ from psrt.torch._runtime.buffers import bytes_of
 _GPU_ALIGNMENT = 32  # bytes. A GPU's order of summing depends on it, and ranks may lay their tensors out differently
 
 
-class SquaredNorms:
+class BufferNorms:
     """As the buffer is now. Only `read` waits for a GPU."""
 
     def __init__(self, buffer: torch.Tensor, lengths: list[int]) -> None:
@@ -25,7 +25,7 @@ class SquaredNorms:
         self._on_device = _compat.norms(parts)
 
     @staticmethod
-    def read(many: "list[SquaredNorms]") -> Numbers:
+    def read(many: "list[BufferNorms]") -> Numbers:
         """End to end."""
         if waiting := [one for one in many if one._on_device is not None]:
             norms = [one._on_device for one in waiting if one._on_device is not None]

@@ -11,10 +11,13 @@ from psrt.cuda.pipeline import KINDS
 from psrt.torch import _compat
 from psrt.torch._runtime import residents
 from psrt.torch._runtime.buffers import in_memory_order
+from psrt.torch._runtime.optimizers import steps_as
 from psrt.worker.engine import Engine
 
 # An element keeps at least 15% of the noise in its block, which bounds how much longer its steps become.
 _FLOOR = 0.15 / 0.85
+
+Due = dict[int, tuple[float, float]]  # by a parameter's id, until it is stepped: block and noise
 
 
 class Lowering(NamedTuple):
@@ -41,6 +44,23 @@ def lowering(gradient: torch.Tensor, moment: torch.Tensor, beta2: float, block: 
         gradient = torch.empty_like(moment).copy_(gradient.detach())
     gradient, moment = in_memory_order(gradient), in_memory_order(moment)
     return Lowering(gradient, moment, block, (1 - beta2) * noise / (1 + noise) / block, _FLOOR * noise / block)
+
+
+def has_stepped_adam(optimizer: torch.optim.Optimizer) -> bool:
+    """A loss scaler calls a fused optimizer even when it skips the step."""
+    return steps_as(optimizer, torch.optim.Adam) and not getattr(optimizer, "found_inf", False)
+
+
+def lower_after_step(engine: Engine, optimizer: torch.optim.Optimizer, due: Due) -> None:
+    lowerings = []
+    for group in optimizer.param_groups:
+        beta2 = float(group["betas"][1])
+        for parameter in () if group["differentiable"] else group["params"]:
+            block, noise = due.pop(id(parameter), (0, 0))
+            if noise > 0 and parameter.grad is not None:
+                moment = optimizer.state[parameter]["exp_avg_sq"]
+                lowerings.append(lowering(parameter.grad, moment, beta2, int(block), noise))
+    lower_all(engine, lowerings)
 
 
 def lower_all(engine: Engine, lowerings: Iterable[Lowering]) -> None:

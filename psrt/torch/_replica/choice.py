@@ -57,6 +57,12 @@ class Choice(NamedTuple):
     def is_stateful(self) -> bool:
         return any(rule.codec.stateful for rule in self.rules.rules)
 
+    def objection_to_full_sharding(self) -> str:
+        if self.compressor:
+            return "a compressor class needs a mean that every rank receives"
+        codecs = map(parse_spec, self.goal.codecs) if self.goal else (rule.codec for rule in self.rules.rules)
+        return next(filter(None, (codec.objection_to_relays() for codec in codecs)), "")
+
     def strongest(self) -> "Choice":
         """For `auto` on a link that it has not measured, and takes to be slow."""
         assert self.goal is not None

@@ -98,6 +98,8 @@ def save(table: Table, own_machine_only: bool = False) -> dict[str, Any]:
     state |= {"local_sizes": [len(ranks) for ranks in machines], "tensors": entries}
     if table.shard:
         state["shard"] = table.shard
+    if table.gathered:
+        state["gathered"] = table.gathered.state_dict()
     return {**state, "checksum": _checksum(state)}
 
 
@@ -185,6 +187,8 @@ def load(table: Table, state: Mapping[str, Any]) -> None:
         table.kept_steps[tensor.name] = step
         engine.states.replace(tensor.name, step, Snapshot.of(arrays, scale))
     residuals.run(table, stores)
+    if table.gathered:
+        table.gathered.load_state_dict(state.get("gathered", {}))
     if any(_SERVER_RESIDUAL in entry for entry in state["tensors"].values()):
         # A server takes up its residual at a round's first push, so none may come before that is in place.
         table.group.vote(f"{table.prefix}/(servers have their state)", [0]).wait()

@@ -4,8 +4,8 @@ import itertools
 import math
 import weakref
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
 
 import torch
 
@@ -26,6 +26,14 @@ from psrt.torch._runtime.buffers import dtype_name, in_memory_order
 def _release(group: Group, prefix: str) -> None:
     group.engine.releases.add(Release(prefix, tuple(group.ranks)))
     group.engine.meter.set_codec_samples(prefix, [], {})
+
+
+class Gathered(Protocol):
+    """The machine's copy of weights that are sharded over all ranks."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 class Table:
@@ -52,6 +60,7 @@ class Table:
         # Where members change, a newcomer cannot know whether a codec was ever used.
         self.counts_steps = self.may_have_state = bool(self.engine.config.min_workers)  # the same on all ranks
         self.has_residuals = False  # they outlast their codec
+        self.gathered: Gathered | None = None
         self._in_name_order: list[torch.Tensor] = []
         weakref.finalize(self, _release, group, self.prefix).atexit = False
         self.add(named)
@@ -93,6 +102,12 @@ class Table:
     def crosses_servers(self) -> bool:
         engine, ranks = self.engine, self.group.ranks
         return engine.config.uses_servers and (not ranks or len(engine.topology.machines_of(ranks)) > 1)
+
+    @property
+    def is_fully_sharded(self) -> bool:
+        """Over ranks of several machines, with no replicas."""
+        machines = self.engine.topology.machines_of(self.holders.ranks)
+        return self.is_model and bool(self.shard) and len(self.group.members) == 1 < len(machines)
 
     @property
     def min_bytes(self) -> int:
@@ -138,7 +153,9 @@ class Table:
 
     def log(self, line: str) -> None:
         """Once for all ranks."""
-        if self.group.position == 0:
+        if self.is_fully_sharded:
+            self.announce(line)
+        elif self.group.position == 0:
             logger.warning("%s: %s", self.prefix, line)
 
     def announce(self, line: str) -> None:

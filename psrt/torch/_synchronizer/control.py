@@ -68,6 +68,8 @@ def synchronizer_for(table: Table, source: Source, choice: Choice, pace: Pace | 
 def _fitted(owner: Synchronizer, choice: Choice) -> Choice:
     """Raises if it does not fit the model or the pace."""
     table, named = owner.table, owner.table.named()
+    if table.is_fully_sharded and (objection := choice.objection_to_full_sharding()):
+        raise SetupError(f"this model is sharded over all ranks, and {objection}: use rotate, quant or bf16")
     if choice.replay:
         (plan, path), former = choice.replay, table.former_names()
         tensors = tuple(dataclasses.replace(each, name=former.get(each.name, each.name)) for each in plan.tensors)
@@ -122,7 +124,9 @@ class CompressionControl:
 
     def _profile(self) -> Profile:
         if (auto := self._synchronizer.auto) is None or not self._synchronizer.in_lockstep:
-            raise SetupError('there is no profile: it takes compression="auto" in lockstep, on several machines')
+            raise SetupError(
+                'there is no profile: it takes compression="auto" in lockstep, with replicas on several machines'
+            )
         if auto.profile is None:
             raise SetupError("auto has not planned yet: it measures the first 7 steps")
         return auto.profile

@@ -63,7 +63,7 @@ def _summary(owner: Synchronizer) -> str:
         return f"a CUDA graph has captured {stock}, so the gradients stay with that, uncompressed"
     if compressor := choice.compressor:
         return f"compressing every gradient with {getattr(compressor, '__name__', type(compressor).__name__)}"
-    if choice.goal and owner.auto:
+    if choice.goal and (owner.auto or table.is_fully_sharded):
         return "auto measures the first steps, then plans"
     if choice.goal and spec == "none" and not owner.pacer:
         left = f", and leaves the gradients to {stock}" if stock else ""
@@ -74,6 +74,9 @@ def _summary(owner: Synchronizer) -> str:
         has_one_way = choice.setting != "PSRT_COMPRESSION"
         how = f"change {choice.setting}" if has_one_way else "pass compression= or set PSRT_COMPRESSION"
         return f"gradients are exact; {how} to compress them"
+    if table.is_fully_sharded:
+        exact = f"1-D tensors and those under {table.min_bytes} bytes stay exact"
+        return f"compressing gradients with {spec}, and the changes of the gathered weights; {exact}. {LOSSY}"
     if not config.uses_servers:
         return f"gradients stay on this machine, so they are exact and {spec} is not applied"
     tensors = [table.tensor(parameter) for parameter in table.names if parameter.requires_grad]

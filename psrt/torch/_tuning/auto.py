@@ -54,7 +54,6 @@ class Auto:
         self._steps, self._step_ended = 0, 0.0
         self._contest: Contest | None = None
         self._ready_alone: dict[str, float] = {}
-        self._agreements, self._bits = dict[str, float](), 2
         self._roster = self._table.engine.observer.roster
         self.profile: Profile | None = None
         self.plan: Plan | None = None  # of the codecs in lockstep
@@ -62,7 +61,7 @@ class Auto:
         self._is_regular = self._may_glance = self._table.is_model and not (
             pacer or self._table.engine.config.min_workers
         )
-        optimizers.watch_steps()
+        self._stepped = optimizers.Stepped()
 
     def before_exchange(self) -> None:
         """The first steps are dense only if the link can afford them. A checkpoint may have brought a plan."""
@@ -165,7 +164,7 @@ class Auto:
         if contest.is_outdated:
             self.plan = self.profile = None
 
-    def _reason_to_plan(self, cluster: Cluster) -> str:
+    def _reason_to_plan(self, cluster: Cluster, agreements: Mapping[str, float], bits: int) -> str:
         if self.profile is None:
             return f"after {self._steps} steps"
         known = self.profile.cluster
@@ -174,19 +173,20 @@ class Auto:
         slower, faster = sorted((cluster.bandwidth, known.bandwidth))
         if faster > _BANDWIDTH_DRIFT * slower:
             return "the bandwidth has changed"
-        if self._bits != self.profile.least_bits:
+        if bits != self.profile.least_bits:
             return "the optimizers have changed"
-        drifts = [self._agreements.get(each.name, each.agreement) - each.agreement for each in self.profile.tensors]
+        drifts = [agreements.get(each.name, each.agreement) - each.agreement for each in self.profile.tensors]
         drift = np.average(drifts, weights=[1 + math.prod(tensor.shape) for tensor in self.profile.tensors])
         return "the gradients have changed" if abs(drift) > _AGREEMENT_DRIFT else ""
 
     def _plan_lockstep(self, survey: Survey, cluster: Cluster, hardware: Hardware) -> bool:
         """Whether anything was decided anew."""
-        self._agreements = self._lockstep.noise.agreements()
-        self._bits = int(survey.reduce("bits", [self._least_bits()])[0]) or 2
-        table, reason = self._table, self._reason_to_plan(cluster)
+        table, agreements = self._table, self._lockstep.noise.agreements()
+        own_bits = self._stepped.least_bits(table.names, table.engine.config.corrects_noise)
+        bits = int(survey.reduce("bits", [own_bits])[0]) or 2
+        reason = self._reason_to_plan(cluster, agreements, bits)
         is_due = bool(survey.reduce("decision", [bool(reason)])[0])
-        if not (is_due or self._pacer) or not (profile := self._profile(survey, cluster, hardware)):
+        if not (is_due or self._pacer) or not (profile := self._profile(survey, cluster, hardware, agreements, bits)):
             return False
         step_alone = max(tensor.ready for tensor in profile.tensors)
         if self._pacer and self._paces.choose(survey, cluster, hardware, step_alone):
@@ -220,12 +220,6 @@ class Auto:
         self._challenge(survey, cluster, self.plan)
         return True
 
-    def _least_bits(self) -> int:
-        """0 on a rank that has taken no step yet."""
-        rules = optimizers.rules_for(self._table.names)
-        is_uncorrected = torch.optim.Adam in rules and not self._table.engine.config.corrects_noise
-        return 4 if torch.optim.Optimizer in rules else 2 if is_uncorrected else int(bool(rules))
-
     def _use(self, codecs: Mapping[str, str]) -> None:
         self._lockstep.switch(self._table.choice._replace(rules=rules_by_name(codecs), min_bytes=0))
 
@@ -234,7 +228,9 @@ class Auto:
         if not (stock or (self._is_regular and _is_lossy(plan))):
             return
         predicted, dense = survey.reduce("predicted", [plan.predicted_seconds, plan.dense_seconds]).tolist()
-        if (least := survey.stock_seconds(stock, cluster) if stock else dense) > CHANCE * predicted:
+        if (
+            least := survey.stock_seconds(stock, cluster, survey.gradient_bytes()) if stock else dense
+        ) > CHANCE * predicted:
             if stock:
                 self._table.announce(f"auto keeps its plan: {stock} would take about {duration(least)} a step")
             return
@@ -245,7 +241,9 @@ class Auto:
         promised = predicted if _is_lossy(plan) else 0.0
         self._contest = Contest(self._table, stock, self._clock, use_plan, self._goal.slack, promised)
 
-    def _profile(self, survey: Survey, cluster: Cluster, hardware: Hardware) -> Profile | None:
+    def _profile(
+        self, survey: Survey, cluster: Cluster, hardware: Hardware, agreements: Mapping[str, float], bits: int
+    ) -> Profile | None:
         table, (tensors, progress) = self._table, survey.gradients(self._clock)
         if not tensors:
             return None
@@ -253,8 +251,8 @@ class Auto:
         hardware = speeds.applied_to(hardware, self._clock.device)
         strongest = [(tensor.dtype, tensor.shape, parse_spec(self._goal.codecs[-1])) for tensor in tensors]
         least = min_bytes_by_cost(strongest, table.group.engine.config)
-        tensors = [dataclasses.replace(each, agreement=self._agreements.get(each.name, 0.0)) for each in tensors]
-        measured = Profile(tuple(tensors), cluster, hardware, dict(speeds.codecs), least, self._bits)
+        tensors = [dataclasses.replace(each, agreement=agreements.get(each.name, 0.0)) for each in tensors]
+        measured = Profile(tuple(tensors), cluster, hardware, dict(speeds.codecs), least, bits)
         in_use = {table.own_name(parameter): table.codec_of(parameter).spec for parameter in table.names}
         if self.profile is None:
             self._ready_alone = {tensor.name: tensor.ready for tensor in tensors}

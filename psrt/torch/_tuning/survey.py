@@ -108,13 +108,13 @@ class Survey:
     def _probe(self, length: int) -> tuple[float, float]:
         return self._timed("probe", [torch.zeros(length // 4, dtype=torch.float32, device="cpu")])
 
-    def _gradient_bytes(self) -> int:
+    def gradient_bytes(self) -> int:
         trained = (p for p in self._table.names if p.requires_grad and not torch.nn.parameter.is_lazy(p))
         return int(self.reduce("bytes", [sum(_compat.local_part(p).nbytes for p in trained)])[0])
 
     def dense_seconds(self) -> float:
         """For a step's gradients to travel uncompressed, going by a small part of as many bytes."""
-        nbytes = self._gradient_bytes()
+        nbytes = self.gradient_bytes()
         if (length := min(nbytes // _GLANCE_SHARE, _MAX_GLANCE_BYTES)) < _BRIEF_BYTES_PER_SERVER:
             return 0.0
         latency = self._probe(4)[0]
@@ -165,9 +165,8 @@ class Survey:
             inside = 1 / _UNLIMITED_RATE
         return Speeds(codecs, host and 1 / host, inside and 1 / inside)
 
-    def stock_seconds(self, stock: Stock, cluster: Cluster) -> float:
-        """For the script's own all-reduce to carry a step's gradients, going by a probe."""
-        nbytes = self._gradient_bytes()
+    def stock_seconds(self, stock: Stock, cluster: Cluster, nbytes: int) -> float:
+        """For the script's own all-reduce to carry so many bytes, going by a probe."""
         on_link = cluster.bandwidth / 8 * _STOCK_PROBE_SECONDS / (cluster.gpus if self._table.shard else 1)
         probe = torch.zeros(
             int(min(nbytes, on_link, _MAX_PROBE_BYTES)) // 4 + 1, dtype=torch.float32, device=stock.place

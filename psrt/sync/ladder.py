@@ -1,0 +1,26 @@
+"""Chooses among a few ways to communicate, by timing those whose bytes promise a gain."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_MARGIN = 0.05  # by which another way must promise to win, since a few steps' times are noisy
+
+
+class Rung(NamedTuple):
+    link_seconds: float  # of a step
+    steps: float  # to a loss, relative to exact training
+
+
+class Ladder:
+    """The rungs are given mildest first."""
+
+    def __init__(self, slack: float) -> None:
+        self._slack = max(slack, _MARGIN)
+        self.timed: dict[str, float] = {}
+
+    def after_timing(self, rungs: Mapping[str, Rung], name: str, seconds: float) -> str:
+        """The next to time, or the choice if that has been timed."""
+        self.timed[name] = seconds
+        compute = max(0.0, seconds - rungs[name].link_seconds)  # too little where the two overlap, so more is tried
+        costs = {key: self.timed.get(key, compute + rung.link_seconds) * rung.steps for key, rung in rungs.items()}
+        return next(key for key, cost in costs.items() if cost <= (1 + self._slack) * min(costs.values()))
