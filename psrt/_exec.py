@@ -22,14 +22,15 @@ _ONE_PROCESS = (
     "processes"
 )
 _BY_HAND = (
-    "The script seems to average gradients with collectives of its own: wrap the model in DistributedDataParallel, "
-    "or the optimizer in psrt.torch.DistributedOptimizer"
+    "The script seems to average gradients with collectives of its own. psrt compresses those only between machines, "
+    "and on a parameter's .grad itself. Otherwise wrap the model in DistributedDataParallel, or the optimizer in "
+    "psrt.torch.DistributedOptimizer"
 )
 _FSDP1 = (
-    "The model uses FSDP1 (FullyShardedDataParallel): use fully_shard with a replicate dimension, which is "
-    "fsdp_version: 2 in Accelerate and Trainer"
+    "The model uses FSDP1 (FullyShardedDataParallel): use fully_shard, which is fsdp_version: 2 in Accelerate and "
+    "Trainer"
 )
-_DEEPSPEED = "DeepSpeed averages the gradients itself: use DDP, or fully_shard with a replicate dimension"
+_DEEPSPEED = "DeepSpeed averages the gradients itself: use DDP or fully_shard"
 _RAY = "Ray starts its workers elsewhere: give them runtime_env={'env_vars': {'PSRT_EXEC': '1'}}"
 
 

@@ -492,6 +492,11 @@ def ddp_of_replicate(module: torch.nn.Module) -> torch.nn.parallel.DistributedDa
 STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 
+def zero_partition(optimizer: Any) -> dict[torch.Tensor, int]:
+    """Of a ZeroRedundancyOptimizer: each parameter's owner, by its position in the group. None under DDP's overlap."""
+    return {} if optimizer._overlap_with_ddp else cast(dict[torch.Tensor, int], optimizer._param_to_rank)
+
+
 def leave_unscaling_to_scaler(optimizer: Any) -> None:
     """A fused optimizer would get scaled gradients, and skip an overflow in silence."""
     optimizer._step_supports_amp_scaling = False

@@ -15,6 +15,13 @@ from combinations import PLAIN, REFUSALS, name_of
 from processes import Cluster
 
 LOST_RESIDUAL = {**PLAIN, "pace": "first_k", "codec": "topk", "parameters": "unused"}
+# A model that is sharded over all ranks goes with few features, so it has them all at once.
+_OVER_ALL = {**PLAIN, "sharded": "over_all", **dict.fromkeys(["accumulation", "clipping", "scaler", "resume"], True)}
+_OVER_ALL |= {"parameters": "frozen", "server_death": True, "scheduler_death": True}
+OVER_ALL = [
+    {**_OVER_ALL, "attach": attach, "codec": codec}
+    for attach, codec in [("hook", "none"), ("adopted", "rotate"), ("adopted", "fp16"), ("hook", "auto")]
+]
 CASES = [*combinations.covering_cases(), LOST_RESIDUAL]
 # torch's DDP is refused only once the ranks change.
 LATE = [{**PLAIN, "attach": "hook", "newcomer": True}, {**PLAIN, "attach": "hook", "join": True, "worker_death": True}]
@@ -101,7 +108,9 @@ def assert_whole_rounds(case, shares, slack, total_slack, counts):
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[pytest.mark.slow] * bool(i)) for i, case in enumerate(CASES)], ids=name_of
+    "case",
+    [pytest.param(case, marks=[pytest.mark.slow] * bool(i)) for i, case in enumerate(CASES + OVER_ALL)],
+    ids=name_of,
 )
 def test_a_combination_matches_one_process(case, tmp_path, forks):
     survivors = ranks_of(case, run.members_at(case, run.STEPS))

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
-from wrappings import DDP, HSDP, Net, ddp, ddp_with_views, hsdp, hsdp_with_a_list, mesh, weights, without_sync
+from wrappings import DDP, HSDP, Net, ddp, ddp_with_views, fsdp, hsdp, hsdp_with_a_list, mesh, weights, without_sync
 
 CASES, RESUMING = {}, []
 
@@ -59,7 +59,7 @@ def one_step(wrap, folder):
     return train(*started(wrap), range(1))
 
 
-@habit(DDP + HSDP)
+@habit([*DDP, *HSDP, fsdp])
 def plain(wrap, folder):
     return train(*started(wrap))
 
@@ -75,7 +75,7 @@ def accumulating(wrap, between=lambda model, number: None, passes=12):
     return model
 
 
-@habit(DDP + HSDP)
+@habit([*DDP, *HSDP, fsdp])
 def accumulates_without_no_sync(wrap, folder):
     return accumulating(wrap)
 
@@ -103,7 +103,7 @@ def penalises_gradients_and_overflows_once(wrap, folder):
     return model
 
 
-@habit([hsdp])
+@habit([hsdp, fsdp])
 def watches_a_gradient_on_one_rank(wrap, folder):
     (model, optimizer), seen = started(wrap), []
     for step, parameter in enumerate((model.first.weight, model.head.weight)):
@@ -116,7 +116,7 @@ def watches_a_gradient_on_one_rank(wrap, folder):
     return model
 
 
-@habit([ddp, hsdp])
+@habit([ddp, hsdp, fsdp])
 def scales_gradients_after_every_pass(wrap, folder):
     return accumulating(wrap, lambda model, _: [p.grad.data.mul_(0.95) for p in model.parameters()])
 
@@ -130,7 +130,7 @@ def edits_gradients_on_one_rank(wrap, folder):
     return accumulating(wrap, edit)
 
 
-@habit([ddp, ddp_with_views, hsdp])
+@habit([ddp, ddp_with_views, hsdp, fsdp])
 def syncs_every_other_pass(wrap, folder):
     model, optimizer = started(wrap)
     for number in range(12):
@@ -141,7 +141,7 @@ def syncs_every_other_pass(wrap, folder):
     return model
 
 
-@habit([ddp, ddp_with_views, hsdp])
+@habit([ddp, ddp_with_views, hsdp, fsdp])
 def clears_between_forward_and_backward(wrap, folder):
     model, optimizer = started(wrap)
     for step in range(4):
@@ -152,7 +152,7 @@ def clears_between_forward_and_backward(wrap, folder):
     return model
 
 
-@habit([ddp, hsdp])
+@habit([ddp, hsdp, fsdp])
 def skips_a_step_that_overflows(wrap, folder):
     (model, optimizer), scaler = started(wrap), torch.amp.GradScaler("cpu", growth_interval=2)
     for step in range(4):
@@ -165,7 +165,7 @@ def skips_a_step_that_overflows(wrap, folder):
     return model
 
 
-@habit([ddp, hsdp_with_a_list])
+@habit([ddp, hsdp_with_a_list, fsdp])
 def recomputes_activations(wrap, folder):
     net = Net()
     net.run = lambda layer, x: checkpoint(layer, x, use_reentrant=False)
@@ -209,6 +209,36 @@ def keeps_a_copy_on_one_rank(wrap, folder):
     return model
 
 
+@habit([fsdp])
+def evaluates_an_average_and_a_frozen_reference(wrap, folder):
+    (model, optimizer), reference = started(wrap), wrap(Net().requires_grad_(False))
+    average = [parameter.detach().clone() for parameter in model.parameters()]
+    for step in range(2):
+        train(model, optimizer, [step])
+        own = [parameter.detach().clone() for parameter in model.parameters()]
+        with torch.no_grad():
+            for parameter, value in zip(model.parameters(), average, strict=True):
+                parameter.data.copy_(value)
+            assert loss(model, 9) == loss(reference, 9)
+            for parameter, value in zip(model.parameters(), own, strict=True):
+                parameter.data.copy_(value)
+    return model
+
+
+@habit([ddp])
+def shards_its_optimizer(wrap, folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def kind(parameters, rate, momentum):
+        return ZeroRedundancyOptimizer(parameters, torch.optim.SGD, lr=rate, momentum=momentum)
+
+    def save(model, optimizer):
+        optimizer.consolidate_state_dict()
+        on_rank_0(lambda: torch.save(state_of(model, optimizer), folder / "state.pt"))()
+
+    return resumed(wrap, save, loader_of(folder / "state.pt"), kind)
+
+
 def step_in_backward(model):
     optimizers = {parameter: torch.optim.SGD([parameter], 0.05) for parameter in model.parameters()}
 
@@ -223,7 +253,7 @@ def step_in_backward(model):
     return model
 
 
-@habit([hsdp])
+@habit([hsdp, fsdp])
 def steps_in_backward(wrap, folder):
     return step_in_backward(wrap(Net()))
 
@@ -342,6 +372,7 @@ def saves_again_before_its_first_step(wrap, folder):
     return resumed(wrap, on_rank_0(lambda *pair: torch.save(state_of(*pair), folder / "first.pt")), load)
 
 
+@habit([fsdp])
 @habit([ddp, hsdp_with_a_list], resumes=True)
 def uses_distributed_checkpoints(wrap, folder):
     import torch.distributed.checkpoint as dcp
@@ -362,6 +393,7 @@ def uses_distributed_checkpoints(wrap, folder):
     return resumed(wrap, save, load)
 
 
+@habit([fsdp])
 @habit([hsdp], resumes=True)
 def loads_a_full_state_on_rank_0_alone(wrap, folder):
     from torch.distributed.checkpoint import state_dict as helpers

@@ -75,6 +75,11 @@ def hsdp_with_experts(net):
     return _shard((net.experts, mesh()._flatten("all")), (net.head, mesh()), (net, mesh()))
 
 
+def fsdp(net):
+    everyone = mesh()._flatten("all")
+    return _shard((net.first, everyone), (net.experts, everyone), ([net.norm, net.head], everyone), (net, everyone))
+
+
 DDP = [ddp, ddp_with_views, ddp_with_static_graph, replicated]
 HSDP = [hsdp, hsdp_with_a_list, hsdp_with_experts]
 

@@ -177,7 +177,9 @@ class Run:
 
     def _shard(self):
         """Both ranks of a machine have its batch."""
-        if self.case["attach"] in HOOKED and not (self.case["worker_death"] or self.case["newcomer"]):
+        if self.case["sharded"] == "over_all":
+            mesh = init_device_mesh("cpu", (len(FOUNDERS) * SHARDS,))
+        elif self.case["attach"] in HOOKED and not (self.case["worker_death"] or self.case["newcomer"]):
             mesh = init_device_mesh("cpu", (len(FOUNDERS), SHARDS), mesh_dim_names=("replicate", "shard"))
         else:
             mesh = machine_mesh("cpu")

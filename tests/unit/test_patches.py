@@ -40,6 +40,10 @@ PATCHES = [
     ("default_group.after_start", C10D, "_update_default_pg"),
     ("default_group.before_end", "torch.distributed:ProcessGroup", "[shutdown]"),
     ("fsdp_backward.after_backward", FSDP_STATE, "_root_post_backward_final_callback"),
+    ("fsdp_collectives.before_passes", FSDP_STATE, "_root_pre_forward"),
+    ("fsdp_collectives.before_passes", FSDP_GROUP, "pre_forward"),
+    ("fsdp_collectives.describe_scatters", f"{FSDP}._fsdp_param_group", "foreach_reduce"),
+    ("fsdp_collectives.describe_scatters", f"{FSDP}._fsdp_collectives", "_get_gradient_divide_factors"),
     ("fsdp_forward.before_forward", FSDP_STATE, "_lazy_init"),
     ("fsdp_parameters.after_reset", f"{FSDP}._fsdp_param:FSDPParam", "reset_sharded_param"),
     ("fsdp_reduction.after_reducing", FSDP_GROUP, "post_backward"),
@@ -48,11 +52,13 @@ PATCHES = [
     ("grad_scaler.after_scaling", "torch.amp:GradScaler", "scale"),
     ("grad_scaler.after_scaling", "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler", "scale"),
     ("grad_scaler.around_steps", "torch.amp:GradScaler", "unscale_ step"),
+    ("group_reductions.divert", "torch.distributed:ProcessGroup", "[allreduce] [reduce_scatter_single]"),
     ("module_mode.after_change", "torch.nn:Module", "train"),
     ("module_state.after_saving", "torch.nn:Module", "_save_to_state_dict"),
     ("module_state.before_loading", "torch.nn:Module", "_load_from_state_dict"),
     ("optimizer_construction.after_new_parameters", "torch.optim:Optimizer", "add_param_group"),
     ("reducer_work.make_native", "torch.distributed:Reducer", "[_set_forward_pass_work_handle]"),
+    ("zero_steps.around_steps", "torch.distributed.optim:ZeroRedundancyOptimizer", "_local_step _sync_params"),
 ]
 if not hasattr(dist, "set_timeout"):
     PATCHES += [

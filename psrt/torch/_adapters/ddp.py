@@ -27,6 +27,7 @@ from psrt.torch._replica.choice import choose_for_gradients
 from psrt.torch._replica.table import Table
 from psrt.torch._runtime import sessions
 from psrt.torch._runtime.buffers import in_memory_order
+from psrt.torch._sharding import zero
 from psrt.torch._synchronizer.control import HookControl, steer, synchronizer_for
 from psrt.torch._synchronizer.summary import log_summary
 from psrt.torch._synchronizer.synchronizer import Route, Synchronizer
@@ -310,6 +311,7 @@ def synchronizer_of(
     series: str = "",
 ) -> Synchronizer:
     refuse_async("DistributedDataParallel")
+    zero.watch()
     choice = choose_for_gradients(compression)
     pace = pace_of_model(pace)
     has_buckets = not _compat.uses_python_reducer(model)

@@ -18,7 +18,7 @@ from psrt.torch._patches import fsdp_forward, fsdp_reduction
 from psrt.torch._runtime import sessions
 from psrt_autoload.imports import when_imported
 
-_NO_REPLICAS = 'its mesh has no replicate dimension. Use ("replicate", "shard"), of shape (machines, ranks on each)'
+_NO_REPLICAS = "its mesh has no replicate dimension, and psrt carries that only for a whole model over all ranks"
 _ONE_MACHINE = "it is sharded inside one machine, so nothing crosses a network"
 
 # By the groups of parameters of each model that has yet to communicate.

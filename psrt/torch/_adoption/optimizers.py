@@ -46,6 +46,10 @@ def notice(optimizer: Optimizer) -> None:
     _has_news = True
 
 
+def known() -> list[Optimizer]:
+    return list(_attached)
+
+
 def watch_construction() -> None:
     optimizer_construction.after_new_parameters(notice)
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from psrt import _exec, config
 from psrt.torch import _compat
 from psrt.torch._adapters.model_steps import pace_of_model
-from psrt.torch._adoption import ddp, fully_shard, models, optimizers, presence
+from psrt.torch._adoption import by_hand, ddp, fully_shard, models, optimizers, presence
 from psrt.torch._adoption.report import REPORT
 from psrt.torch._patches import default_group
 from psrt.torch._runtime import sessions
@@ -64,6 +64,8 @@ def _on_process_group() -> None:
         sessions.start_beside_script(meeting, _compat.timeout_of(world) or settings.timeout)
     REPORT.note_rank()
     _watch_models()
+    if _exec.is_active():
+        by_hand.watch()
 
 
 @functools.cache

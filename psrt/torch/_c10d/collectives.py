@@ -91,18 +91,21 @@ class Group:
         priority: int = 0,
         label: str = "",
         rows: slice | None = None,
+        step: int | None = None,
     ) -> Collective:
         """`out` gets the result, or its `rows` of the first dimension. A rank that passes None gets nothing."""
         whole_sum = op in ("sum", "mean") and rows is None
         if whole_sum and out is not None and (resident := residents.resident(self.engine, tensor, out, {codec})):
             described = TensorSpec(name, dtype_name(tensor), tuple(tensor.shape), op, codec, self.ranks, label)
-            return Collective([Operation(described, None, None, resident=resident, priority=priority)], lambda: None)
+            return Collective(
+                [Operation(described, None, None, resident=resident, priority=priority, step=step)], lambda: None
+            )
         source = on_host(tensor)
         floors = op == "mean" and not (source.is_floating_point() or source.is_complex())
         if out is tensor and rows is None and not floors:  # the commonest call, whose latency counts
             described = TensorSpec(name, dtype_name(source), tuple(source.shape), op, codec, self.ranks, label)
             memory = bytes_of(source)
-            operation = Operation(described, memory, memory, priority=priority)
+            operation = Operation(described, memory, memory, priority=priority, step=step)
             return Collective([operation], (lambda: None) if source is tensor else lambda: write_back(source, tensor))
         if floors:  # summed wide, so that the mean of small integers does not wrap
             op, label = "sum", f"{label} mean of {dtype_name(source)}".strip()
@@ -127,6 +130,7 @@ class Group:
             bytes_of(source),
             None if target is None else bytes_of(target),
             priority=priority,
+            step=step,
             wants=wants,
         )
 

@@ -168,7 +168,7 @@ def _check_replicated(holdings: list[_Holding], machine_of: Sequence[int]) -> No
         raise SetupError(
             "no other machine holds the same shards, so there is nothing to average or compress between machines: "
             "every machine needs the same model, sharded inside it, as on a mesh of shape (machines, ranks on each) "
-            'named ("replicate", "shard")'
+            'named ("replicate", "shard"). For a model that is sharded over all ranks, call register_hook'
         )
 
 

@@ -27,7 +27,9 @@ def describe_scatters() -> None:
 
     before(importlib.import_module(f"{_PACKAGE}._fsdp_param_group"), "foreach_reduce", "fsdp_params", note_shards)
 
-    @around(importlib.import_module(f"{_PACKAGE}._fsdp_collectives"), "_get_gradient_divide_factors")
+    @around(
+        importlib.import_module(f"{_PACKAGE}._fsdp_collectives"), "_get_gradient_divide_factors", "reduce_scatter_group"
+    )
     def note_divisor(original: Original, *args: Any, **kwargs: Any) -> Any:
         factors = original(*args, **kwargs)
         reducing.divisor = factors[1] or 1

@@ -104,11 +104,11 @@ def check_a_scripts_own_hook_stays_and_is_named():
         assert_said(lines, "not attached to DistributedDataParallel(Sequential)", name)
 
 
-def check_a_model_that_is_sharded_over_all_ranks_is_left_alone():
+def check_a_model_that_is_sharded_over_all_ranks_is_left_to_torch_for_a_codec_with_feedback():
     with logged() as lines:
         model = fully_shard(network(), mesh=init_device_mesh("cpu", (4,)))
         assert sent_by(model, adam(model)) == 0
-    assert_said(lines, "no replicate dimension")
+    assert_said(lines, "not attached to FSDPSequential", "has feedback")
 
 
 def check_other_forms_of_ddp_are_found():

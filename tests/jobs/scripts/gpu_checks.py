@@ -318,6 +318,28 @@ def check_shards_train_as_through_the_host_and_only_payloads_leave_the_device():
     assert results["device"][-2:].sum() < 0.7 * results["device"][:2].sum()
 
 
+def check_a_model_that_is_sharded_over_all_ranks_trains_as_through_the_host():
+    machines, results = ENGINE.topology.machines_of(()), {}
+    if len(machines) == 1:
+        return
+    mesh = init_device_mesh(RIG.place.type, (ps.size(),))
+    for name, path in PATHS.items():
+        with path():
+            model = network()
+            for module in (model[2], model):
+                fully_shard(module, mesh=mesh)
+            ps.register_hook(model, "rotate:bits=4")
+            results[name] = train(model, optimizer := torch.optim.SGD(model.parameters(), 0.02), range(6))
+            before = device_counts()
+            train(model, optimizer, range(6, 8))
+            grown = device_counts() - before
+        if RIG.simulated and name == "device":
+            assert bool(grown.get("collectives")) == (ps.local_size() > 1)
+            assert not HAS_KERNELS or 0 < grown["bytes down"] < 2 * sum(p.numel() for p in model.parameters())
+    torch.testing.assert_close(results["device"], results["host"], rtol=0.02, atol=0)  # each has its own random draws
+    assert results["device"][-2:].sum() < 0.9 * results["device"][:2].sum()
+
+
 def check_fragments_stream_as_through_the_host_and_only_payloads_leave_the_device():
     results, pace = {}, ps.LocalSteps(4, lr=1, momentum=0, fragments=2, delay=2)
     ps.push_pull(gradient(0), name="check the kernels", compression="onebit")

@@ -373,8 +373,7 @@ def check_what_cannot_work_is_refused():
     everyone = init_device_mesh("cpu", (4,))
     on_one_machine = {"shard_placement_fn": lambda parameter: Shard(parameter.dim() - 1)} if RANK < 2 else {}
     for attempt, words in [
-        (lambda: ps.register_hook(sharded(everyone)), "nothing to average or compress"),
-        (lambda: wrapped(sharded(everyone)), "nothing to average or compress"),
+        (lambda: wrapped(sharded(everyone)), "sharded over all ranks, call register_hook"),
         (lambda: wrapped(sharded(MESH["shard"], **on_one_machine)), "sharded differently"),
         (lambda: wrapped(sharded(MESH)), r"call register_hook\(model\) instead"),
         (lambda: wrapped(sharded(MESH["shard"]), pace=ps.FirstK(2)), "needs the whole model"),
