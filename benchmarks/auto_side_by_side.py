@@ -21,7 +21,7 @@ from torch import nn
 
 import psrt.torch as ps
 from benchmarks import plain_gpt
-from benchmarks.unchanged import run_on_two_hosts
+from benchmarks.unchanged import run_on_hosts
 from psrt.sync import tuner
 
 ROOT = Path(__file__).parents[1]
@@ -86,9 +86,9 @@ def _work(setting: str, steps: int) -> None:
 def _output_of(setting: str, steps: int) -> str:
     script, path = [__file__, setting, f"--steps={steps}"], {"PYTHONPATH": str(ROOT)}
     if setting == "unshaped":
-        return run_on_two_hosts(script, 1, None, **path).output
+        return run_on_hosts(script, 1, None, **path).output
     if setting == "synchronised norms":
-        return run_on_two_hosts([ROOT / "tests/gpu/on_rig.py", *script], 2, 50e6, SHIM_LIBRARY="none", **path).output
+        return run_on_hosts([ROOT / "tests/gpu/on_rig.py", *script], 2, 50e6, SHIM_LIBRARY="none", **path).output
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *script]
     return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, env=os.environ | path)
 

@@ -21,7 +21,7 @@ _STEP_LINE = "'learning_rate'"  # Trainer's
 
 class Outcome(NamedTuple):
     output: str
-    bytes_sent: int  # by both hosts, from start to end
+    bytes_sent: int  # by all hosts, from start to end
     bytes_by_step: list[int]  # the same, whenever Trainer logged
 
     @property
@@ -37,14 +37,20 @@ def fetch_pretrained_model() -> None:
         kind.from_pretrained("distilbert/distilgpt2")
 
 
-def run_on_two_hosts(
-    command: Sequence[str | Path], ranks_on_each: int = 1, rate: float | None = None, **variables: str
+def run_on_hosts(
+    command: Sequence[str | Path], ranks_on_each: int = 1, rate: float | None = None, count: int = 2, **variables: str
 ) -> Outcome:
     """`command` is what follows torchrun's options."""
     own = {"GLOO_SOCKET_IFNAME": INTERFACE, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
-    with shaped_hosts(2, rate) as hosts, tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
+    with shaped_hosts(count, rate) as hosts, tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         (reading, writing), agents = os.pipe(), []
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--nproc-per-node={ranks_on_each}"]
+        torchrun = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            f"--nnodes={count}",
+            f"--nproc-per-node={ranks_on_each}",
+        ]
         for index, host in enumerate(hosts):
             words = host.command(*torchrun, f"--node-rank={index}", f"--master-addr={hosts[0].address}")
             environment = {**os.environ, **own, **variables}
@@ -68,7 +74,7 @@ def run_example(name: str, compression: str | None, *arguments: str, rate: float
     """Without psrt if `compression` is None."""
     through = ["-m", "psrt", "exec", "--compression", compression] if compression else []
     command = [*through, str(EXAMPLES / f"{name}.py"), *arguments]
-    return run_on_two_hosts(command, 2 if name == "hsdp" else 1, rate, PSRT_REPLICA_CHECK="error")
+    return run_on_hosts(command, 2 if name == "hsdp" else 1, rate, PSRT_REPLICA_CHECK="error")
 
 
 def _bytes_a_step(outcome: Outcome) -> float | None:

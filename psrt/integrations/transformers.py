@@ -15,7 +15,7 @@ __all__ = ["PsrtCallback"]
 
 
 class PsrtCallback(MergingCallback):
-    """Sends the gradients of Trainer's DDP or HSDP model through psrt. Its checkpoints then hold the codecs' state.
+    """Sends the gradients of Trainer's DDP or FSDP2 model through psrt. Its checkpoints then hold the codecs' state.
 
     `compression` defaults to `PSRT_COMPRESSION`, and then to "auto"; `pace` to `PSRT_PACE`, and then to lockstep.
     """

@@ -404,11 +404,9 @@ class FsdpGroup:
 
     @property
     def reads_gradients_at_once(self) -> bool:
-        """Or keeps them elsewhere than in the `.grad` of its device."""
-        key, shards = self.key, self.key.fsdp_params
-        is_partial = not key.all_reduce_grads or key._partial_reduce_output is not None
+        """Or passes them on to another stream or to the host."""
         has_hooks = self.has_all_reduce_hook or any(map(post_accumulate_hooks, self.parameters))
-        return has_hooks or (is_partial and self.replicas is not None) or any(each.offload_to_cpu for each in shards)
+        return has_hooks or self.replicas is not None or any(each.offload_to_cpu for each in self.key.fsdp_params)
 
     @property
     def has_all_reduce_hook(self) -> bool:

@@ -107,8 +107,8 @@ def test_the_unchanged_examples_never_mention_psrt():
 @on_test_hosts
 def test_auto_compresses_many_small_matrices_and_its_plan_replays(tmp_path):
     command, dense = ["-m", "psrt", "exec", SCRIPTS / "small_matrices.py"], 4 * 256 * 8 * 1024
-    automatic = unchanged.run_on_two_hosts(command, rate=100e6, PSRT_PLAN_DIR=str(tmp_path))
-    replayed = unchanged.run_on_two_hosts(command, PSRT_COMPRESSION=str(tmp_path / "model-0.plan.json"))
+    automatic = unchanged.run_on_hosts(command, rate=100e6, PSRT_PLAN_DIR=str(tmp_path))
+    replayed = unchanged.run_on_hosts(command, PSRT_COMPRESSION=str(tmp_path / "model-0.plan.json"))
     for outcome in (automatic, replayed):
         sent = list(map(int, re.findall(r"a step sent (\d+) bytes", outcome.output)))
         assert len(sent) == 2 and 6 * max(sent) <= dense, outcome.output
@@ -120,7 +120,7 @@ def test_auto_compresses_many_small_matrices_and_its_plan_replays(tmp_path):
 def test_trainer_and_lightning_resume_topk_bit_for_bit(tmp_path, is_explicit):
     script = [SCRIPTS / "framework_resume.py", tmp_path]
     command = [*script, "explicit"] if is_explicit else ["-m", "psrt", "exec", "--compression=topk", *script]
-    output = unchanged.run_on_two_hosts(command).output
+    output = unchanged.run_on_hosts(command).output
     assert output.count("compressing 2 of 4 gradients with topk") == 4 and "unused" not in output, output
     for framework in ("trainer", "lightning"):
         digests = re.findall(rf"with_{framework} ended with (\w+)", output)

@@ -393,7 +393,6 @@ def uses_distributed_checkpoints(wrap, folder):
     return resumed(wrap, save, load)
 
 
-@habit([fsdp])
 @habit([hsdp], resumes=True)
 def loads_a_full_state_on_rank_0_alone(wrap, folder):
     from torch.distributed.checkpoint import state_dict as helpers

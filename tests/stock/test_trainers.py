@@ -1,6 +1,7 @@
 """Other projects' trainers on two hosts: as on Gloo with exact gradients, and on an eighth of the bytes with rotate."""
 
 import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -49,7 +50,11 @@ def compare_under_torchrun(command, folder, ranks_on_each):
         compare(train, folder, hosts, 2 * ranks_on_each)
 
 
-def test_torchtitan_with_hsdp(tmp_path):
+LAYOUTS = pytest.mark.parametrize("replicas", [2, 1], ids=["hsdp", "over all ranks"])
+
+
+@LAYOUTS
+def test_torchtitan(tmp_path, replicas):
     import tokenizers
     from trainers.language import TEXT
 
@@ -62,17 +67,25 @@ def test_torchtitan_with_hsdp(tmp_path):
     settings = {
         "model": f"name=llama3 flavor=debugmodel hf_assets_path={assets}",
         "training": f"dataset_path={data} steps=12 seq_len=32 local_batch_size=2 mixed_precision_param=float32",
-        "parallelism": "data_parallel_replicate_degree=2 data_parallel_shard_degree=2",
+        "parallelism": f"data_parallel_replicate_degree={replicas} data_parallel_shard_degree={4 // replicas}",
         "optimizer": "implementation=foreach eps=1e-3",  # a smaller one makes a step of the rounding in a gradient
         "checkpoint": "enable interval=6",
         "debug": "seed=0",
     }
     options = [f"--{section}.{item}" for section, items in settings.items() for item in items.split()]
-    compare_under_torchrun([SCRIPTS / "titan.py", *options], tmp_path, 2)
+    compare_under_torchrun(command := [SCRIPTS / "titan.py", *options], tmp_path, 2)
+    if replicas == 1:
+        whole = torch.load((folder := tmp_path / "rotate") / "weights.0")
+        shutil.rmtree(folder / "outputs/checkpoint/step-12")
+        with torchrun(folder, [[*through("rotate"), *command]] * 2, 2, HF_HUB_OFFLINE=1) as roles:
+            codes, output = ending(roles, 280)
+        assert codes == [0, 0] and "Training starts at step 7" in output, output
+        assert torch.equal(torch.load(folder / "weights.0"), whole), output
 
 
-def test_accelerates_fsdp2_on_an_hsdp_mesh(tmp_path):
-    compare_under_torchrun([SCRIPTS / "accelerate_hsdp.py"], tmp_path, 2)
+@LAYOUTS
+def test_accelerates_fsdp2(tmp_path, replicas):
+    compare_under_torchrun([SCRIPTS / "accelerate_fsdp2.py", replicas], tmp_path, 2)
 
 
 def test_trls_fine_tuning_with_accumulation(tmp_path):

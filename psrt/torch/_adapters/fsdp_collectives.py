@@ -39,7 +39,7 @@ def objection_to(group: FsdpGroup) -> str:
     ):
         return "it has collectives of its own"
     for values in map(_compat.local_part, group.parameters):
-        if _compat.wraps_other_tensors(values) or values.is_complex():
+        if _compat.wraps_other_tensors(values) or values.is_complex() or hasattr(values, "fsdp_pre_all_gather"):
             return f"psrt cannot send a {type(values).__name__} of {values.dtype}"
     return ""
 

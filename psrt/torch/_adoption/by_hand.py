@@ -153,6 +153,7 @@ def watch() -> None:
     group_reductions.divert(_carry)
 
 
+@_compat.untraced
 def _carry(*call: Any) -> Any:
     return _watcher.carry(*call)
 

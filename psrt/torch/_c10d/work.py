@@ -4,7 +4,6 @@
 
 import datetime
 import time
-from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
@@ -59,37 +58,6 @@ class Work(_compat.Work):
         return self._handle.future(cause=self.cause)
 
 
-class Deferred(Work):
-    """Another thread starts it."""
-
-    def __init__(self, started: "futures.Future[Handle[list[torch.Tensor]]]") -> None:
-        _compat.Work.__init__(self)
-        self._started = started
-
-    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        self._handle = self._started.result(_seconds(timeout))
-        return super().wait(timeout)
-
-    def is_completed(self) -> bool:
-        return self._started.done() and (self._started.exception() is not None or self._started.result().done())
-
-    def exception(self) -> Any:
-        if not self._started.done() or self._started.exception():
-            return self._started.exception() if self._started.done() else None
-        self._handle = self._started.result()
-        return super().exception()
-
-    def get_future(self) -> "torch.futures.Future[Any]":
-        return _on_callback_thread(self.result)
-
-
-def _on_callback_thread(function: Callable[[], Any]) -> "torch.futures.Future[Any]":
-    trigger: torch.futures.Future[Any] = torch.futures.Future()
-    future = trigger.then(lambda _: function())
-    on_callback_thread(lambda: trigger.set_result(None))
-    return future
-
-
 class ReceiveFromAny(Work):
     """The receive itself starts once some rank has sent."""
 
@@ -137,7 +105,10 @@ class ReceiveFromAny(Work):
         return (self._started.exception() or super().exception()) if self._started.done() else None
 
     def get_future(self) -> "torch.futures.Future[Any]":
-        return _on_callback_thread(self._received)
+        trigger: torch.futures.Future[Any] = torch.futures.Future()
+        future = trigger.then(lambda _: self._received())
+        on_callback_thread(lambda: trigger.set_result(None))
+        return future
 
     def _received(self) -> list[torch.Tensor]:
         """Without waiting for the profiler's event, which ends after this."""

@@ -22,10 +22,13 @@ reducing = _Reducing()  # during a scatter
 
 @once
 def describe_scatters() -> None:
-    def note_shards(parameters: list[Any]) -> None:
-        reducing.shards = list(map(FsdpShard, parameters))
-
-    before(importlib.import_module(f"{_PACKAGE}._fsdp_param_group"), "foreach_reduce", "fsdp_params", note_shards)
+    @around(importlib.import_module(f"{_PACKAGE}._fsdp_param_group"), "foreach_reduce", "fsdp_params")
+    def note_shards(original: Original, fsdp_params: list[Any], *args: Any, **kwargs: Any) -> Any:
+        reducing.shards = list(map(FsdpShard, fsdp_params))
+        try:
+            return original(fsdp_params, *args, **kwargs)
+        finally:
+            reducing.shards = []  # or they would keep a deleted model alive
 
     @around(
         importlib.import_module(f"{_PACKAGE}._fsdp_collectives"), "_get_gradient_divide_factors", "reduce_scatter_group"

@@ -51,7 +51,7 @@ def _holders(per_rank: bool, machines: list[tuple[int, ...]]) -> list[tuple[int,
     return [(rank,) for ranks in machines for rank in ranks] if per_rank else machines
 
 
-def save(table: Table, own_machine_only: bool = False) -> dict[str, Any]:
+def save(table: Table, own_machine_only: bool = False, with_gathered: bool = True) -> dict[str, Any]:
     """With `own_machine_only`: what a newcomer starts from, which is this machine's momentum, but no residuals."""
     engine, machines = table.engine, shares.machines_of(table.group)
     machines = [ranks for ranks in machines if engine.rank in ranks or not own_machine_only]
@@ -98,7 +98,7 @@ def save(table: Table, own_machine_only: bool = False) -> dict[str, Any]:
     state |= {"local_sizes": [len(ranks) for ranks in machines], "tensors": entries}
     if table.shard:
         state["shard"] = table.shard
-    if table.gathered:
+    if table.gathered and with_gathered:
         state["gathered"] = table.gathered.state_dict()
     return {**state, "checksum": _checksum(state)}
 

@@ -89,10 +89,15 @@ class FullSharding:
     def _take_loaded(self) -> None:
         owner, table = self.owner, self._table
         if table.may_have_state:
-            mark = 1 + sum(entry["step"] for entry in owner.loaded["tensors"].values()) if owner.loaded else 0
+            is_own = owner.loaded and owner.loaded.get("shard") == table.shard
+            mark = (
+                1 + sum(entry["step"] for entry in owner.loaded["tensors"].values()) if owner.loaded and is_own else 0
+            )
             if disputed(table.holders.vote(f"{table.holders_prefix}/(loaded state)", ballot([mark])).wait())[0]:
                 owner.loaded = None
-                table.announce("psrt's state in the checkpoint is unused, since not all ranks have loaded the same")
+                table.announce(
+                    "psrt's state in the checkpoint is unused, since not all ranks have loaded their own part of it"
+                )
         was_loaded = bool(owner.loaded)
         owner.before_exchange()
         if was_loaded and self._auto:

@@ -20,7 +20,7 @@ from psrt.torch._sharding.relays import EXACT_CODECS, Relays, part_of
 from psrt.torch._sharding.rows import Rows
 from psrt.worker.operation import Bucket
 
-_BYTES_UNDER_WAY = 128 << 20  # beyond one group's, backward waits
+_BYTES_UNDER_WAY = 64 << 20  # beyond one group's, backward waits
 
 
 class _Batch:
@@ -75,9 +75,9 @@ class Gradients:
         own, steps = self._rows.reduce(reduction.name, values, factor), table.kept_steps.at(batch.slots)
         table.kept_steps.raise_to(batch.slots, steps + 1)
         received = torch.empty(len(batch.senders), len(out), dtype=values.dtype, device="cpu")
-        requests = [batch.inward.start(received, steps, priority, gives=False, wants=True)]
+        requests = [batch.inward.start(received, priority, gives=False, wants=True, steps=steps)]
         if batch.outward:
-            requests.append(batch.outward.start(own[1:], steps, priority, gives=True, wants=False))
+            requests.append(batch.outward.start(own[1:], priority, gives=True, wants=False, steps=steps))
         stream = torch.cuda.current_stream(out.device) if out.is_cuda else None
         scatter = _Scatter(batch, requests, steps, received, reduction.divisor, own.nbytes, stream)
         self.was_lossy = batch.is_lossy or self.was_lossy

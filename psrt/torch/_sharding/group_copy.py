@@ -5,14 +5,12 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from psrt.compression.spec import parse_spec
 from psrt.torch import _compat
 from psrt.torch._compat import FsdpShard
 from psrt.torch._replica.table import Table
-from psrt.torch._runtime.kept_steps import Counts
 from psrt.torch._sharding.changes import Change
 from psrt.torch._sharding.relays import Part, Relays, part_of
 from psrt.torch._sharding.rows import Dealing
@@ -89,6 +87,7 @@ class GroupCopy:
         relays = Relays(self._table, parts, [own]), Relays(self._table, parts, others) if others else None
         return _Way(list(in_copy), [view.shape[1] for view in in_copy.values()], *relays, list(in_copy.values()))
 
+    @torch.inference_mode(False)
     def _ways_for(self, changes: tuple[int, ...], codec_of: CodecOf) -> tuple[_Way | None, _Way | None]:
         if changes not in self._ways:
             changed = {name: change for name, change in zip(self.shards, changes, strict=True) if change}
@@ -110,22 +109,19 @@ class GroupCopy:
         update, (exact, differences) = Update([], [], 0), self._ways_for(changes, codec_of)
         if exact:
             own = torch.cat([own_bytes[name] if own_bytes else self._bytes_of_shard(name) for name in exact.names])
-            update = self._send(update, exact, own.cpu(), np.zeros(1, np.int64), _compat.copy_each)
+            update = self._send(update, exact, own.cpu(), _compat.copy_each)
         if differences:
-            shards = [self.shards[name] for name in differences.names]
-            own = torch.cat([shard.padded for shard in shards]).cpu()
+            own = torch.cat([self.shards[name].padded for name in differences.names]).cpu()
             own = (own - torch.cat([view[0] for view in differences.in_copy])).float()
-            kept = self._table.kept_steps
-            steps = kept.at(kept.slots(self._table.names[shard.parameter] for shard in shards))
-            update = self._send(update, differences, own, steps, _compat.add_each)
+            update = self._send(update, differences, own, _compat.add_each)
         return update
 
-    def _send(self, update: Update, way: _Way, own: torch.Tensor, steps: Counts, apply: Callable[..., None]) -> Update:
+    def _send(self, update: Update, way: _Way, own: torch.Tensor, apply: Callable[..., None]) -> Update:
         rows = own.new_empty(len(self._dealing.rows), len(own))
         rows[0] = own
-        requests = [way.own.start(rows[0], steps, self._priority, gives=True, wants=True)]
+        requests = [way.own.start(rows[0], self._priority, gives=True, wants=True)]
         if way.others:
-            requests.append(way.others.start(rows[1:], steps, self._priority, gives=False, wants=True))
+            requests.append(way.others.start(rows[1:], self._priority, gives=False, wants=True))
         landing = functools.partial(apply, list(rows.split(way.lengths, 1)), way.in_copy)
         return Update(update.requests + requests, [*update.landings, landing], update.nbytes + rows.nbytes)
 

@@ -20,6 +20,7 @@ from psrt.worker.operation import Bucket, TensorList
 from psrt.worker.resident import Resident
 
 EXACT_CODECS = "none", "sparse"
+EIGHT_BITS = "quant:bits=8,rounding=nearest"
 _TYPICAL_SHAPE = 1024, 1024
 
 
@@ -43,10 +44,11 @@ def part_of(table: Table, parameter: torch.Tensor, dtype: torch.dtype, shape: Se
 
 
 def codec_of_differences(of_gradients: Codec) -> str:
+    """It needs no random draws, since what it leaves out is sent later. An unchanged weight stays as it is."""
     if of_gradients.name in EXACT_CODECS:
         return "none"
     bits = 8 * layout_of("float32", _TYPICAL_SHAPE, RELAY, of_gradients.spec).total_bytes / math.prod(_TYPICAL_SHAPE)
-    return "quant:bits=8" if bits >= 8 else "rotate:bits=4"
+    return EIGHT_BITS if bits >= 8 else "quant:bits=4,rounding=nearest"
 
 
 class Relays:
@@ -60,10 +62,12 @@ class Relays:
             for words, ranks in self._rows
             for name, dtype, shape, codec in parts
         ]
-        self._tensors = TensorList(tensors)
+        self._tensors, self._count = TensorList(tensors), len(tensors)
 
-    def start(self, values: torch.Tensor, steps: Counts, priority: int, gives: bool, wants: bool) -> Bucket:
-        """`steps` has a value for each part. A rank that wants the result passes host memory."""
+    def start(
+        self, values: torch.Tensor, priority: int, gives: bool, wants: bool, steps: Counts | None = None
+    ) -> Bucket:
+        """`steps` has a value for each part, for random draws. A rank that wants the result passes host memory."""
         engine = self._table.engine
         accelerator = None if wants else residents.accelerator_for(engine, values.device)
         if accelerator and residents.can_stay(values):
@@ -73,7 +77,7 @@ class Relays:
             )
         else:
             memory = bytes_of(on_host(values))
-        steps = np.tile(steps, len(self._rows))
+        steps = np.zeros(self._count, np.int64) if steps is None else np.tile(steps, len(self._rows))
         bucket = Bucket(self._tensors, memory, priority, steps, UNKNOWN_SCALE, False, gives, wants)
         bucket.ticket.timeout = self._table.holders.timeout or 0.0
         engine.submit([bucket])

@@ -12,12 +12,11 @@ from psrt.torch._replica.table import Table
 from psrt.torch._runtime import host_memory
 from psrt.torch._sharding.changes import Change, Changes
 from psrt.torch._sharding.group_copy import GroupCopy, Update
-from psrt.torch._sharding.relays import codec_of_differences
+from psrt.torch._sharding.relays import EIGHT_BITS, codec_of_differences
 from psrt.torch._sharding.rows import Rows
 
-BYTES_AHEAD = 64 << 20  # of updates for groups that FSDP has yet to ask for
+BYTES_AHEAD = 32 << 20  # of updates for groups that FSDP has yet to ask for
 _SHARE_OF_FREE_MEMORY = 0.5
-_WITHOUT_A_COPY = "quant:bits=8,rounding=nearest"  # no random draws, so backward gets the weights that forward had
 
 
 class Weights:
@@ -64,7 +63,7 @@ class Weights:
 
     def _codec_of(self, parameter: torch.Tensor) -> str:
         spec = codec_of_differences(self._table.codec_of(parameter))
-        return _WITHOUT_A_COPY if self._is_too_large and spec != "none" else spec
+        return EIGHT_BITS if self._is_too_large and spec != "none" else spec
 
     def look(self, keys: Iterable[object]) -> None:
         """Every rank calls it at the same point. The ranks agree on what has changed in these groups."""

@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from psrt.compression.spec import parse_spec
@@ -33,7 +32,7 @@ class _Start(NamedTuple):
 
     table: Table
     digest: int  # of all weights
-    own: dict[torch.Tensor, torch.Tensor]
+    own: dict[torch.Tensor, torch.Tensor]  # on the host
 
 
 class _Batch(NamedTuple):
@@ -59,18 +58,21 @@ def _table_for(optimizer: Any) -> Table | None:
     return table if fits and is_plain else None
 
 
+@_compat.untraced
 def _before_step(optimizer: Any) -> None:
     _starts.pop(optimizer, None)
     if table := _table_for(optimizer):
         partition = _compat.zero_partition(optimizer)
-        own = {p: p.detach().clone() for p, rank in partition.items() if rank == optimizer.rank and p.requires_grad}
+        own = {
+            p: p.detach().to("cpu", copy=True)
+            for p, rank in partition.items()
+            if rank == optimizer.rank and p.requires_grad
+        }
         _starts[optimizer] = _Start(table, digest_of_all(digests(list(partition))), own)
 
 
 def _part(table: Table, parameter: torch.Tensor) -> Part:
-    """Unlike `rotate`, this codec keeps a pruned weight at zero."""
-    spec = codec_of_differences(table.codec_of(parameter)).replace("rotate", "quant")
-    codec = parse_spec(spec if spec == "none" else f"{spec},rounding=nearest")
+    codec = parse_spec(codec_of_differences(table.codec_of(parameter)))
     return part_of(table, parameter, torch.float32, parameter.shape, codec)
 
 
@@ -88,11 +90,12 @@ def _batches(table: Table, changed: dict[torch.Tensor, int]) -> Iterator[_Batch]
                 yield _Batch(table.group.members[rank], parameters, tuple(_part(table, p) for p in parameters))
 
 
+@_compat.untraced
 @torch.no_grad()
 def _broadcast(optimizer: Any) -> bool:
     state, partition = optimizer.optim.state, _compat.zero_partition(optimizer)
     if start := _starts.pop(optimizer, None):
-        table, own = start.table, {p: (p - old).float() for p, old in start.own.items()}
+        table, own = start.table, {p: (p.cpu() - old).float() for p, old in start.own.items()}
         norms = dict(zip(own, _compat.norms(list(own.values())).tolist(), strict=True)) if own else {}
         votes = [
             *ballot([start.digest]),
@@ -106,7 +109,7 @@ def _broadcast(optimizer: Any) -> bool:
             return True
     for parameter, entries in state.items():  # torch's broadcast also mends replicas that the script has split
         if UNSENT in entries:
-            parameter += entries.pop(UNSENT)
+            parameter += entries.pop(UNSENT).to(parameter.device)
     return False
 
 
@@ -123,17 +126,20 @@ def _send_differences(
                 parameter.copy_(start.own[parameter])
             parameter += difference.view(parameter.shape).to(parameter.device)
             if parameter in own:
-                state[parameter][UNSENT] = (own[parameter] - (parameter - start.own[parameter])).to(parameter.dtype)
+                state[parameter][UNSENT] = (own[parameter] - (parameter.cpu() - start.own[parameter])).to(
+                    parameter.dtype
+                )
 
     for index, batch in enumerate(_batches(table, changed)):
         if gives := batch.rank == table.engine.rank:
             for parameter in batch.parameters:
-                own[parameter] += state[parameter].get(UNSENT, 0)
-            values = torch.cat([own[parameter].flatten().cpu() for parameter in batch.parameters])
+                if UNSENT in state[parameter]:
+                    own[parameter] += state[parameter][UNSENT].cpu()
+            values = torch.cat([own[parameter].flatten() for parameter in batch.parameters])
         else:
             values = torch.empty(sum(part.length for part in batch.parts), dtype=torch.float32, device="cpu")
         relays = Relays(table, batch.parts, [(f"of {batch.rank}", table.group.members)])
-        request = relays.start(values, np.zeros(len(batch.parts), np.int64), -index << 16, gives, wants=True)
+        request = relays.start(values, -index << 16, gives, wants=True)
         under_way.append((batch, values, request))
         if len(under_way) > _BATCHES_UNDER_WAY:
             apply(*under_way.popleft())

@@ -29,9 +29,12 @@ _uncollected: "weakref.WeakSet[Carrier]" = weakref.WeakSet()
 class Carrier:
     """Pickled or copied, it is a dictionary: the model's state, or an empty one."""
 
-    def __init__(self, owner: Synchronizer, follows_training: bool = False, is_for_all: bool = False) -> None:
+    def __init__(
+        self, owner: Synchronizer, follows_training: bool = False, is_for_all: bool = False, with_gathered: bool = True
+    ) -> None:
         """A model's dictionary `follows_training`, as the weights in it do."""
         self.owner, self._follows_training, self._pid = owner, follows_training, os.getpid()
+        self._with_gathered = with_gathered
         self.kept: Mapping[str, Any] | None = None
         self._for_children: tuple[int, Mapping[str, Any]] | None = None  # with the count of steps
         # A wrapped optimizer's pace is each rank's own, and is read now, as torch's part is.
@@ -61,7 +64,8 @@ class Carrier:
         if owner.loaded or broadcasts.is_copying() or not table.may_have_state:
             return owner.loaded
         try:
-            return codec_state.save(table if table.engine.is_forked or owner.lockstep.is_mid_step else owner.settle())
+            table = table if table.engine.is_forked or owner.lockstep.is_mid_step else owner.settle()
+            return codec_state.save(table, with_gathered=self._with_gathered)
         except PsrtError as error:
             if table.choice.is_stateful:
                 warn_once(f"{table.prefix}: this state_dict is saved without the codecs' state: {error}")

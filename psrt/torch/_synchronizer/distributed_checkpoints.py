@@ -79,7 +79,8 @@ def _after_get(optimizers: Optimizers, state: dict[str, Any], is_full: bool) -> 
     for optimizer, its_own in zip(optimizers, own, strict=True):
         if isinstance(optimizer, HasOwnState):
             optimizer._add_own_state(its_own, is_for_all=True)
-    models = list(map(Carrier, _models_of(optimizers)))
+    # A full state goes to every rank, where all shards of a copy of the weights would not fit.
+    models = [Carrier(owner, with_gathered=not is_full) for owner in _models_of(optimizers)]
     by_shard = {_shards_of(optimizers): _packed(own, models)} if any(own) or models else _waiting_in(optimizers, own)
     if siblings and by_shard:
         name = sessions.current().next_name(f"checkpoint{siblings.series}")

@@ -59,6 +59,8 @@ def check_gradients_are_compressed_in_every_form_of_the_call():
             (lambda p: dist.all_reduce(p.grad), 1),
             (lambda p: dist.all_reduce(p.grad.data, dist.ReduceOp.AVG), SIZE),
             (lambda p: dist.all_reduce(p.grad, async_op=True).wait(), 1),
+            (lambda p: (dist.all_reduce(p.grad, async_op=True), dist.barrier()), 1),
+            (torch.compile(lambda p: dist.all_reduce(p.grad, async_op=True).wait(), backend="eager"), 1),
             (lambda p: dist.all_reduce(p.grad, async_op=True).get_future().wait(), 1),
         ]
     ):

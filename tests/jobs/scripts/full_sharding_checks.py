@@ -1,10 +1,13 @@
 """FSDP2 over all ranks, against stock FSDP2 on Gloo. It runs on machines of any sizes."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
+import gc
 import sys
 import types
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 from checks import logged, run_checks
 from models import assert_same_on_all_ranks
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
@@ -299,6 +302,57 @@ def check_a_run_resumes_bit_for_bit():
         set_state_dict(second.model, second.optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
         assert second.weights().equal(first.weights())
         assert second.train(range(3, 6)).weights().equal(first.train(range(3, 6)).weights())
+
+
+def check_a_full_state_leaves_the_copy_out():
+    trainer, options = Trainer("rotate").train(), StateDictOptions(full_state_dict=True)
+    of_model, of_optimizer = get_state_dict(trainer.model, trainer.optimizer, options=options)
+    assert sum(map(len, of_optimizer["psrt"].values())) < 40_000
+    (resumed := Trainer("rotate").train(range(1))).gathered()
+    set_state_dict(
+        resumed.model, resumed.optimizer, model_state_dict=of_model, optim_state_dict=of_optimizer, options=options
+    )
+    assert resumed.gathered().equal(trainer.weights())
+
+
+def check_a_state_that_fits_only_one_rank_is_unused():
+    state = (trainer := Trainer("rotate").train()).model.state_dict()
+    dist.broadcast_object_list(of_rank_0 := [copy.deepcopy(state._metadata) if RANK == 0 else None])
+    state._metadata = of_rank_0[0]
+    with logged() as lines:
+        (resumed := Trainer("rotate")).model.load_state_dict(state)
+        assert resumed.gathered().equal(trainer.weights())
+    assert RANK or any("is unused" in line for line in lines)
+
+
+def check_training_goes_on_after_inference_mode():
+    def evaluate(trainer, step):
+        with torch.inference_mode():
+            trainer.loss(0)
+        trainer.model.reshard()
+
+    trainer = Trainer("rotate").train(range(1), evaluate).train(range(1, 3))
+    assert error_of(trainer.gathered(), trainer.weights()) < 1e-3
+
+
+def check_a_deleted_model_is_freed():
+    trainer = Trainer("rotate").train(range(1))
+    references = [weakref.ref(each) for each in (trainer.model, trainer.control._synchronizer.table.gathered)]
+    del trainer
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def check_a_weight_that_does_not_change_stays_as_it_is():
+    def mask(parameter):
+        parameter.grad.to_local()[:, ::3] = 0
+
+    trainer = Trainer("rotate")
+    trainer.model.blocks[0][0].weight.register_post_accumulate_grad_hook(mask)
+    block = trainer.train().model.blocks[0]
+    block.unshard()
+    is_unchanged = block[0].weight == Net().blocks[0][0].weight
+    assert is_unchanged[:, ::3].all() and is_unchanged[:, 1::3].float().mean() < 0.5
 
 
 def check_a_host_without_room_for_the_copy():

@@ -335,7 +335,10 @@ def check_a_model_that_is_sharded_over_all_ranks_trains_as_through_the_host():
             grown = device_counts() - before
         if RIG.simulated and name == "device":
             assert bool(grown.get("collectives")) == (ps.local_size() > 1)
-            assert not HAS_KERNELS or 0 < grown["bytes down"] < 2 * sum(p.numel() for p in model.parameters())
+            sends = ps.local_rank() < max(len(ranks) for m, ranks in machines.items() if m != ENGINE.config.machine)
+            assert not (HAS_KERNELS and sends) or 0 < grown["bytes down"] < 2 * sum(
+                map(torch.numel, model.parameters())
+            )
     torch.testing.assert_close(results["device"], results["host"], rtol=0.02, atol=0)  # each has its own random draws
     assert results["device"][-2:].sum() < 0.9 * results["device"][:2].sum()
 

@@ -1,4 +1,6 @@
-"""Accelerate's FSDP2 on an HSDP mesh. It saves a full state half way, and goes on from that in a new model."""
+"""Accelerate's FSDP2 with so many replicas. It saves a full state half way, and goes on from that in a new model."""
+
+import sys
 
 import language
 import torch
@@ -9,7 +11,7 @@ plugin = FullyShardedDataParallelPlugin(
     fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type="FULL_STATE_DICT"
 )
 for steps in (range(30), range(30, 60)):
-    mesh = ParallelismConfig(dp_replicate_size=2, dp_shard_size=2)
+    mesh = ParallelismConfig(dp_replicate_size=int(sys.argv[1]), dp_shard_size=4 // int(sys.argv[1]))
     accelerator, model = Accelerator(cpu=True, fsdp_plugin=plugin, parallelism_config=mesh), language.model()
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.5))
     if steps.start:
