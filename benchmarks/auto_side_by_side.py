@@ -84,13 +84,15 @@ def _work(setting: str, steps: int) -> None:
 
 
 def _output_of(setting: str, steps: int) -> str:
-    script, path = [__file__, setting, f"--steps={steps}"], {"PYTHONPATH": str(ROOT)}
+    script, path = [__file__, setting, f"--steps={steps}"], str(ROOT)
     if setting == "unshaped":
-        return run_on_hosts(script, 1, None, **path).output
+        return run_on_hosts(script, 1, None, PYTHONPATH=path).output
     if setting == "synchronised norms":
-        return run_on_hosts([ROOT / "tests/gpu/on_rig.py", *script], 2, 50e6, SHIM_LIBRARY="none", **path).output
+        return run_on_hosts(
+            [ROOT / "tests/gpu/on_rig.py", *script], 2, 50e6, SHIM_LIBRARY="none", PYTHONPATH=path
+        ).output
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *script]
-    return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, env=os.environ | path)
+    return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, env=os.environ | {"PYTHONPATH": path})
 
 
 def main() -> None:

@@ -79,7 +79,7 @@ class Worker:
         self.core.submit([self.operation])
 
     def begin_epoch(self, number):
-        self.native.begin_epoch(_native.Epoch(number, [1, 1], 0, [1.0], False))
+        self.native.begin_epoch(_native.Epoch(number, [1, 1], 0, [1.0], False, []))
         return self.sent()
 
     def receive(self, header, payload=b""):
