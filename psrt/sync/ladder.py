@@ -21,7 +21,7 @@ class Ladder:
     def after_timing(self, rungs: Mapping[str, Rung], name: str, seconds: float) -> str:
         """The next to time, or the choice if that has been timed."""
         self.timed[name] = seconds
-        # The least, since a codec's own time is in its step. It is too little where the link overlaps, so more is tried.
+        # The least, since a step includes its codec. It is too little where the link overlaps, so more is tried.
         compute = max(0.0, min(self.timed[key] - rungs[key].link_seconds for key in self.timed.keys() & rungs.keys()))
         costs = {key: self.timed.get(key, compute + rung.link_seconds) * rung.steps for key, rung in rungs.items()}
         return next(key for key, cost in costs.items() if cost <= (1 + self._slack) * min(costs.values()))

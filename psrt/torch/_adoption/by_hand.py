@@ -4,6 +4,7 @@ import array
 import math
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ from psrt.torch._adoption import models, optimizers, presence
 from psrt.torch._adoption.report import REPORT
 from psrt.torch._c10d.collectives import Group
 from psrt.torch._c10d.gathers import gather_objects
-from psrt.torch._lockstep.by_hand import ByHand
+from psrt.torch._lockstep.by_hand import ByHand, Form, form_of
 from psrt.torch._patches import group_reductions
 from psrt.torch._replica.choice import LOSSY, Choice
 from psrt.torch._runtime import residents, sessions
@@ -28,7 +29,6 @@ _WHAT = "the script's own all-reduces"
 _NO_CODEC = "no codec applies to them"
 _LEAST_BYTES = 1 << 10
 _PROBE_BYTES, _FASTER = 4 << 20, 3  # by which auto's codec must win
-_Form = tuple[torch.dtype, tuple[int, ...]]
 
 
 class _Watcher:
@@ -37,31 +37,42 @@ class _Watcher:
     def __init__(self) -> None:
         self._calls, self._has_seen_gradient, self._is_decided = 0, False, False
         self._by_hand: ByHand | None = None
-        self._forms: set[_Form] = set()
+        self._calls_by_form = Counter[Form]()
         self._parameters: tuple[int, dict[torch.Size, list[weakref.ref[torch.Tensor]]]] = -1, {}
 
     def carry(self, group: Any, tensor: torch.Tensor, out: torch.Tensor, options: Any, stock: Callable[[], Any]) -> Any:
         if (self._is_decided and not self._by_hand) or not (op := _op_if_candidate(group, tensor, out, options)):
             return stock()
-        if self._by_hand:
-            is_known = (tensor.dtype, tuple(tensor.shape)) in self._forms and sessions.is_running()
-            return self._by_hand.reduce(tensor, out, op, self._parameter_of(tensor)) if is_known else stock()
-        self._calls += 1
-        self._has_seen_gradient |= self._parameter_of(tensor) is not None
-        work = stock()
-        if self._calls.bit_count() == 1:  # so a script that reduces other things waits for few of its calls
+        if by_hand := self._by_hand:
+            spec = by_hand.specs.get(form_of(tensor)) if sessions.is_running() else "none"
+            if spec:
+                return stock() if spec == "none" else by_hand.reduce(tensor, out, op, self._parameter_of(tensor))
+            self._calls_by_form[form_of(tensor)] += 1  # it may be of a later model, or of a layer that was frozen
+        else:
+            self._calls += 1
+            self._has_seen_gradient |= self._parameter_of(tensor) is not None
+        work, count = stock(), self._calls_by_form[form_of(tensor)] if by_hand else self._calls
+        if count.bit_count() == 1:  # so a script that reduces other things waits for few of its calls
             work.wait() if work else None
             out.flatten()[0].item()  # waits for a GPU
-            self._decide(group, tensor.device)
+            by_hand.fit(self._trained_forms(by_hand.group)) if by_hand else self._decide(group, tensor.device)
         return work
 
-    def _parameter_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+    def _by_shape(self) -> dict[torch.Size, list[weakref.ref[torch.Tensor]]]:
         groups = [group["params"] for optimizer in optimizers.known() for group in optimizer.param_groups]
         if self._parameters[0] != (mark := hash(tuple((id(each), len(each)) for each in groups))):
             self._parameters = mark, {}
             for parameter in (p for each in groups for p in each if not torch.nn.parameter.is_lazy(p)):
                 self._parameters[1].setdefault(parameter.shape, []).append(weakref.ref(parameter))
-        for parameter in (p for known in self._parameters[1].get(tensor.shape, ()) if (p := known()) is not None):
+        return self._parameters[1]
+
+    def _trained_forms(self, group: Group) -> list[Form]:
+        known = (p for each in self._by_shape().values() for reference in each if (p := reference()) is not None)
+        own = [form_of(p) for p in known if p.requires_grad and not owner_of(p)]
+        return list(max(gather_objects(group, "by hand/(forms)", own), key=len))
+
+    def _parameter_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        for parameter in (p for known in self._by_shape().get(tensor.shape, ()) if (p := known()) is not None):
             if (gradient := parameter.grad) is not None and _is_plain(gradient) and gradient.is_set_to(tensor):
                 return None if owner_of(parameter) else parameter
         return None
@@ -77,18 +88,14 @@ class _Watcher:
             return
         self._is_decided = True
         REPORT.note_model()
-        known = (p for each in self._parameters[1].values() for reference in each if (p := reference()) is not None)
-        own = [(p.dtype, tuple(p.shape)) for p in known if p.requires_grad and not owner_of(p)]
-        forms = max(gather_objects(group, "by hand/(forms)", own), key=len)
         choice, _ = models.settings_for(torch.nn.Module())
         if choice.goal and choice.goal.error == math.inf:
             choice = choice._replace(rules=parse_rules(choice.goal.down_to(4).codecs[-1]))
-        empty = (("", torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)) for dtype, shape in forms)
-        by_hand = ByHand(group, choice := choice.fitted_to(tensors := list(empty)))
-        self._forms = {(each.dtype, tuple(each.shape)) for _, each in tensors if by_hand.spec_for(each) != "none"}
-        objection = _objection_to(choice) or _NO_CODEC * (not self._forms)
+        (by_hand := ByHand(group, choice)).fit(forms := self._trained_forms(group))
+        objection = _objection_to(choice) or _NO_CODEC * (set(by_hand.specs.values()) <= {"none"})
         if not objection and choice.goal:
-            objection = _objection_by_clock(group, torchs, choice, place, sum(each.nbytes for _, each in tensors))
+            nbytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in forms)
+            objection = _objection_by_clock(group, torchs, choice, place, nbytes)
         if objection:
             return models.leave_alone(_WHAT, objection, engine.rank == 0)
         self._by_hand, sessions.current().ends_with_the_others = by_hand, True

@@ -65,7 +65,7 @@ class _Steps:
             f"{duration(statistics.median(seconds))} {words}" for words, seconds in self._seconds.items() if seconds
         ]
         timing = f"; median step {', '.join(medians)}" if medians else ""
-        by_stock = f", {self._by_stock} of them by the script's own all-reduce" * bool(self._by_stock)
+        by_stock = f", {self._by_stock} of them through torch" * bool(self._by_stock)
         passes = self.count - self._local_steps
         parts = [f"took {self._local_steps} local steps"] * bool(self._local_steps)
         parts += [f"exchanged gradients in {_passes(passes)}"] * bool(passes or not parts)

@@ -2,7 +2,9 @@
 
 import array
 import itertools
+import math
 import weakref
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -18,6 +20,12 @@ from psrt.torch._replica.choice import Choice
 from psrt.torch._runtime.buffers import dtype_name
 from psrt.torch._runtime.optimizers import after_steps
 
+Form = tuple[torch.dtype, tuple[int, ...]]
+
+
+def form_of(tensor: torch.Tensor) -> Form:
+    return tensor.dtype, tuple(tensor.shape)
+
 
 def _energy(tensor: torch.Tensor) -> float:
     return float(_compat.norms([tensor.detach()])[0]) ** 2
@@ -25,23 +33,31 @@ def _energy(tensor: torch.Tensor) -> float:
 
 class ByHand:
     def __init__(self, group: Group, choice: Choice) -> None:
-        self._group, self._choice, self._calls = group, choice, itertools.count()
+        self.group, self._choice, self._calls = group, choice, itertools.count()
+        self.specs: dict[Form, str] = {}
         self._reduced: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()  # until a step
         self._due: Due = {}
         sizes, size = list(map(len, machines_of(group))), len(group.members)
         self._senders = Senders(size, sum(each**2 for each in sizes) / size**2, is_pair=len(sizes) == 2)
         after_steps.add(self._after_step)
 
-    def spec_for(self, tensor: torch.Tensor) -> str:
-        codec = self._choice.rules.codec_for("", tensor.numel())
-        return applied_spec(codec, dtype_name(tensor), tensor.numel(), self._choice.min_bytes)
+    def fit(self, forms: Iterable[Form]) -> None:
+        """To those of the trained parameters."""
+        tensors = [("", torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)) for dtype, shape in forms]
+        choice = self._choice.fitted_to(tensors)
+        for _, tensor in tensors:
+            codec, least = (
+                choice.rules.codec_for("", tensor.numel()),
+                choice.min_bytes if tensor.dim() > 1 else math.inf,
+            )
+            self.specs[form_of(tensor)] = applied_spec(codec, dtype_name(tensor), tensor.numel(), least)
 
     def reduce(self, tensor: torch.Tensor, out: torch.Tensor, op: str, parameter: torch.Tensor | None) -> Work:
         """`tensor` is the gradient of `parameter`, if there is one. `out` is it, or this rank's part of it.
 
         It blocks, since a script may count on NCCL's order, and wait only for its last call.
         """
-        group, size, number = self._group, len(self._group.members), next(self._calls)
+        group, size, number = self.group, len(self.group.members), next(self._calls)
         # A second call would add the codec's error to the first's.
         is_fresh = parameter is not None and id(parameter) not in self._reduced
         if parameter is not None:
@@ -49,7 +65,7 @@ class ByHand:
             self._due.pop(id(parameter), None)
         own = array.array("f", [is_fresh, min(_energy(tensor), 3e38) if is_fresh else 0])
         gradients, sent = group.tally("by hand/(is a gradient)", own, "sum").wait()
-        spec, height = self.spec_for(tensor) if gradients == size else "none", len(tensor) // size
+        spec, height = self.specs[form_of(tensor)] if gradients == size else "none", len(tensor) // size
         rows = None if out is tensor else slice(group.position * height, (group.position + 1) * height)
         reduction = group.reduce(f"by hand/{list(tensor.shape)}", tensor, out, op, codec=spec, rows=rows, step=number)
         (handle := group.start([reduction], [out])).wait()
@@ -62,6 +78,6 @@ class ByHand:
 
     def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._due and has_stepped_adam(optimizer):
-            lower_after_step(self._group.engine, optimizer, self._due)
+            lower_after_step(self.group.engine, optimizer, self._due)
         for parameter in (p for group in optimizer.param_groups for p in group["params"]):
             self._reduced.pop(id(parameter), None)

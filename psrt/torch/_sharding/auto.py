@@ -88,4 +88,6 @@ class ShardedAuto:
         if self.way in self._ladder.timed:
             self._is_settled = True
             times = ", ".join(f"{duration(each)} with {way}" for way, each in self._ladder.timed.items())
-            table.announce(f"auto chose {self.way}: a step takes {times}{self._warning}")
+            table.announce(
+                f"auto chose {self.way}: a step takes {times}, and no other way promises more{self._warning}"
+            )

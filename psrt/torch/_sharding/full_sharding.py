@@ -15,6 +15,7 @@ from psrt.torch._sharding.auto import STOCK, ShardedAuto
 from psrt.torch._sharding.gradients import Gradients
 from psrt.torch._sharding.rows import Rows
 from psrt.torch._sharding.weights import Weights
+from psrt.torch._synchronizer.summary import log_summary
 from psrt.torch._synchronizer.synchronizer import Synchronizer, disown
 
 
@@ -27,6 +28,7 @@ class FullSharding:
         self._stock = Stock(groups[0].shard_group, groups[0].place)
         self._parts: tuple[Weights, Gradients] | None = None
         self._auto: ShardedAuto | None = None
+        self._most_trained = len(self._table.trained())
         self.is_look_due = True
         self._is_in_backward = self._has_reduced = False
         self._backward_end = BackwardEnd(self._end_backward)
@@ -61,6 +63,7 @@ class FullSharding:
         if self._parts and _compat.backward_pass_number() == -1:
             self._is_in_backward = False
             self._parts[1].discard()
+        self._follow_trained()
         self._follow_goal()
         if self._goes_by_stock:
             self.owner.loaded = None
@@ -76,6 +79,14 @@ class FullSharding:
                 self._table.replace(old, new := shard.parameter)
                 self._shards[shard.key] = new
                 self.owner.claim([new])
+
+    def _follow_trained(self) -> None:
+        """Which tensors count as small depends on the trained ones, and a first pass may have its adapters off."""
+        table = self._table
+        if (count := len(table.trained())) > self._most_trained:
+            self._most_trained = count
+            table.use(table.choice.fitted_to(table.named().items()))
+            log_summary(self.owner)
 
     def _follow_goal(self) -> None:
         goal, has_reduced, self._has_reduced = self._table.choice.goal, self._has_reduced, False

@@ -16,6 +16,7 @@ from psrt.compression.spec import parse_spec
 from psrt.torch import _compat
 from psrt.torch._c10d.replicas import job_ranks
 from psrt.torch._patches import zero_steps
+from psrt.torch._replica.choice import LOSSY
 from psrt.torch._replica.digests import ballot, digest_of_all, digests, disputed
 from psrt.torch._replica.table import Table
 from psrt.torch._runtime import residents
@@ -42,6 +43,7 @@ class _Batch(NamedTuple):
 
 
 _starts: "weakref.WeakKeyDictionary[Any, _Start]" = weakref.WeakKeyDictionary()
+_announced: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def _table_for(optimizer: Any) -> Table | None:
@@ -106,6 +108,9 @@ def _broadcast(optimizer: Any) -> bool:
         if not (disputed(tally[:2])[0] or tally[2]):
             changed = dict(itertools.compress(partition.items(), tally[3:]))
             _send_differences(start, changed, own, state)
+            if optimizer not in _announced:
+                _announced.add(optimizer)
+                table.announce(f"ZeroRedundancyOptimizer broadcasts the weights' changes, compressed. {LOSSY}")
             return True
     for parameter, entries in state.items():  # torch's broadcast also mends replicas that the script has split
         if UNSENT in entries:

@@ -74,9 +74,6 @@ def _summary(owner: Synchronizer) -> str:
         has_one_way = choice.setting != "PSRT_COMPRESSION"
         how = f"change {choice.setting}" if has_one_way else "pass compression= or set PSRT_COMPRESSION"
         return f"gradients are exact; {how} to compress them"
-    if table.is_fully_sharded:
-        exact = f"1-D tensors and those under {table.min_bytes} bytes stay exact"
-        return f"compressing gradients with {spec}, and the changes of the gathered weights; {exact}. {LOSSY}"
     if not config.uses_servers:
         return f"gradients stay on this machine, so they are exact and {spec} is not applied"
     tensors = [table.tensor(parameter) for parameter in table.names if parameter.requires_grad]
@@ -84,9 +81,9 @@ def _summary(owner: Synchronizer) -> str:
     dense, sent = sum(layout.dense_bytes for layout in layouts), sum(layout.total_bytes for layout in layouts)
     bound = "at most " * any(layout.up.format.framed and not layout.codec.per_rank for layout in layouts)
     each = "a period" if owner.local_steps and not owner.in_lockstep else "a step"
+    more = "and their weights' changes" if table.is_fully_sharded else f"{size(dense)} to {bound}{size(sent)} {each}"
     return (
-        f"compressing {sum(layout.lossy for layout in layouts)} of {len(layouts)} gradients with {spec}, "
-        f"{size(dense)} to {bound}{size(sent)} {each}; "
+        f"compressing {sum(layout.lossy for layout in layouts)} of {len(layouts)} gradients with {spec}, {more}; "
         f"1-D tensors and those under {table.min_bytes} bytes stay exact"
         f"{f'. {LOSSY}' * any(layout.lossy for layout in layouts)}"
     )

@@ -85,6 +85,21 @@ def check_anything_else_arrives_exact():
     assert parameter.grad.equal(torch.stack([noise(1, rank) for rank in range(SIZE)]).amax(0))
 
 
+def check_a_later_model_and_a_thawed_layer_are_compressed_too():
+    attach()
+    for height in (200, 220):
+        optimizer = torch.optim.SGD([parameter := nn.Parameter(torch.zeros(height, SHAPE[1]), requires_grad=False)])
+        for _ in range(2 * (height == 220)):
+            dist.all_reduce(torch.zeros_like(parameter))
+        errors = []
+        for step in range(3):
+            parameter.requires_grad_().grad = noise(step)[:height]
+            dist.all_reduce(parameter.grad)
+            errors.append(error_of(parameter.grad, total(step)[:height]))
+            optimizer.step()
+        assert errors[0] < 1e-6 and 0.2 < errors[-1] < 0.45
+
+
 def check_a_gradient_is_compressed_once_in_a_step():
     attach()
     parameter, optimizer = with_gradient(2)

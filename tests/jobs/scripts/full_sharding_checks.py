@@ -367,6 +367,21 @@ def check_a_host_without_room_for_the_copy():
     assert trainer.gathered().equal(trainer.gathered())
 
 
+def check_small_adapters_are_compressed_though_the_first_pass_had_them_off():
+    def gradients_of(compression):
+        model = nn.Sequential(*(nn.Linear(60, 60, bias=False) for _ in range(3))).requires_grad_(False)
+        for module in (*model, model):
+            fully_shard(module, mesh=MESH)
+        compression and ps.register_hook(model, compression)
+        with torch.no_grad():
+            model(x := torch.randn(90, 60, generator=torch.Generator().manual_seed(RANK)))
+        model.requires_grad_()(x).square().sum().backward()
+        return joined(p.grad for p in model.parameters())
+
+    found, expected = (torch.manual_seed(0) and gradients_of(compression) for compression in ("rotate", None))
+    assert 0.05 < error_of(found, expected) < 0.45
+
+
 def check_codecs_change_between_steps():
     trainer = Trainer("blocks.0.* -> quant; bf16").train()
     trainer.control.set_compression("none")
