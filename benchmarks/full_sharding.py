@@ -36,8 +36,10 @@ WORKS = {
 def _run(work: Work, compression: str | None, options: argparse.Namespace) -> list[dict[str, float]]:
     through = ["-m", "psrt", "exec", "--compression", compression] if compression else []
     command = [*through, str(Path(__file__).with_name("plain_sharding.py")), *map(str, work[:4])]
-    rate, root = options.rate if work.is_shaped else None, str(Path(__file__).parents[1])
-    output = run_on_hosts(command, options.ranks, rate, options.hosts, PYTHONPATH=root).output
+    rate, variables = options.rate if work.is_shaped else None, {"PYTHONPATH": str(Path(__file__).parents[1])}
+    if work.task.isdigit():  # or glibc keeps several times the weights' size in freed blocks, under stock FSDP2 too
+        variables["MALLOC_MMAP_THRESHOLD_"] = "131072"
+    output = run_on_hosts(command, options.ranks, rate, options.hosts, **variables).output
     [figures] = re.findall("figures: (.*)", output)
     return list(json.loads(figures))
 
