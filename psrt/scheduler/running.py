@@ -165,7 +165,8 @@ class RunningJob:
             identity = self.waitlist.identities[peer]
             return self._turn_away(identity.machine, PeerLostError(f"{describe(identity)} left before it was admitted"))
         member = self.members.by_peer[peer]
-        error = PeerLostError(f"{member} died or became unreachable")
+        ends_job = member.machine >= 0 and not self._min_workers
+        error = PeerLostError(f"{member} died or became unreachable{OUTAGE_HINT * ends_job}")
         return self._remove_server(member, error) if member.machine < 0 else self._remove_machine(member, error)
 
     def _remove_server(self, server: Member, cause: PeerLostError) -> list[Action]:

@@ -100,7 +100,7 @@ void write_seeds(const std::filesystem::path& folder) {
     declare(kCodecs[codec], 4200);
     // A peer may pair any two formats.
     for (LayoutSettings mixed : kCodecs) {
-      if (!mixed.up || !kCodecs[codec].up || mixed.server_feedback) continue;
+      if (!mixed.up || !kCodecs[codec].up || mixed.server_feedback || mixed.relays) continue;
       mixed.down = kCodecs[codec].down;
       mixed.server_feedback = kCodecs[codec].server_feedback;
       declare(mixed, 300);
